@@ -1,0 +1,42 @@
+PYTHON ?= python3
+RANKS ?= 2
+BIN := .venv/bin
+SOURCES := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
+
+# The mpich wheel's mpiexec looks for its helpers on the PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: train test lint bench clean
+
+train: .venv/installed
+	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
+
+test: .venv/with-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint core/*.pyx core/*.pxd
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/with-bench
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# Not dist/: here that is a source folder.
+clean:
+	rm -rf .venv build core/*.so src/*.egg-info *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[mpich,examples]'
+	touch $@
+
+.venv/with-%: .venv/installed
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@

@@ -1,0 +1,49 @@
+"""What all contenders share: the workloads' sizes, the way of timing, and the command line."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+RANKS = 2
+ROUNDS = 9
+VOCABULARY, EXPERTS, TOP_K = 256, 8, 2
+MOE_SIZES = {
+    "small": {"width": 128, "heads": 4, "hidden": 256, "layers": 2, "context": 64, "batch": 16},
+    "medium": {"width": 256, "heads": 4, "hidden": 512, "layers": 4, "context": 128, "batch": 16},
+}
+MOE_STEPS_PER_ROUND = {"small": 5, "medium": 1}
+TP_WIDTH, TP_HIDDEN, TP_BATCH, TP_BLOCKS = 256, 1024, 32, 4
+RESHARD_CALLS = {32: 100, 512: 20, 2048: 3}  # by the side of the square tensor
+
+Figures = dict[str, float]
+
+
+def median_seconds(
+    work: Callable[[], object],
+    calls: int,
+    before: Callable[[], object] = lambda: None,
+    after: Callable[[object], object] = lambda result: None,
+) -> float:
+    """The time of one call: the median over the rounds, after a warm-up. `after` waits for asynchronous work."""
+    times = []
+    for count in [max(3, calls // 10)] + [calls] * ROUNDS:
+        before()
+        start = time.perf_counter()
+        for _ in range(count):
+            result = work()
+        after(result)
+        times.append((time.perf_counter() - start) / count)
+    return statistics.median(times[1:])
+
+
+def parse(workloads: Iterable[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=list(workloads))
+    parser.add_argument("--size", choices=MOE_SIZES, default="small")
+    return parser.parse_args()
+
+
+def emit(figures: Figures) -> None:
+    print(json.dumps(figures), flush=True)

@@ -1,0 +1,83 @@
+"""Shardwise's side of the workloads, in plain user code with default settings. Run it under mpiexec."""
+
+import sys
+from pathlib import Path
+
+import measure
+import numpy as np
+from measure import Figures, median_seconds
+
+import shardwise as sw
+from shardwise import nn, optim
+from shardwise.nn import functional as F
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import train_moe
+
+mesh = sw.init_mesh(x=-1)
+
+
+def dispatch(size: str) -> Figures:
+    a, b = (sw.randn((8, 8), mesh=mesh, placements=[sw.Shard(0)]) for _ in range(2))
+    w = sw.randn((8, 8), mesh=mesh)
+    leaf = a.detach().requires_grad_()
+    cases = {"add_us": lambda: a + b, "add_recorded_us": lambda: leaf + b, "matmul_us": lambda: a @ w}
+    return {name: 1e6 * median_seconds(work, 2000, sw.barrier) for name, work in cases.items()}
+
+
+def reshard(size: str) -> Figures:
+    moves = {
+        "s_to_r": (sw.Shard(0), sw.Replicate()),
+        "p_to_r": (sw.Partial(), sw.Replicate()),
+        "p_to_s": (sw.Partial(), sw.Shard(0)),
+        "s0_to_s1": (sw.Shard(0), sw.Shard(1)),
+    }
+    figures = {}
+    for side, calls in measure.RESHARD_CALLS.items():
+        for name, (source, target) in moves.items():
+            x = sw.randn((side, side), mesh=mesh, placements=[source])
+            seconds = median_seconds(lambda x=x, target=target: sw.reshard(x, mesh, [target]), calls, sw.barrier)
+            figures[f"{name}_{side}_us"] = 1e6 * seconds
+    return figures
+
+
+def tp_mlp(size: str) -> Figures:
+    def weight(shape: tuple[int, int], dim: int) -> nn.Parameter:
+        return nn.Parameter(0.02 * sw.randn(shape, mesh=mesh, placements=[sw.Shard(dim)]))
+
+    width, hidden = measure.TP_WIDTH, measure.TP_HIDDEN
+    blocks = [(weight((width, hidden), 1), weight((hidden, width), 0)) for _ in range(measure.TP_BLOCKS)]
+    optimizer = optim.AdamW([w for block in blocks for w in block], lr=1e-3)
+    x = sw.randn((measure.TP_BATCH, width), mesh=mesh)
+
+    def step() -> None:
+        h = x
+        for up, down in blocks:
+            h = h + F.gelu(h @ up, approximate="tanh") @ down
+        (h * h).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"step_ms": 1e3 * median_seconds(step, 10, sw.barrier)}
+
+
+def moe(size: str) -> Figures:
+    """The example's own model and training step, which unlike the peers' also clips the gradients."""
+    shape = train_moe.Size(**measure.MOE_SIZES[size])
+    model = train_moe.build(shape, mesh)
+    optimizer = optim.AdamW(model.parameters(), lr=1e-3)
+    rng = np.random.default_rng(0)
+
+    def step() -> None:
+        windows = rng.integers(measure.VOCABULARY, size=(shape.batch, shape.context + 1), dtype=np.uint8)
+        train_moe.train_step(model, optimizer, *train_moe.place(windows, mesh))
+
+    return {"step_ms": 1e3 * median_seconds(step, measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
+
+
+if __name__ == "__main__":
+    workloads = {work.__name__: work for work in (dispatch, reshard, tp_mlp, moe)}
+    arguments = measure.parse(workloads)
+    figures = workloads[arguments.workload](arguments.size)
+    if sw.get_rank() == 0:
+        measure.emit(figures)

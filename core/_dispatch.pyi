@@ -1,0 +1,58 @@
+from collections.abc import Callable
+from typing import Any
+
+from shardwise.core._tensor import Tensor
+from shardwise.core.kernel import Kernel
+from shardwise.core.meta import Spec
+from shardwise.core.schema import Schema
+from shardwise.dist.layout import Cuts, Piece, Shape, Tiling
+
+MAX_PLANS_PER_OP: int
+
+def plan_misses() -> int: ...
+
+class Binding:
+    def __init__(
+        self,
+        *,
+        cuts: tuple[Cuts, ...] | None,
+        moves: tuple[tuple[Tiling, bool] | None, ...] | None,
+        output_cuts: tuple[Cuts, ...],
+        local_shapes: tuple[Shape, ...] | None,
+        boxes: object,
+        large: bool,
+    ) -> None: ...
+
+class Plan:
+    def __init__(
+        self,
+        *,
+        kernel: Kernel,
+        operand_specs: tuple[Spec, ...],
+        output_specs: tuple[Spec, ...],
+        lengths: tuple[int | None, ...] | None,
+        reductions: tuple[str | None, ...] | None,
+        bind: Callable[[tuple[Cuts, ...] | None], Binding],
+    ) -> None: ...
+
+class Node:
+    op: Any
+    order: int
+    edges: list[Any]
+    outputs: list[tuple[Spec, Cuts]]
+    lengths: tuple[int | None, ...] | None
+    saved: list[Any] | None
+    versions: list[tuple[Tensor, int]]
+
+class Dispatcher:
+    name: str
+    schema: Schema
+    plans: dict[Any, Plan]
+    differentiable: int
+    saved_for: list[int]
+    def __init__(self, schema: Schema) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
+    def _finish(
+        self, values: list[Any], operands: list[Tensor], pieces: list[Piece], lengths: tuple[int | None, ...] | None
+    ) -> Any: ...

@@ -1,0 +1,432 @@
+"""The hot path: from an op's arguments, through the plan cache and the kernel, to a result on the tape.
+
+A hit runs no Python code but the kernel. A miss asks the op for a plan, which `planning.py` makes.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint64_t
+
+from shardwise.core._pool cimport enter_pool, leave_pool
+from shardwise.core._tensor cimport Tensor, new_tensor
+
+import numpy as np
+
+from shardwise.core._tensor import as_tensor, from_piece, piece_of
+from shardwise.core.errors import INPUT_ERRORS, named
+from shardwise.core.grad_mode import in_backward, recording
+from shardwise.core.schema import REQUIRED, Kind
+from shardwise.dist import lineage as lineages
+from shardwise.dist.reshard import resolve
+from shardwise.dist.world import current_transport
+
+cnp.import_array()
+
+MAX_PLANS_PER_OP = 1024
+
+cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED
+cdef object is_recording = recording.get, get_transport = current_transport.get
+cdef uint64_t nodes_made = 0, plans_made = 0
+
+
+def plan_misses():
+    """How many plans this process has had to make."""
+    return plans_made
+
+
+@cython.final
+cdef class Binding:
+    """A plan worked out for one rank and for particular cuts."""
+
+    cdef readonly tuple cuts  # the operands' cuts that this holds for; None if none is ragged
+    cdef readonly tuple moves  # for each operand, None or (tiling to move it to, whether to remember the copy)
+    cdef readonly tuple output_cuts
+    cdef readonly tuple local_shapes  # of the outputs; None on a rank outside the mesh
+    cdef readonly object boxes  # for a kernel that asks for them
+    cdef readonly bint large  # whether the buffer pool is worth entering
+
+    def __init__(self, *, cuts, moves, output_cuts, local_shapes, boxes, large):
+        self.cuts, self.moves, self.output_cuts = cuts, moves, output_cuts
+        self.local_shapes, self.boxes, self.large = local_shapes, boxes, large
+
+
+@cython.final
+cdef class Plan:
+    """All that is decided for one key of the cache. It holds no argument's value."""
+
+    cdef object kernel
+    cdef bint is_view, strided
+    cdef tuple operand_specs, output_specs, output_dtypes
+    cdef tuple lengths  # of each declared output that is a list; None for the others
+    cdef tuple reductions  # for each output, None or how to resolve its pending axes at once
+    cdef object bind  # operands' cuts -> Binding
+    cdef Binding latest
+
+    def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind):
+        self.kernel, self.is_view, self.strided = kernel.function, kernel.is_view, kernel.strided
+        self.operand_specs, self.output_specs = operand_specs, output_specs
+        self.output_dtypes = tuple([spec.dtype for spec in output_specs])
+        self.lengths, self.reductions, self.bind = lengths, reductions, bind
+
+    cdef Binding binding_for(self, list operands):
+        cdef Tensor operand
+        cdef Binding binding = self.latest
+        cuts = None
+        for operand in operands:
+            if operand._cuts is not None:
+                cuts = tuple([operand._cuts for operand in operands])
+                break
+        if binding is None or binding.cuts != cuts:
+            binding = self.latest = self.bind(cuts)
+        return binding
+
+
+@cython.final
+@cython.trashcan(True)
+cdef class Node:
+    """One call on the tape."""
+
+    cdef readonly Dispatcher op
+    cdef readonly uint64_t order
+    cdef readonly list edges  # for each parameter: None, (origin, index), or a list of those
+    cdef readonly list outputs  # (spec, cuts) of each result
+    cdef readonly tuple lengths
+    cdef public list saved  # the arguments and then the outputs; (spec, cuts) for a tensor that backward does not read
+    cdef public list versions  # (tensor, its version then) for each argument that was saved
+
+
+cdef class Dispatcher:
+    """The callable part of an op."""
+
+    cdef readonly str name
+    cdef readonly object schema
+    cdef tuple names, kinds, defaults
+    cdef Py_ssize_t positional
+    cdef tuple updated  # positions of the parameters that it writes to
+    cdef object result_type
+    cdef uint64_t lineage
+    cdef public dict plans
+    # Bit masks over the parameters and then the outputs, which the op's gradients fill in.
+    cdef public uint64_t differentiable
+    cdef public list saved_for  # for each parameter, what its gradient reads
+
+    def __init__(self, schema):
+        self.schema, self.name, self.lineage = schema, schema.name, lineages.of_name(schema.name)
+        self.names = tuple([parameter.name for parameter in schema.parameters])
+        self.kinds = tuple([parameter.kind for parameter in schema.parameters])
+        self.defaults = tuple([parameter.default for parameter in schema.parameters])
+        self.positional, self.updated, self.result_type = schema.positional, schema.updated, schema.result_type
+        self.plans = {}
+
+    def __call__(self, *args, **kwargs):
+        global plans_made
+        cdef list values = self._arguments(args, kwargs)
+        cdef list operands = []
+        try:
+            key = self.key_of(values, operands)
+            plan = self.plans.get(key)
+            if plan is None:
+                plan = self._plan(self.grouped(values, operands))
+                plans_made += 1
+                if len(self.plans) >= MAX_PLANS_PER_OP:
+                    self.plans.pop(next(iter(self.plans)), None)
+                self.plans[key] = plan
+            return self.run(<Plan>plan, values, operands)
+        except INPUT_ERRORS as error:
+            raise named(error, self.name, zip(self.names, values)) from None
+
+    cpdef list _arguments(self, tuple args, dict kwargs):
+        """One value for each parameter, in order."""
+        cdef list values = list(args)
+        cdef Py_ssize_t position, by_name = 0
+        for position in range(len(args), len(self.names)):
+            value = self.defaults[position]
+            if kwargs and self.names[position] in kwargs:
+                value = kwargs[self.names[position]]
+                by_name += 1
+            if value is MISSING:
+                self.schema.reject_call(args, kwargs)
+            values.append(value)
+        if len(args) > self.positional or (kwargs and by_name != len(kwargs)):
+            self.schema.reject_call(args, kwargs)
+        return values
+
+    cdef tuple key_of(self, list values, list operands):
+        """The cache key. Also appends each tensor and number among `values` to `operands`."""
+        cdef list key = [get_transport().rank]
+        for position in range(len(values)):
+            kind, value = self.kinds[position], values[position]
+            if kind is ATTRIBUTE:
+                key.append(tagged(value))
+            elif value is None:
+                key.append(None)
+            elif kind is LIST:
+                if not isinstance(value, (list, tuple)):
+                    raise TypeError(f"{self.names[position]} must be a list of tensors")
+                key.append(len(value))
+                for item in value:
+                    key.append(add_operand(item, operands))
+            else:
+                key.append(add_operand(value, operands))
+        return tuple(key)
+
+    cdef list grouped(self, list values, list flat):
+        """`values`, with its operands replaced by the entries of `flat`."""
+        cdef list result = list(values)
+        cdef Py_ssize_t position, count, taken = 0
+        for position in range(len(values)):
+            kind = self.kinds[position]
+            if kind is not ATTRIBUTE and values[position] is not None:
+                count = len(values[position]) if kind is LIST else 1
+                result[position] = flat[taken:taken + count] if kind is LIST else flat[taken]
+                taken += count
+        return result
+
+    cdef object run(self, Plan plan, list values, list operands):
+        cdef Tensor operand
+        cdef uint64_t lineage = self.lineage
+        cdef bint needs_grad = False, distributed = False
+        for index in range(len(operands)):
+            if not isinstance(operands[index], Tensor):
+                spec = plan.operand_specs[index]
+                operands[index] = new_tensor(np.array(operands[index], spec.dtype), spec, None, 0)
+            operand = <Tensor>operands[index]
+            needs_grad |= operand._requires_grad
+            if operand._lineage:
+                lineage, distributed = mixed(lineage, operand._lineage), True
+        if not distributed:
+            lineage = 0
+
+        cdef Binding binding = plan.binding_for(operands)
+        cdef list written = self.targets(values) if self.updated else None
+        if written is not None and any([operand._origin is not None for operand in written]):
+            raise ValueError("it would overwrite a tensor computed from others that require gradients; detach it first")
+        cdef list outputs, placed = operands
+        allocator = enter_pool() if binding.large else None
+        try:
+            if binding.moves is not None:
+                placed = [moved(operand, move) for operand, move in zip(operands, binding.moves)]
+            if written is not None:
+                for operand in self.targets(self.grouped(values, placed)):
+                    operand.prepare_write()
+            outputs = self.launch(plan, binding, values, placed, lineage)
+        finally:
+            if allocator is not None:
+                leave_pool(allocator)
+
+        if plan.reductions is not None:
+            outputs = [reduced(operand, how) for operand, how in zip(outputs, plan.reductions)]
+        if written is not None:
+            write_back(written, self.targets(self.grouped(values, placed)), lineage)
+            return self.packed([values[position] for position in self.updated] + regrouped(outputs, plan.lengths))
+        if needs_grad and is_recording():
+            self.record(self.grouped(values, placed), outputs, plan.lengths)
+        return self.packed(regrouped(outputs, plan.lengths))
+
+    cdef list launch(self, Plan plan, Binding binding, list values, list operands, uint64_t lineage):
+        cdef Tensor operand
+        cdef list buffers, arguments, arrays = []
+        if binding.local_shapes is None:
+            buffers = [None] * len(plan.output_specs)
+        else:
+            for operand in operands:
+                array = operand.local()
+                dense = plan.strided or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
+                arrays.append(array if dense else array.copy())
+            arguments = self.grouped(values, arrays)
+            if not plan.is_view:
+                buffers = [
+                    empty(<tuple>binding.local_shapes[index], <cnp.dtype>plan.output_dtypes[index])
+                    for index in range(len(plan.output_specs))
+                ]
+                arguments += regrouped(buffers, plan.lengths)
+            if binding.boxes is not None:
+                arguments.append(binding.boxes)
+            views = plan.kernel(*arguments)
+            if plan.is_view:
+                buffers = checked_views(views, plan, binding)
+        return [
+            new_tensor(buffers[index], plan.output_specs[index], binding.output_cuts[index], output_id(lineage, index))
+            for index in range(len(buffers))
+        ]
+
+    cdef list targets(self, list values):
+        """The tensors that a call writes to."""
+        cdef list found = []
+        for position in self.updated:
+            value = values[position]
+            if value is not None:
+                found += value if self.kinds[position] is LIST else [value]
+        for value in found:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"only a Tensor can be updated in place, not {type(value).__name__}")
+        return found
+
+    cdef object packed(self, list results):
+        if self.result_type is not None:
+            return tuple.__new__(self.result_type, results)
+        return results[0]
+
+    def _finish(self, list values, list operands, list pieces, tuple lengths):
+        """The result of a collective op, from the pieces that its body made."""
+        cdef Tensor operand
+        cdef uint64_t lineage = self.lineage
+        for operand in operands:
+            if operand._lineage:
+                lineage = mixed(lineage, operand._lineage)
+        outputs = [
+            from_piece(piece._replace(lineage=output_id(lineage, index) if piece.tiling.layout.mesh else 0))
+            for index, piece in enumerate(pieces)
+        ]
+        if is_recording() and any([operand._requires_grad for operand in operands]):
+            self.record(self.grouped(values, operands), outputs, lengths)
+        return self.packed(regrouped(outputs, lengths))
+
+    cdef record(self, list arguments, list outputs, tuple lengths):
+        """Put the call on the tape. `arguments` is taken over, and left holding only what backward will read."""
+        global nodes_made
+        cdef Py_ssize_t position, count = len(arguments)
+        cdef uint64_t saving = 0
+        cdef bint connected = False
+        cdef list edges = [None] * count
+        for position in range(count):
+            if self.differentiable >> position & 1:
+                edges[position] = edge_to(arguments[position])
+                if edges[position] is not None:
+                    connected = True
+                    saving |= <uint64_t>self.saved_for[position]
+        if not connected:
+            return
+
+        cdef Node node = Node.__new__(Node)
+        cdef Tensor output
+        nodes_made += 1
+        node.op, node.order, node.edges, node.lengths, node.versions = self, nodes_made, edges, lengths, []
+        node.outputs = [(output._spec, output._cuts) for output in outputs]
+        for position in range(count):
+            if self.kinds[position] is not ATTRIBUTE:
+                arguments[position] = kept(arguments[position], saving >> position & 1, node.versions)
+            elif type(arguments[position]) is list:
+                arguments[position] = list(arguments[position])  # the caller may change it before backward
+        cdef int index = 0
+        for result in regrouped(outputs, lengths):
+            # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
+            arguments.append(aliased(result) if saving >> count & 1 else kept(result, False, None))
+            for output in (result if type(result) is list else (result,)):
+                if self.differentiable >> count & 1 and (<cnp.dtype>output._spec.dtype).kind == b"f":
+                    output._requires_grad, output._origin, output._index = True, node, index
+                index += 1
+            count += 1
+        node.saved = arguments
+
+
+cdef inline uint64_t mixed(uint64_t state, uint64_t value) noexcept:
+    state = (state ^ value) * 0x9E3779B97F4A7C15ULL
+    return (state ^ (state >> 32)) | 1  # never 0, which means "no mesh"
+
+
+cdef inline uint64_t output_id(uint64_t lineage, uint64_t index) noexcept:
+    return mixed(lineage, index) if lineage else 0
+
+
+cdef object tagged(value):
+    """An attribute as part of a key, in which 1, 1.0 and True differ."""
+    if value is None:
+        return None
+    if isinstance(value, (tuple, list)):
+        return tuple([tagged(item) for item in value])
+    if isinstance(value, (Tensor, cnp.ndarray)):
+        raise TypeError(f"got {type(value).__name__} for an argument that is not a tensor; pass a Python value")
+    return type(value), value
+
+
+cdef object add_operand(value, list operands):
+    """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
+    kind = type(value)
+    if kind is float or kind is int or kind is bool:
+        operands.append(value)
+        return kind
+    if not isinstance(value, Tensor):
+        value = as_tensor(value)
+    operands.append(value)
+    return (<Tensor>value)._spec
+
+
+cdef Tensor moved(Tensor operand, move):
+    if move is None:
+        return operand
+    tiling, remember = move
+    return operand.moved_once(tiling) if remember else operand._moved(tiling)
+
+
+cdef object empty(tuple shape, cnp.dtype dtype):
+    cdef cnp.npy_intp lengths[64]  # more than Meta allows
+    for dim in range(len(shape)):
+        lengths[dim] = shape[dim]
+    return cnp.PyArray_EMPTY(len(shape), lengths, dtype.type_num, 0)
+
+
+cdef list regrouped(list flat, tuple lengths):
+    """One entry for each declared output. `lengths` is None if none of them is a list."""
+    if lengths is None:
+        return flat
+    cdef list groups = []
+    cdef Py_ssize_t taken = 0
+    for length in lengths:
+        groups.append(flat[taken] if length is None else flat[taken:taken + length])
+        taken += 1 if length is None else length
+    return groups
+
+
+cdef list checked_views(views, Plan plan, Binding binding):
+    """Later kernels trust each buffer to match its spec, so a view that does not must never become a tensor."""
+    cdef list buffers = views if type(views) is list else [views]
+    found = [(view.shape, view.dtype) if isinstance(view, cnp.ndarray) else type(view) for view in buffers]
+    expected = list(zip(binding.local_shapes, plan.output_dtypes))
+    if found != expected:
+        raise ValueError(f"its view returned {found} where infer-meta and the rule give {expected}")
+    return buffers
+
+
+cdef Tensor reduced(Tensor output, how):
+    # A scalar is resolved so that one rank may read it; backward leaves that to the gradient buckets.
+    if how is None or (how == "sum" and in_backward.get()):
+        return output
+    return from_piece(resolve(piece_of(output), how))
+
+
+cdef write_back(list originals, list updated, uint64_t lineage):
+    cdef Tensor original, working
+    for index, (original, working) in enumerate(zip(originals, updated)):
+        if working is not original:
+            original._hold(piece_of(working, original._tiling))
+        if original._lineage:
+            original._lineage = mixed(original._lineage, lineage + index)
+
+
+cdef object edge_to(value):
+    cdef Tensor tensor
+    if type(value) is list:
+        edges = [edge_to(item) for item in value]
+        return edges if any(edges) else None
+    if value is None:
+        return None
+    tensor = <Tensor>value
+    if not tensor._requires_grad:
+        return None
+    return (tensor if tensor._origin is None else tensor._origin), tensor._index
+
+
+cdef object aliased(result):
+    return [aliased(item) for item in result] if type(result) is list else (<Tensor>result).alias()
+
+
+cdef object kept(value, bint whole, list versions):
+    if value is None:
+        return None
+    if type(value) is list:
+        return [kept(item, whole, versions) for item in value]
+    if not whole:
+        return (<Tensor>value)._spec, (<Tensor>value)._cuts
+    versions.append((value, (<Tensor>value)._version))
+    return value

@@ -1,0 +1,26 @@
+from libc.stdint cimport uint64_t
+
+
+cdef class Tensor:
+    cdef readonly object _spec
+    cdef readonly object _cuts
+    cdef object _buffer  # this rank's piece; None outside the mesh, and until `_initializer` has run
+    cdef public object _initializer  # makes the values from a placeholder, when they are first read
+    cdef readonly uint64_t _lineage  # 0 without a mesh
+    cdef readonly uint64_t _version  # counts mutations
+    cdef bint _requires_grad
+    cdef readonly object _origin  # where gradients go: a tape node, or the leaf that this is a moved copy of
+    cdef readonly int _index  # which of the node's outputs this is
+    cdef Tensor _grad
+    cdef dict _copies  # implicit reshards by tiling, shared by this tensor's consumers
+    cdef object __weakref__
+
+    cdef object local(self)
+    cdef Tensor alias(self)
+    cdef Tensor moved_once(self, tiling)
+    cdef prepare_write(self)
+    cpdef Tensor _moved(self, tiling)
+    cpdef _hold(self, piece)
+
+
+cdef Tensor new_tensor(buffer, spec, cuts, uint64_t lineage)

@@ -1,0 +1,517 @@
+"""The Tensor type. It stores and moves values; everything that computes is an op, looked up in the registry."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.ref cimport Py_REFCNT
+from libc.stdint cimport uint64_t
+
+from shardwise.core._pool cimport pooled
+
+import copy
+import math
+
+import numpy as np
+
+from shardwise.core import autograd
+from shardwise.core.dtypes import as_array, require_cpu
+from shardwise.core.errors import naming
+from shardwise.core.meta import Spec
+from shardwise.core.registry import ops
+from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.lineage import next_leaf
+from shardwise.dist.reshard import move
+from shardwise.dist.world import get_rank
+
+cnp.import_array()
+
+cdef tuple OPERAND_TYPES = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
+
+
+cdef Tensor new_tensor(buffer, spec, cuts, uint64_t lineage):
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    tensor._buffer, tensor._spec, tensor._cuts, tensor._lineage = buffer, spec, cuts, lineage
+    return tensor
+
+
+def from_piece(piece):
+    """A tensor that holds `piece`, without a copy and without a history."""
+    cdef Tensor tensor = Tensor.__new__(Tensor)
+    tensor._hold(piece)
+    return tensor
+
+
+def piece_of(Tensor tensor not None, tiling=None):
+    """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`."""
+    piece = Piece(tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage)
+    if tiling is None:
+        return piece
+    with pooled():
+        return move(piece, tiling)
+
+
+def tiling_of(Tensor tensor not None):
+    """Where the blocks of `tensor` are. This reads no values."""
+    return tensor._tiling
+
+
+def placeholder(tiling, dtype, lineage=0):
+    """Zeros that take no memory, to tell an op the shape, dtype and layout of what it should create."""
+    box = tiling.box_of(get_rank())
+    zeros = None if box is None else np.ndarray(box.shape, dtype, np.zeros(1, dtype), strides=(0,) * len(box.shape))
+    return from_piece(Piece(zeros, tiling, dtype, lineage))
+
+
+def host_piece(data, dtype=None):
+    """Host data, the same on every rank, as a piece with no mesh. It may share memory with `data`."""
+    array = as_array(data, dtype)
+    return Piece(array, Tiling.of(None, array.shape), array.dtype)
+
+
+def as_tensor(data, dtype=None):
+    """`data` if it is a tensor, and otherwise a copy of it as one."""
+    if isinstance(data, Tensor):
+        return data
+    piece = host_piece(data, dtype)
+    return from_piece(piece._replace(array=piece.array.copy()))
+
+
+def placed_copy(piece, tiling):
+    """`piece` moved to `tiling`, in memory of its own, as a new leaf of the lineage."""
+    if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
+        raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
+    array = move(piece, tiling).array
+    if array is None and tiling.box_of(get_rank()) is not None:
+        raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")
+    return Piece(None if array is None else array.copy(), tiling, piece.dtype, next_leaf(tiling.layout.mesh))
+
+
+cdef bint is_exclusive(cnp.ndarray array):
+    """Whether nothing but one tensor can see this array's memory."""
+    if Py_REFCNT(array) > 1 or not cnp.PyArray_ISCARRAY(array):
+        return False
+    if cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_OWNDATA):
+        return True
+    cdef cnp.PyObject *base = cnp.PyArray_BASE(array)
+    return base != NULL and cnp.PyArray_Check(<object>base) and is_exclusive(<cnp.ndarray>base)
+
+
+@cython.auto_pickle(False)
+cdef class Tensor:
+    """An n-dimensional value, on a mesh or without one. Make one with `tensor`, `shard_tensor` or a creator."""
+
+    # Makes `array + tensor` the tensor's op, rather than a silent gather by NumPy.
+    __array_ufunc__ = None
+
+    def __init__(self, *_args, **_kwargs):
+        raise TypeError("make a Tensor with shardwise.tensor(data) or shardwise.shard_tensor(data, mesh, placements)")
+
+    # Storage
+
+    cdef object local(self):
+        if self._initializer is not None:
+            values = self._initializer(placeholder(self._tiling.with_partial(()), self._spec.dtype))
+            self._buffer, self._initializer = piece_of(values, self._tiling).array, None
+        return self._buffer
+
+    cpdef _hold(self, piece):
+        """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
+        tiling = piece.tiling
+        self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype), tiling.cuts
+        self._buffer, self._lineage, self._initializer, self._copies = piece.array, piece.lineage, None, None
+        self._version += 1
+
+    cdef prepare_write(self):
+        """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
+        self._copies = None
+        self._version += 1
+        if self.local() is not None and not is_exclusive(<cnp.ndarray>self._buffer):
+            self._buffer = self._buffer.copy()
+
+    cdef Tensor alias(self):
+        return new_tensor(self.local(), self._spec, self._cuts, self._lineage)
+
+    cpdef Tensor _moved(self, tiling):
+        """The same value under another tiling. Its gradient goes straight to where this tensor's goes."""
+        cdef Tensor moved = from_piece(piece_of(self, tiling))
+        if self._requires_grad:
+            moved._requires_grad, moved._index = True, self._index
+            moved._origin = self if self._origin is None else self._origin
+        return moved
+
+    cdef Tensor moved_once(self, tiling):
+        # The copy lives exactly as long as this tensor: were it evicted on one rank only, the job would hang.
+        if type(self) is not Tensor or (self._requires_grad and self._origin is None):
+            return self._moved(tiling)
+        if self._copies is None:
+            self._copies = {}
+        if tiling not in self._copies:
+            self._copies[tiling] = self._moved(tiling)
+        return self._copies[tiling]
+
+    def _with_origin(self, node, int index):
+        cdef Tensor output = self.alias()
+        output._requires_grad, output._origin, output._index = self.dtype.kind == "f", node, index
+        return output
+
+    def _sibling(self, tiling, dtype):
+        """A placeholder, for the modules that this one imports."""
+        return placeholder(tiling, dtype, self._lineage)
+
+    @property
+    def _tiling(self):
+        return Tiling(self._spec.layout, self._spec.shape, self._cuts)
+
+    def assign(self, value):
+        """Overwrite this tensor with `value`, keeping its dtype and layout. A number fills it."""
+        with naming("assign", tensor=self, value=value):
+            if self._origin is not None:
+                raise ValueError("this tensor was computed from others that require gradients; detach it first")
+            if isinstance(value, Tensor):
+                piece = piece_of(value.detach().astype(self.dtype))
+            else:
+                piece = host_piece(value, self.dtype)
+            if piece.tiling == Tiling.of(None, ()):
+                piece = host_piece(np.broadcast_to(piece.array, self.shape))
+            if piece.tiling.shape != self.shape:
+                raise ValueError(f"the value must be a number, or have shape {self.shape}")
+            target = self._tiling
+            if piece.tiling.layout.per_rank and not self.is_dist():
+                target = piece.tiling
+            self._hold(placed_copy(piece, target))
+        return self
+
+    # Metadata
+
+    @property
+    def shape(self):
+        """The global shape."""
+        return self._spec.shape
+
+    @property
+    def ndim(self):
+        return len(self._spec.shape)
+
+    @property
+    def size(self):
+        """The global number of elements."""
+        return math.prod(self._spec.shape)
+
+    @property
+    def dtype(self):
+        return self._spec.dtype
+
+    @property
+    def device(self):
+        return self._spec.device
+
+    @property
+    def process_mesh(self):
+        return self._spec.layout.mesh
+
+    @property
+    def placements(self):
+        """One placement for each mesh axis, or None without a mesh."""
+        return self._spec.layout.placements
+
+    def is_dist(self):
+        return self._spec.layout.mesh is not None
+
+    def __len__(self):
+        if not self._spec.shape:
+            raise TypeError("a 0-d tensor has no length; read it with item()")
+        return self._spec.shape[0]
+
+    def __hash__(self):
+        return id(self) >> 4
+
+    def __repr__(self):
+        parts = [str(self._spec)]
+        if self.is_dist():
+            parts.append(f"mesh={self.process_mesh}")
+        if self._requires_grad:
+            parts.append("requires_grad=True")
+        if self._buffer is not None:
+            label = ("local=" if self.is_dist() else "data=") + "\n" * (self.ndim > 1)
+            parts.append(label + np.array2string(self._buffer))
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    # Reading the global value
+
+    def numpy(self):
+        """A copy of the global value. Unless this tensor is replicated, every rank of its mesh must call it."""
+        array = piece_of(self, Tiling.of(None, self.shape)).array
+        if array is None:
+            raise RuntimeError(
+                f"rank {get_rank()} is outside {self.process_mesh}, so it has no values of this {self._spec}; "
+                f"reshard it to a mesh that has this rank"
+            )
+        return array.copy()
+
+    def item(self):
+        """The global value of a one-element tensor, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item({self._spec}): only a tensor of one element is a number; reduce it, or use numpy()")
+        return self.numpy().item()
+
+    def tolist(self):
+        return self.numpy().tolist()
+
+    def __array__(self, dtype=None, copy=None):
+        if copy is False:
+            raise ValueError("a Tensor becomes an array only by a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self):
+        return bool(self.item())
+
+    def __int__(self):
+        return int(self.item())
+
+    def __float__(self):
+        return float(self.item())
+
+    def __format__(self, spec):
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __reduce__(self):
+        # Copying keeps this rank's piece as it is. Writes copy a shared buffer first, so sharing is safe.
+        return _rebuild, (type(self), piece_of(self), self._requires_grad)
+
+    def __deepcopy__(self, memo):
+        return copy.copy(self)
+
+    # Gradients
+
+    @property
+    def requires_grad(self):
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, bint required):
+        if self._origin is not None and not required:
+            raise ValueError(f"requires_grad: this {self._spec} is the result of an op; use detach()")
+        if required and self.dtype.kind != "f":
+            raise TypeError(f"requires_grad: a {self._spec} cannot have a gradient; convert it to a float dtype")
+        self._requires_grad, self._copies = required, None
+
+    def requires_grad_(self, required=True):
+        self.requires_grad = required
+        return self
+
+    @property
+    def is_leaf(self):
+        return self._origin is None
+
+    @property
+    def grad(self):
+        """What `backward` has accumulated. It may hold a pending sum, which reading it does not reduce."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, Tensor grad):
+        if grad is not None and (grad.shape, grad.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"grad: the gradient of a {self._spec} needs its shape and dtype, got {grad._spec}")
+        self._grad = grad
+
+    def backward(self, grad=None, retain_graph=False):
+        """Add this tensor's gradient to `.grad` of every leaf behind it. All but scalars need a starting `grad`."""
+        autograd.backward(self, None if grad is None else as_tensor(grad, self.dtype), retain_graph)
+
+    def detach(self):
+        """The same value with no history."""
+        return self.alias()
+
+    # Ops as methods
+
+    def to_local(self):
+        """This rank's piece, with no mesh. It cannot be mixed with distributed tensors."""
+        return ops.to_local(self) if self.is_dist() else self
+
+    def to(self, device):
+        with naming("to", tensor=self, device=device):
+            require_cpu(device)
+        return self
+
+    def astype(self, dtype):
+        return ops.astype(self, dtype)
+
+    def reshape(self, *shape):
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def flatten(self):
+        return ops.reshape(self, -1)
+
+    def transpose(self, *axes):
+        """Permute the dimensions as NumPy does; `swapaxes` exchanges two."""
+        if len(axes) == 1 and not hasattr(axes[0], "__index__"):
+            return ops.transpose(self, axes[0])
+        return ops.transpose(self, axes or None)
+
+    @property
+    def T(self):
+        return ops.transpose(self)
+
+    def swapaxes(self, axis1, axis2):
+        return ops.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis=None):
+        return ops.squeeze(self, axis)
+
+    def sum(self, axis=None, keepdims=False):
+        return ops.sum(self, axis, keepdims)
+
+    def mean(self, axis=None, keepdims=False):
+        return ops.mean(self, axis, keepdims)
+
+    def max(self, axis=None, keepdims=False):
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis=None, keepdims=False):
+        return ops.min(self, axis, keepdims)
+
+    def any(self, axis=None, keepdims=False):
+        return ops.any(self, axis, keepdims)
+
+    def all(self, axis=None, keepdims=False):
+        return ops.all(self, axis, keepdims)
+
+    def argmax(self, axis=None, keepdims=False):
+        return ops.argmax(self, axis, keepdims)
+
+    def argmin(self, axis=None, keepdims=False):
+        return ops.argmin(self, axis, keepdims)
+
+    def var(self, axis=None, keepdims=False, *, ddof=0):
+        return ops.var(self, axis, keepdims, ddof=ddof)
+
+    def std(self, axis=None, keepdims=False, *, ddof=0):
+        return ops.std(self, axis, keepdims, ddof=ddof)
+
+    def topk(self, k, axis=-1):
+        return ops.topk(self, k, axis)
+
+    def abs(self):
+        return ops.abs(self)
+
+    def exp(self):
+        return ops.exp(self)
+
+    def log(self):
+        return ops.log(self)
+
+    def sqrt(self):
+        return ops.sqrt(self)
+
+    def square(self):
+        return ops.square(self)
+
+    def tanh(self):
+        return ops.tanh(self)
+
+    # Operators. The in-place forms make a new tensor: `x += y` rebinds x.
+
+    def __getitem__(self, index):
+        return ops.getitem(self, index)
+
+    def __setitem__(self, index, value):
+        raise TypeError("a tensor is a value, so `x[i] = v` is not supported; build one with where(), or use x.assign()")
+
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+    def __neg__(self):
+        return ops.negative(self)
+
+    def __pos__(self):
+        return self
+
+    def __abs__(self):
+        return ops.abs(self)
+
+    def __add__(self, other):
+        return ops.add(self, other)
+
+    def __radd__(self, other):
+        return ops.add(other, self)
+
+    def __iadd__(self, other):
+        return ops.add(rebindable(self), other)
+
+    def __sub__(self, other):
+        return ops.subtract(self, other)
+
+    def __rsub__(self, other):
+        return ops.subtract(other, self)
+
+    def __isub__(self, other):
+        return ops.subtract(rebindable(self), other)
+
+    def __mul__(self, other):
+        return ops.multiply(self, other)
+
+    def __rmul__(self, other):
+        return ops.multiply(other, self)
+
+    def __imul__(self, other):
+        return ops.multiply(rebindable(self), other)
+
+    def __truediv__(self, other):
+        return ops.divide(self, other)
+
+    def __rtruediv__(self, other):
+        return ops.divide(other, self)
+
+    def __itruediv__(self, other):
+        return ops.divide(rebindable(self), other)
+
+    def __pow__(self, other):
+        return ops.power(self, other)
+
+    def __rpow__(self, other):
+        return ops.power(other, self)
+
+    def __ipow__(self, other):
+        return ops.power(rebindable(self), other)
+
+    def __matmul__(self, other):
+        return ops.matmul(self, other)
+
+    def __rmatmul__(self, other):
+        return ops.matmul(other, self)
+
+    def __imatmul__(self, other):
+        return ops.matmul(rebindable(self), other)
+
+    def __eq__(self, other):
+        return ops.equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
+
+    def __ne__(self, other):
+        return ops.not_equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
+
+    def __lt__(self, other):
+        return ops.less(self, other)
+
+    def __le__(self, other):
+        return ops.less_equal(self, other)
+
+    def __gt__(self, other):
+        return ops.greater(self, other)
+
+    def __ge__(self, other):
+        return ops.greater_equal(self, other)
+
+
+cdef Tensor rebindable(Tensor tensor):
+    if tensor._requires_grad and tensor._origin is None:
+        raise TypeError(
+            f"`p -= g` and the like would rebind the name and leave this leaf ({tensor._spec}) unchanged; "
+            f"write p.assign(p - g)"
+        )
+    return tensor
+
+
+def _rebuild(kind, piece, requires_grad):
+    cdef Tensor tensor = Tensor.__new__(kind)
+    tensor._hold(piece)
+    tensor._requires_grad = requires_grad
+    return tensor

@@ -1,0 +1,60 @@
+"""The dtypes that tensors may have, and how host data gets one."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardwise.dist.layout import Array
+
+DType = np.dtype[Any]
+
+FLOATS: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
+INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)
+
+_default = FLOATS[0]
+
+
+def get_default_dtype() -> DType:
+    """The dtype of Python floats, creators and new parameters: float32 unless it was changed."""
+    return _default
+
+
+def set_default_dtype(dtype: DTypeLike) -> None:
+    """Make float32 or float64 the dtype of Python floats, creators and new parameters."""
+    global _default
+    if dtype is None or np.dtype(dtype) not in FLOATS:
+        raise TypeError(f"set_default_dtype: dtype must be float32 or float64, got {dtype!r}")
+    _default = as_dtype(dtype)
+
+
+def as_dtype(dtype: DTypeLike | None) -> DType:
+    """The supported dtype that `dtype` spells; None gives the default."""
+    if dtype is None:
+        return _default
+    native = np.dtype(dtype).newbyteorder("=")
+    if native not in ALL_DTYPES:
+        raise TypeError(f"dtype {native} is not supported; convert to bool, an integer type, float32 or float64")
+    return ALL_DTYPES[ALL_DTYPES.index(native)]
+
+
+def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
+    """`data` as an array of a supported dtype, which may share its memory. Arrays keep their dtype."""
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"cannot make a tensor of {type(data).__name__} (dtype {array.dtype}); pass real numbers")
+    if dtype is None and (array.dtype.kind != "f" or _has_dtype(data)):
+        dtype = array.dtype
+    return array.astype(as_dtype(dtype), copy=False)
+
+
+def require_cpu(device: str | None) -> None:
+    if device not in (None, "cpu"):
+        raise ValueError(f"device {device!r} is not available; use 'cpu'")
+
+
+def _has_dtype(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return hasattr(data, "dtype")

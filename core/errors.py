@@ -1,0 +1,46 @@
+"""Errors that name the op and its operands, wherever inside it they were raised."""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.placements import DistAttr, Placement
+
+# What bad input raises, most specific first.
+INPUT_ERRORS = (np.exceptions.AxisError, IndexError, OverflowError, TypeError, ValueError)
+
+
+def named(error: Exception, op: str, arguments: Iterable[tuple[str, Any]]) -> Exception:
+    """`error`, restated as "op(operands): reason". When ops nest, the outermost is the one that the user called."""
+    reason = getattr(error, "reason", None) or str(error)
+    shown = ", ".join(f"{name}={describe(value)}" for name, value in arguments if value is not None)
+    kind = next(kind for kind in INPUT_ERRORS if isinstance(error, kind))
+    restated: Any = kind(f"{op}({shown}): {reason}")
+    restated.reason = reason
+    return restated.with_traceback(error.__traceback__)
+
+
+@contextmanager
+def naming(op: str, /, **arguments: Any) -> Iterator[None]:
+    """Restate the input errors of a block as errors of `op`."""
+    try:
+        yield
+    except INPUT_ERRORS as error:
+        raise named(error, op, arguments.items()) from None
+
+
+def describe(value: Any) -> str:
+    """An argument in a few words. It never communicates."""
+    if hasattr(value, "_spec"):
+        return str(value._spec)
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, list) and len(value) <= 8:
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, Placement | ProcessMesh | DistAttr | np.dtype | slice):
+        return repr(value)
+    return reprlib.repr(value)

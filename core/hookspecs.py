@@ -1,0 +1,17 @@
+"""The hooks that a plugin may implement. They run once, to fill the registry, and never per op."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pluggy
+
+PROJECT = "shardwise"
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec
+def register_ops() -> Iterable[Any]:
+    """Return the ops that this plugin provides."""
+    raise NotImplementedError

@@ -1,0 +1,64 @@
+"""What is known about a tensor without its values."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardwise.core.dtypes import DType, as_dtype
+from shardwise.dist.interning import Interned
+from shardwise.dist.layout import Layout, Shape
+
+MAX_DIMS = 32
+MAX_ELEMENTS = 2**60  # so that a size in bytes fits in 64 bits
+
+
+def checked_shape(lengths: Iterable[int]) -> Shape:
+    shape = tuple(map(operator.index, lengths))
+    if len(shape) > MAX_DIMS or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= MAX_ELEMENTS:
+        raise ValueError(
+            f"{shape} is no shape: it may have {MAX_DIMS} lengths, none negative, and under 2**60 elements"
+        )
+    return shape
+
+
+@dataclass(frozen=True)
+class Meta:
+    """A global shape and a dtype: what infer-meta takes and returns."""
+
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", checked_shape(self.shape))
+        object.__setattr__(self, "dtype", as_dtype(self.dtype))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Spec(Interned):
+    """Everything about a tensor that a plan depends on, as one object that hashes by identity."""
+
+    layout: Layout
+    shape: Shape
+    dtype: DType
+    device: str = "cpu"
+
+    @property
+    def meta(self) -> Meta:
+        return Meta(self.shape, self.dtype)
+
+    def __str__(self) -> str:
+        if self.layout.mesh is None:
+            return f"{self.meta}{' per rank' * self.layout.per_rank}"
+        return f"{self.meta} as {self.layout.placements}"

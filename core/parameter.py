@@ -1,0 +1,55 @@
+"""Tensors that a module owns and an optimizer trains."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from shardwise.core._tensor import Tensor, as_tensor, piece_of, placed_copy
+from shardwise.core.dtypes import DType
+from shardwise.core.errors import naming
+from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.lineage import next_leaf
+
+Initializer = Callable[[Tensor], Tensor]  # from a placeholder to values of its shape, dtype and layout
+
+
+class Parameter(Tensor):
+    """A leaf tensor that `nn.Module` counts among its parameters. It starts with the value and layout of `data`."""
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        with naming("Parameter", data=data):
+            source = as_tensor(data)
+            hold_copy(self, source, source._tiling)
+            self.requires_grad = requires_grad
+
+    @classmethod
+    def _lazy(cls, tiling: Tiling, dtype: DType, initializer: Initializer) -> Self:
+        """A parameter with no values until they are first read, when each rank creates only its own piece."""
+        parameter = cls.__new__(cls)
+        _hold_lazily(parameter, tiling, dtype, initializer)
+        parameter.requires_grad = True
+        return parameter
+
+
+def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
+    """Give `tensor` the value of `source`, which may be itself, under `tiling`. A lazy value stays lazy."""
+    if source._initializer is None:
+        tensor._hold(placed_copy(piece_of(source), tiling))
+    else:
+        _hold_lazily(tensor, tiling, source.dtype, source._initializer)
+    if tensor.grad is not None:
+        tensor.grad = tensor.grad._moved(tiling.with_partial(()))
+
+
+def convert(parameter: Tensor, dtype: DType) -> None:
+    """Change a leaf's dtype, and its gradient's, keeping its identity. A lazy value stays lazy."""
+    initializer, original, grad = parameter._initializer, parameter.dtype, parameter.grad
+    if initializer is None:
+        parameter._hold(piece_of(parameter.detach().astype(dtype), parameter._tiling))
+    else:
+        _hold_lazily(parameter, parameter._tiling, dtype, lambda like: initializer(like.astype(original)).astype(dtype))
+    parameter.grad = None if grad is None else grad.astype(dtype)
+
+
+def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, initializer: Initializer) -> None:
+    tensor._hold(Piece(None, tiling, dtype, next_leaf(tiling.layout.mesh)))
+    tensor._initializer = initializer

@@ -1,0 +1,181 @@
+"""From a rule and the operands' layouts to the layouts under which a kernel gives the right answer.
+
+Each mesh axis makes one choice: split a factor, carry a pending sum through linear operands, or replicate.
+The solver sees only global shapes and counts in integers, so every rank reaches the same answer.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shardwise.core.factors import Dim, Factors, Scaled, declared_name, dims_of
+from shardwise.core.meta import Meta, Spec
+from shardwise.core.schema import Schema
+from shardwise.dist.layout import Layout, Tiling, ways
+from shardwise.dist.mesh import Axes, ProcessMesh
+
+
+class Slot(NamedTuple):
+    """An operand or an output, in the rule's terms."""
+
+    name: str
+    meta: Meta
+    dims: list[Dim]
+
+    @property
+    def factors(self) -> set[str]:
+        return {dim.factor for dim in self.dims if dim}
+
+
+class Choice(NamedTuple):
+    """What one mesh axis does. With neither field set, it replicates."""
+
+    splits: tuple[str, ...] = ()  # one factor, unless they are pinned
+    carries: tuple[str, ...] = ()  # the parameters that stay or become Partial
+
+
+class Strategy(NamedTuple):
+    factor_axes: dict[str, Axes]
+    tilings: list[Tiling]  # of the operands and then the outputs, with default cuts
+
+
+class Problem:
+    """One call of an op on a mesh."""
+
+    def __init__(
+        self,
+        rule: Factors,
+        schema: Schema,
+        mesh: ProcessMesh,
+        operands: Sequence[tuple[str, Spec]],
+        outputs: Sequence[tuple[str, Meta]],
+    ) -> None:
+        self.rule, self.mesh = rule, mesh
+        self.layouts = [spec.layout for _, spec in operands]
+        self._updated = {schema.names[position] for position in schema.updated}
+        terms = rule.terms_for(schema)
+        metas = [(name, spec.meta) for name, spec in operands] + list(outputs)
+        self.slots = [Slot(name, meta, dims_of(terms[name], meta.shape)) for name, meta in metas]
+        self.operands, self.outputs = self.slots[: len(operands)], self.slots[len(operands) :]
+        self.lengths = _factor_lengths(self.slots)
+        self._pinned = {
+            factor: next(self._splits_of(factor)) for factor in self._factors() if declared_name(factor) in rule.pinned
+        }
+
+    def solve(self) -> Strategy:
+        """Fewest bytes moved, then least local work, then the fewest placements given up, earlier operands last."""
+        candidates = itertools.product(*map(self._candidates, range(self.mesh.ndim)))
+        return min(map(self.strategy, candidates), key=self._cost)
+
+    def strategy(self, choices: Sequence[Choice]) -> Strategy:
+        factor_axes = {
+            factor: self._ordered(factor, [axis for axis, choice in enumerate(choices) if factor in choice.splits])
+            for factor in self.lengths
+        }
+        partial: list[list[int]] = [[] for _ in self.slots]
+        for axis, choice in enumerate(choices):
+            pending = [
+                bool(choice.carries or (choice.splits and output.factors.isdisjoint(choice.splits)))
+                for output in self.outputs
+            ]
+            pending_operands = (*choice.carries, *self.rule.added) if any(pending) else ()
+            for axes, is_pending in zip(
+                partial, [s.name in pending_operands for s in self.operands] + pending, strict=True
+            ):
+                axes += [axis] * is_pending
+        tilings = [
+            Tiling.of(self.mesh, slot.meta.shape, [factor_axes[dim.factor] if dim else () for dim in slot.dims], axes)
+            for slot, axes in zip(self.slots, partial, strict=True)
+        ]
+        return Strategy(factor_axes, tilings)
+
+    def _candidates(self, axis: int) -> list[Choice]:
+        if pinned := tuple(factor for factor, axes in self._pinned.items() if axis in axes):
+            return [Choice(splits=pinned)]
+        choices = [Choice()] + [Choice(carries=group) for group in self.rule.linear if self._can_carry(group, axis)]
+        # An axis that splits no operand stays that way, or replicated inputs would give a split result.
+        if any(axis in layout.split_axes for layout in self.layouts):
+            fixed = (*self.rule.whole, *self.rule.pinned)
+            choices += [Choice(splits=(f,)) for f in self._factors() if declared_name(f) not in fixed]
+        return choices
+
+    def _can_carry(self, group: Sequence[str], axis: int) -> bool:
+        members = [
+            (slot, layout)
+            for slot, layout in zip(self.operands, self.layouts, strict=True)
+            if slot.name in (*group, *self.rule.added)
+        ]
+        # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
+        pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
+        return pending == {slot.meta.dtype for slot in self.outputs} and not any(
+            axis in layout.split_axes for _, layout in members
+        )
+
+    def _factors(self) -> list[str]:
+        return list(dict.fromkeys(dim.factor for slot in self.operands for dim in slot.dims if dim))
+
+    def _splits_of(self, factor: str) -> Iterator[Axes]:
+        for slot, layout in zip(self.operands, self.layouts, strict=True):
+            yield from (
+                axes for dim, axes in zip(slot.dims, layout.splits, strict=True) if dim and dim.factor == factor
+            )
+
+    def _ordered(self, factor: str, axes: list[int]) -> Axes:
+        """Nest the axes as some operand already does, since another order would move it."""
+        existing = (tuple(axis for axis in present if axis in axes) for present in self._splits_of(factor))
+        kept = max(existing, key=len, default=())
+        return (*kept, *(axis for axis in axes if axis not in kept))
+
+    def _cost(self, strategy: Strategy) -> tuple[int, int, int, list[bool]]:
+        traffic, given_up, changed = 0, 0, []
+        for slot, have, tiling in zip(self.operands, self.layouts, strategy.tilings, strict=False):
+            want, nbytes = tiling.layout, slot.meta.size * slot.meta.dtype.itemsize
+            traffic += nbytes * _traffic(have, want, self.mesh)
+            if slot.name in self._updated:
+                traffic += nbytes * _traffic(want, have, self.mesh)
+            given_up += sum(have.placement(axis) != want.placement(axis) for axis in have.split_axes + have.partial)
+            changed.append((have.splits, have.partial) != (want.splits, want.partial))
+        work = math.prod(
+            -(-length // math.prod(self.mesh.shape[axis] for axis in strategy.factor_axes[factor]))
+            for factor, length in self.lengths.items()
+        )
+        return traffic, work, given_up, changed
+
+
+def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:
+    """About how much of a tensor one rank sends, in parts of `mesh.size ** 2`."""
+    held = mesh.size // ways(have, have.split_axes)
+    sent = 0
+    for axis, size in enumerate(mesh.shape):
+        exchanged = held * (size - 1) * (mesh.size // size)  # all but this rank's own share
+        old, new = have.dim_split_by(axis), want.dim_split_by(axis)
+        if axis in have.partial and axis not in want.partial:
+            sent += exchanged * (2 if new is None else 1)
+        elif old is not None and new is None:
+            sent += exchanged * size
+        elif old is not None and (old != new or have.splits[old].index(axis) != want.splits[old].index(axis)):
+            sent += exchanged
+    return sent
+
+
+def _factor_lengths(slots: Sequence[Slot]) -> dict[str, int]:
+    """Each factor's length. Dimensions that broadcast against it lose their factor."""
+    spans = [
+        (slot, index, dim, slot.meta.shape[index] // dim.scale)
+        for slot in slots
+        for index, dim in enumerate(slot.dims)
+        if isinstance(dim, Scaled)
+    ]
+    lengths: dict[str, int] = {}
+    for _, _, dim, length in spans:
+        if lengths.get(dim.factor, 1) == 1:
+            lengths[dim.factor] = length
+    for slot, index, dim, length in spans:
+        if length == 1 != lengths[dim.factor]:
+            slot.dims[index] = None
+        elif slot.meta.shape[index] != lengths[dim.factor] * dim.scale:
+            raise ValueError(
+                f"its rule gives the factor {dim.factor!r} two lengths, {lengths[dim.factor]} and {length}"
+            )
+    return lengths

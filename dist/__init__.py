@@ -1,0 +1,1 @@
+"""Meshes, layouts and communication over raw buffers. Nothing here knows what a Tensor is."""

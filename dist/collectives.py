@@ -1,0 +1,67 @@
+"""Collectives over raw buffers: the one door to the transport, so that a trace sees all communication.
+
+Every rank of `group` must make the call. `subject` is the value that the collective is about.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwise.dist.layout import Array, Piece, Tiling
+from shardwise.dist.mesh import Group
+from shardwise.dist.tracing import note
+from shardwise.dist.transport import Messages
+from shardwise.dist.world import current_transport
+
+
+def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
+    """The ranks' terms, combined element by element."""
+    if len(group) == 1:
+        return term
+    note("all_reduce", term.nbytes, group, subject)
+    total = np.empty(term.shape, term.dtype)
+    current_transport.get().all_reduce(term.ravel(), total.ravel(), group, how)
+    return total
+
+
+def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece) -> Array:
+    """The ranks' parts, flat and end to end. `counts` has their sizes."""
+    if len(group) == 1:
+        return part.ravel()
+    note("all_gather", part.nbytes, group, subject)
+    whole = np.empty(sum(counts), part.dtype)
+    current_transport.get().all_gather(part.ravel(), whole, counts, group)
+    return whole
+
+
+def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece) -> Array:
+    """This rank's flat part of the sum of the ranks' terms. `counts` has the parts' sizes."""
+    note("reduce_scatter", term.nbytes, group, subject)
+    transport = current_transport.get()
+    part = np.empty(counts[group.index(transport.rank)], term.dtype)
+    transport.reduce_scatter(term.ravel(), part, counts, group, "sum")
+    return part
+
+
+def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece) -> None:
+    """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
+    note("all_to_all", sum(buffer.nbytes for _, buffer in sends), group, subject)
+    transport = current_transport.get()
+
+    def needs_copy(peer: int, buffer: Array) -> bool:
+        return peer != transport.rank and not buffer.flags.c_contiguous
+
+    packed = [(peer, buffer.copy() if needs_copy(peer, buffer) else buffer) for peer, buffer in sends]
+    landed = [(peer, np.empty(to.shape, to.dtype) if needs_copy(peer, to) else to) for peer, to in receives]
+    transport.all_to_all(packed, landed)
+    for (_, arrived), (_, target) in zip(landed, receives, strict=True):
+        if arrived is not target:
+            target[...] = arrived
+
+
+def barrier() -> None:
+    """Wait until every rank of the job has arrived."""
+    transport = current_transport.get()
+    everyone = tuple(range(transport.size))
+    note("barrier", 0, everyone, Piece(None, Tiling.of(None, ()), np.dtype(np.uint8)))
+    transport.barrier(everyone)

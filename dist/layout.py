@@ -1,0 +1,169 @@
+"""Layout arithmetic: which rank holds which block of a tensor."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.dist.interning import Interned
+from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of
+from shardwise.dist.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Edges = tuple[int, ...]  # piece i of a dimension is edges[i]:edges[i + 1]
+Cuts = tuple[Edges | None, ...] | None  # edges for the ragged dimensions; None if there are none
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Interned):
+    """How a tensor of any size lies on a mesh."""
+
+    mesh: ProcessMesh | None
+    splits: tuple[Axes, ...]  # for each tensor dimension, the mesh axes that split it, outermost first
+    partial: Axes  # the axes with a pending sum, ascending
+    ragged: tuple[bool, ...]  # dimensions with explicit cuts, which live on the tensor since they may depend on data
+    per_rank: bool = False  # no mesh, and the values differ between ranks
+
+    @property
+    def placements(self) -> list[Placement] | None:
+        return None if self.mesh is None else [self.placement(axis) for axis in range(self.mesh.ndim)]
+
+    @property
+    def split_axes(self) -> Axes:
+        return tuple(axis for axes in self.splits for axis in axes)
+
+    @property
+    def replicated_axes(self) -> Axes:
+        busy = self.split_axes + self.partial
+        return () if self.mesh is None else tuple(axis for axis in range(self.mesh.ndim) if axis not in busy)
+
+    def placement(self, axis: int) -> Placement:
+        dim = self.dim_split_by(axis)
+        if dim is not None:
+            return Shard(dim)
+        return Partial() if axis in self.partial else Replicate()
+
+    def dim_split_by(self, axis: int) -> int | None:
+        return next((dim for dim, axes in enumerate(self.splits) if axis in axes), None)
+
+    def sizes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        return () if self.mesh is None else tuple(self.mesh.shape[axis] for axis in axes)
+
+
+class Box(NamedTuple):
+    """The block of a tensor that one rank holds."""
+
+    start: Shape
+    shape: Shape
+    global_shape: Shape
+
+    def overlap(self, other: "Box") -> "Box":
+        start = tuple(map(max, self.start, other.start))
+        ends = zip(start, self.start, self.shape, other.start, other.shape, strict=True)
+        return Box(start, tuple(max(0, min(a + m, b + n) - low) for low, a, m, b, n in ends), self.global_shape)
+
+    def within(self, outer: "Box") -> tuple[Any, ...]:
+        """The index of this block in an array that holds `outer`. It gives an array even at 0-d."""
+        spans = zip(self.start, self.shape, outer.start, strict=True)
+        return (*(slice(start - base, start - base + length) for start, length, base in spans), ...)
+
+
+class Tiling(NamedTuple):
+    """A layout applied to a global shape: all it takes to know every rank's box."""
+
+    layout: Layout
+    shape: Shape
+    cuts: Cuts = None
+
+    @staticmethod
+    def of(
+        mesh: ProcessMesh | None,
+        shape: Shape,
+        splits: Sequence[Axes] | None = None,
+        partial: Iterable[int] = (),
+        cuts: Sequence[Edges | None] | None = None,
+        per_rank: bool = False,
+    ) -> "Tiling":
+        """A tiling from its parts; by default replicated."""
+        splits = tuple(splits or [()] * len(shape))
+        cuts = tuple(edges if axes else None for axes, edges in zip(splits, cuts or [None] * len(shape), strict=True))
+        ragged = tuple(edges is not None for edges in cuts)
+        layout = Layout(mesh, splits, tuple(sorted(partial)), ragged, per_rank)
+        return Tiling(layout, shape, cuts if any(ragged) else None)
+
+    @staticmethod
+    def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
+        """The tiling that `placements` spell. Only a sum can stay pending: other reduce types replicate."""
+        splits: list[Axes] = [()] * len(shape)
+        partial = []
+        for axis, placement in enumerate(per_axis(mesh, placements)):
+            if isinstance(placement, Shard):
+                if not -len(shape) <= placement.dim < len(shape):
+                    raise ValueError(f"{placement} names no dimension of shape {shape}; name one, or use Replicate()")
+                splits[placement.dim] += (axis,)
+            elif placement == Partial():
+                if dtype.kind == "b":
+                    raise TypeError("booleans cannot hold a pending sum; convert them to integers")
+                partial.append(axis)
+        return Tiling.of(mesh, shape, splits, partial)
+
+    def edges(self, dim: int) -> Edges:
+        explicit = self.cuts[dim] if self.cuts else None
+        return explicit or default_edges(self.shape[dim], self.layout.sizes(self.layout.splits[dim]))
+
+    def box(self, coordinate: Coordinate) -> Box:
+        """The block held at a mesh coordinate. Kernels, reshards and random numbers all get their bounds here."""
+        start, shape = [0] * len(self.shape), list(self.shape)
+        for dim, axes in enumerate(self.layout.splits):
+            if axes:
+                index = 0
+                for axis, size in zip(axes, self.layout.sizes(axes), strict=True):
+                    index = index * size + coordinate[axis]
+                edges = self.edges(dim)
+                start[dim], shape[dim] = edges[index], edges[index + 1] - edges[index]
+        return Box(tuple(start), tuple(shape), self.shape)
+
+    def box_of(self, rank: int) -> Box | None:
+        """The block that `rank` holds, or None outside the mesh."""
+        coordinate = coordinate_of(self.layout.mesh, rank)
+        return None if coordinate is None else self.box(coordinate)
+
+    def with_dim(self, dim: int, axes: Axes, edges: Edges | None = None) -> "Tiling":
+        splits, cuts = list(self.layout.splits), list(self.cuts or [None] * len(self.shape))
+        splits[dim], cuts[dim] = axes, edges
+        return Tiling.of(self.layout.mesh, self.shape, splits, self.layout.partial, cuts, self.layout.per_rank)
+
+    def with_partial(self, axes: Iterable[int]) -> "Tiling":
+        return Tiling.of(self.layout.mesh, self.shape, self.layout.splits, axes, self.cuts, self.layout.per_rank)
+
+
+class Piece(NamedTuple):
+    """One rank's share of a global value."""
+
+    array: Array | None  # None on a rank outside the mesh
+    tiling: Tiling
+    dtype: np.dtype[Any]
+    lineage: int = 0
+
+
+@lru_cache(maxsize=4096)
+def default_edges(length: int, sizes: tuple[int, ...]) -> Edges:
+    """Cut `length` by each axis in turn, into chunks of the ceiling: 9 by (4,) is 3 3 3 0; 10 by (2, 2) is 3 2 3 2."""
+    if not sizes:
+        return (0, length)
+    chunk = -(-length // sizes[0])
+    edges = [0]
+    for index in range(sizes[0]):
+        start, stop = min(index * chunk, length), min((index + 1) * chunk, length)
+        edges += [start + edge for edge in default_edges(stop - start, sizes[1:])[1:]]
+    return tuple(edges)
+
+
+def ways(layout: Layout, axes: Iterable[int]) -> int:
+    """The number of ranks that `axes` span."""
+    return math.prod(layout.sizes(axes))

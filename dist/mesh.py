@@ -1,0 +1,117 @@
+"""A grid of ranks with named axes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Axes = tuple[int, ...]
+Coordinate = tuple[int, ...]
+Group = tuple[int, ...]
+
+
+class ProcessMesh:
+    """Distinct ranks arranged on a grid. `ranks` is a nested list or array; axes are named d0, d1, ... by default."""
+
+    def __init__(self, ranks: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
+        self._grid = _checked_grid(ranks)
+        self._names = _checked_names(dim_names, self._grid.ndim)
+        self._ranks: Group = tuple(self._grid.ravel().tolist())
+        self._coordinates = dict(zip(self._ranks, itertools.product(*map(range, self._grid.shape)), strict=True))
+        self._hash = hash((self.shape, self._ranks, self._names))
+
+    @property
+    def mesh(self) -> NDArray[np.int64]:
+        """The ranks as an array."""
+        return self._grid.copy()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._grid.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._grid.ndim
+
+    @property
+    def size(self) -> int:
+        return self._grid.size
+
+    @property
+    def process_ids(self) -> list[int]:
+        """The ranks in row-major order."""
+        return list(self._ranks)
+
+    @property
+    def dim_names(self) -> list[str]:
+        return list(self._names)
+
+    def contains(self, rank: int) -> bool:
+        return rank in self._coordinates
+
+    def get_dim_size(self, dim: str | int) -> int:
+        """The length of an axis, given by name or number."""
+        return self.shape[axis_number(self, dim)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ProcessMesh) and self._names == other._names and same_grid(self, other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessMesh, (self._grid, self._names)
+
+    def __repr__(self) -> str:
+        return f"ProcessMesh({self._grid.tolist()}, {self.dim_names})"
+
+
+def same_grid(a: ProcessMesh, b: ProcessMesh) -> bool:
+    """Whether two meshes differ in nothing but their axis names."""
+    return a is b or (a.shape == b.shape and a._ranks == b._ranks)
+
+
+def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
+    if isinstance(dim, str) and dim in mesh._names:
+        return mesh._names.index(dim)
+    if isinstance(dim, int) and -mesh.ndim <= dim < mesh.ndim:
+        return dim % mesh.ndim
+    raise ValueError(f"{mesh} has no axis {dim!r}; use one of {mesh.dim_names}")
+
+
+def coordinate_of(mesh: ProcessMesh | None, rank: int) -> Coordinate | None:
+    """Where `rank` sits, or None outside the mesh. With no mesh, every rank is the only one."""
+    return () if mesh is None else mesh._coordinates.get(rank)
+
+
+def group_along(mesh: ProcessMesh | None, axes: Axes, rank: int) -> Group:
+    """The ranks that differ from `rank` only along `axes`, with the last of `axes` varying fastest."""
+    if mesh is None or not axes:
+        return (rank,)
+    here = mesh._coordinates[rank]
+    block = mesh._grid[tuple(slice(None) if axis in axes else index for axis, index in enumerate(here))]
+    return tuple(block.transpose([sorted(axes).index(axis) for axis in axes]).ravel().tolist())
+
+
+def _checked_grid(ranks: ArrayLike) -> NDArray[np.int64]:
+    problem = f"ProcessMesh: ranks must be a rectangular, non-empty list of distinct integers from 0 up, got {ranks!r}"
+    try:
+        grid = np.array(ranks)
+    except ValueError:
+        raise ValueError(problem) from None
+    if grid.dtype.kind not in "iu" or not grid.ndim or not grid.size:
+        raise ValueError(problem)
+    if grid.min() < 0 or len(set(grid.flat)) < grid.size:
+        raise ValueError(problem)
+    return grid.astype(np.int64)
+
+
+def _checked_names(dim_names: Sequence[str] | None, ndim: int) -> tuple[str, ...]:
+    if dim_names is None:
+        return tuple(f"d{axis}" for axis in range(ndim))
+    names = tuple(dim_names) if isinstance(dim_names, list | tuple) else ()
+    if len(names) != ndim or not all(isinstance(name, str) for name in names) or len(set(names)) < ndim:
+        raise ValueError(f"ProcessMesh: dim_names must list {ndim} distinct string(s), one per axis, got {dim_names!r}")
+    return names

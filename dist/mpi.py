@@ -1,0 +1,80 @@
+"""The transport over mpi4py. Importing this module starts MPI."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from mpi4py import MPI
+
+from shardwise.dist.layout import Array
+from shardwise.dist.mesh import Group
+from shardwise.dist.transport import Messages, Transport
+
+
+class MpiTransport(Transport):
+    """Uses MPI's own collectives where they are safe, and the point-to-point forms of the base class elsewhere."""
+
+    # Libraries older than MPI 4 count in 32 bits, so no call may carry more bytes than this.
+    max_bytes = 2**31 - 1
+
+    def __init__(self) -> None:
+        self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
+        super().__init__(self._world.rank, self._world.size)
+        self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+
+    def ranks_sharing(self, cores: set[int]) -> int:
+        """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
+        node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        firsts, users = np.empty((2, node.size), np.int64)
+        node.Allgather(np.array([min(cores)], np.int64), firsts)
+        node.Allreduce(np.array([core in cores for core in firsts], np.int64), users)
+        count = int(users[node.rank])
+        node.Free()
+        return count
+
+    def abort(self, status: int) -> None:
+        MPI.COMM_WORLD.Abort(status)
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        requests = [self._world.Irecv(chunk, peer) for peer, chunk in self._chunks(receives)]
+        requests += [self._world.Isend(chunk, peer) for peer, chunk in self._chunks(sends)]
+        MPI.Request.Waitall(requests)
+
+    def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
+        if whole.nbytes > self.max_bytes:
+            super().all_gather(part, whole, counts, group)
+        else:
+            self._communicator(group).Allgatherv(part, (whole, counts))
+
+    def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
+        if self._mpi_can_reduce(whole, how):
+            self._communicator(group).Reduce_scatter(whole, part, counts)
+        else:
+            super().reduce_scatter(whole, part, counts, group, how)
+
+    def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
+        if self._mpi_can_reduce(term, how):
+            self._communicator(group).Allreduce(term, total)
+        else:
+            super().all_reduce(term, total, group, how)
+
+    def barrier(self, group: Group) -> None:
+        self._communicator(group).Barrier()
+
+    def _mpi_can_reduce(self, term: Array, how: str) -> bool:
+        # MPI's MAX and MIN give different ranks different answers when a term is NaN.
+        return how == "sum" and term.nbytes <= self.max_bytes
+
+    def _chunks(self, messages: Messages) -> Iterator[tuple[int, Array]]:
+        for peer, buffer in messages:
+            raw = buffer.reshape(-1).view(np.uint8)
+            for start in range(0, raw.size, self.max_bytes):
+                yield peer, raw[start : start + self.max_bytes]
+
+    def _communicator(self, group: Group) -> MPI.Intracomm:
+        if group not in self._communicators:
+            everyone = self._world.Get_group()
+            members = everyone.Incl(group)
+            self._communicators[group] = self._world.Create_group(members)  # only the members take part
+            members.Free()
+            everyone.Free()
+        return self._communicators[group]

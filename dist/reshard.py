@@ -1,0 +1,147 @@
+"""Running a reshard plan on one rank's piece."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.dist import collectives
+from shardwise.dist.layout import Array, Box, Piece, Tiling
+from shardwise.dist.mesh import Group, coordinate_of, group_along
+from shardwise.dist.planner import Step, plan
+from shardwise.dist.world import get_rank
+
+# A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
+Action = Callable[[Any, Piece], Array | None]
+
+
+def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
+    """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
+    array = piece.array
+    for action in _actions(piece.tiling, target, get_rank(), general):
+        array = action(array, piece)
+    return Piece(array, target, piece.dtype, piece.lineage)
+
+
+def resolve(piece: Piece, how: str = "sum") -> Piece:
+    """Combine the pieces along the pending axes, by a reduction that need not be a sum. Communicates."""
+    layout, array = piece.tiling.layout, piece.array
+    if array is not None:
+        array = collectives.all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
+    return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage)
+
+
+@lru_cache(maxsize=4096)
+def _actions(source: Tiling, target: Tiling, rank: int, general: bool) -> tuple[Action, ...]:
+    if source.layout.mesh is None and target.box_of(rank) is None:
+        return (lambda array, subject: None,)
+    actions = []
+    for step in plan(source, target, general=general):
+        old, new = step.source.box_of(rank), step.target.box_of(rank)
+        if step.kind == "all_to_all":
+            if old is not None or new is not None:
+                actions.append(_all_to_all(step, rank, old, new))
+        elif old is not None and new is not None:
+            actions.append(_ON_ONE_MESH[step.kind](step, rank, old, new))
+    return tuple(actions)
+
+
+def _slice(step: Step, rank: int, old: Box, new: Box) -> Action:
+    index = new.within(old)
+    return lambda array, subject: array[index]
+
+
+def _to_partial(step: Step, rank: int, old: Box, new: Box) -> Action:
+    """Each value is kept by exactly one rank along the new pending axes; the others hold zeros."""
+    here = coordinate_of(step.source.layout.mesh, rank) or ()
+    keeps = all(here[axis] == 0 or axis in step.source.layout.split_axes for axis in step.axes)
+    if keeps and old == new:
+        return lambda array, subject: array
+    index = old.within(new)
+
+    def pad(array: Array, subject: Piece) -> Array:
+        padded = np.zeros(new.shape, array.dtype)
+        if keeps:
+            padded[index] = array
+        return padded
+
+    return pad
+
+
+def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group = group_along(step.source.layout.mesh, step.axes, rank)
+    return lambda array, subject: collectives.all_reduce(array, group, subject)
+
+
+def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group, dim, boxes, counts = _parts(step.source, step, rank)
+
+    def gather(array: Array, subject: Piece) -> Array:
+        flat = collectives.all_gather(array, counts, group, subject)
+        if math.prod(new.shape[:dim]) == 1:
+            return flat.reshape(new.shape)
+        parts = np.split(flat, np.cumsum(counts[:-1]))
+        return np.concatenate([part.reshape(box.shape) for part, box in zip(parts, boxes, strict=True)], dim)
+
+    return gather
+
+
+def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group, dim, boxes, counts = _parts(step.target, step, rank)
+
+    def scatter(array: Array, subject: Piece) -> Array:
+        if math.prod(old.shape[:dim]) != 1:
+            array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
+        return collectives.reduce_scatter(array, counts, group, subject).reshape(new.shape)
+
+    return scatter
+
+
+def _parts(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box], list[int]]:
+    """The group of a gather or scatter, the dimension that it splits, and each member's box and element count."""
+    group = group_along(split.layout.mesh, step.axes, rank)
+    boxes = [box for peer in group if (box := split.box_of(peer)) is not None]
+    return group, split.layout.dim_split_by(step.axes[0]) or 0, boxes, [math.prod(box.shape) for box in boxes]
+
+
+def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Action:
+    """Every rank receives the overlaps of its new box with the old boxes of one replica."""
+    source, target = step.source, step.target
+    senders, receivers = (mesh.process_ids if (mesh := t.layout.mesh) else [] for t in (source, target))
+    if source.layout.mesh == target.layout.mesh:
+        group = group_along(source.layout.mesh, step.axes, rank)
+    else:
+        group = tuple(sorted({*senders, *receivers}))
+
+    def replica(peer: int) -> list[int]:
+        # A rank reads from its own replica; those outside the source mesh spread over the replicas.
+        mesh = source.layout.mesh
+        place = coordinate_of(mesh, peer) or coordinate_of(mesh, senders[peer % len(senders)]) or ()
+        return [index for axis, index in enumerate(place) if axis not in source.layout.split_axes]
+
+    def overlaps(mine: Box | None, theirs: Tiling) -> list[tuple[int, tuple[Any, ...]]]:
+        if mine is None:
+            return []
+        boxes = [(peer, theirs.box_of(peer)) for peer in group if replica(peer) == replica(rank)]
+        return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
+
+    outgoing, incoming = overlaps(old, target), overlaps(new, source)
+
+    def exchange(array: Array, subject: Piece) -> Array | None:
+        result = np.empty(new.shape if new else 0, subject.dtype)
+        sends = [(peer, array[index]) for peer, index in outgoing]
+        collectives.all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject)
+        return result if new else None
+
+    return exchange
+
+
+_ON_ONE_MESH = {
+    "slice": _slice,
+    "to_partial": _to_partial,
+    "all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+}

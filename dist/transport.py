@@ -1,0 +1,76 @@
+"""What carries bytes between ranks. A transport needs only `exchange`; it may override the rest to be faster."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwise.dist.layout import Array, default_edges
+from shardwise.dist.mesh import Group, ProcessMesh
+
+Messages = Sequence[tuple[int, Array]]  # (peer's rank, contiguous buffer)
+
+REDUCERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+
+
+class Transport(ABC):
+    """One rank's connection to a job. Buffers are contiguous, and flat except in `exchange`."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
+
+    @abstractmethod
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Send and receive at once. Messages between two ranks match in order; none is empty or to oneself."""
+
+    def all_to_all(self, sends: Messages, receives: Messages) -> None:
+        """`exchange`, for messages that may be empty or addressed to oneself."""
+        own_sends, own_receives = ([data for peer, data in side if peer == self.rank] for side in (sends, receives))
+        for source, target in zip(own_sends, own_receives, strict=True):
+            target[...] = source
+        self.exchange(*([m for m in side if m[0] != self.rank and m[1].size] for side in (sends, receives)))
+
+    def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
+        self.all_to_all([(peer, part) for peer in group], _by_peer(whole, counts, group))
+
+    def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
+        terms = np.empty((len(group), part.size), part.dtype)
+        self.all_to_all(_by_peer(whole, counts, group), list(zip(group, terms, strict=True)))
+        with np.errstate(all="ignore"):
+            part[...] = REDUCERS[how].reduce(terms, axis=0)
+
+    def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
+        counts = np.diff(default_edges(term.size, (len(group),))).tolist()
+        part = np.empty(counts[group.index(self.rank)], term.dtype)
+        self.reduce_scatter(term, part, counts, group, how)
+        self.all_gather(part, total, counts, group)
+
+    def barrier(self, group: Group) -> None:
+        self.all_gather(np.zeros(1, np.uint8), np.empty(len(group), np.uint8), [1] * len(group), group)
+
+
+class Alone(Transport):
+    """The transport of a process that no launcher started. It needs no MPI library."""
+
+    def __init__(self) -> None:
+        super().__init__(rank=0, size=1)
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        if sends or receives:
+            raise RuntimeError("this job has one rank, so there is nobody to exchange with; start it with mpiexec")
+
+
+def _by_peer(whole: Array, counts: Sequence[int], group: Group) -> Messages:
+    spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [(peer, whole[start:stop]) for peer, (start, stop) in zip(group, spans, strict=True)]

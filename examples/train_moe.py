@@ -1,0 +1,239 @@
+"""Train a byte-level mixture-of-experts language model on a text file.
+
+    python examples/train_moe.py                  # one process
+    mpiexec -n 2 python examples/train_moe.py     # the same losses, with the batch and the experts split in two
+
+The model is written as if for one process. All that makes it parallel is one `shard_layer` and one `shard_tensor`.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import NamedTuple, NoReturn, TextIO
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+import shardwise as sw
+from shardwise import nn, optim
+from shardwise.nn import functional as F
+
+Bytes = NDArray[np.uint8]
+
+
+class Size(NamedTuple):
+    width: int
+    heads: int
+    hidden: int
+    layers: int
+    context: int
+    batch: int
+
+
+SIZES = {
+    "small": Size(width=128, heads=4, hidden=256, layers=2, context=64, batch=16),
+    "medium": Size(width=256, heads=4, hidden=512, layers=4, context=128, batch=16),
+}
+VOCABULARY, EXPERTS, TOP_K = 256, 8, 2
+BALANCE_WEIGHT, PEAK_RATE, MAX_NORM = 0.01, 3e-3, 1.0
+SPEAKS = sw.get_rank() == 0  # every rank runs this whole file, and one of them does the talking
+
+
+class Attention(nn.Module):
+    def __init__(self, size: Size) -> None:
+        self.heads = size.heads
+        self.qkv = nn.Linear(size.width, 3 * size.width)
+        self.out = nn.Linear(size.width, size.width)
+
+    def forward(self, x: sw.Tensor) -> sw.Tensor:
+        batch, length, _ = x.shape
+        q, k, v = sw.split(self.qkv(x).reshape(batch, length, 3 * self.heads, -1).transpose(0, 2, 1, 3), 3, axis=1)
+        seen = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(seen.transpose(0, 2, 1, 3).reshape(x.shape))
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        self.norm1, self.attention = nn.LayerNorm(size.width), Attention(size)
+        self.norm2, self.moe = nn.LayerNorm(size.width), nn.MoE(size.width, size.hidden, EXPERTS, TOP_K)
+
+    def forward(self, x: sw.Tensor) -> tuple[sw.Tensor, nn.MoEStats]:
+        x = x + self.attention(self.norm1(x))
+        mixed, stats = self.moe(self.norm2(x))
+        return x + mixed, stats
+
+
+class LanguageModel(nn.Module):
+    """Maps bytes [batch, length] to the logits of each next byte, and each layer's routing statistics."""
+
+    def __init__(self, size: Size) -> None:
+        self.token = nn.Embedding(VOCABULARY, size.width)
+        self.position = nn.Embedding(size.context, size.width)
+        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.norm = nn.LayerNorm(size.width)
+        self.head = nn.Linear(size.width, VOCABULARY, bias=False)
+
+    def forward(self, ids: sw.Tensor) -> tuple[sw.Tensor, list[nn.MoEStats]]:
+        x = self.token(ids) + self.position.weight[: ids.shape[1]]
+        routing = []
+        for block in self.blocks:
+            x, stats = block(x)
+            routing.append(stats)
+        return self.head(self.norm(x)), routing
+
+
+def build(size: Size, mesh: sw.ProcessMesh) -> LanguageModel:
+    """The model, with its experts spread over the mesh and the rest replicated."""
+    return sw.shard_layer(LanguageModel(size), mesh, {"*.experts.*": [sw.Shard(0)]})
+
+
+def place(windows: Bytes, mesh: sw.ProcessMesh) -> tuple[sw.Tensor, sw.Tensor]:
+    """Windows of text as (inputs, the bytes that follow them), with the batch spread over the mesh."""
+    batch = sw.shard_tensor(windows, mesh, [sw.Shard(0)])
+    return batch[:, :-1], batch[:, 1:]
+
+
+def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> float:
+    logits, routing = model(ids)
+    loss = F.cross_entropy(logits, targets) + BALANCE_WEIGHT * sum(stats.balance_loss for stats in routing)
+    loss.backward()
+    optim.clip_grad_norm_(model.parameters(), MAX_NORM)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def learning_rate(step: int, steps: int) -> float:
+    """A linear warm-up over the first twentieth of the run, under a cosine decay to a tenth of the peak."""
+    warm_up = min(1, step / math.ceil(steps / 20))
+    return PEAK_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+def train(
+    model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh, steps: int, seed: int
+) -> Iterator[float]:
+    """Train on random windows of `text`, yielding each step's loss."""
+    optimizer = optim.AdamW(model.parameters(), lr=PEAK_RATE)
+    windows = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)
+    rng = np.random.default_rng(seed)
+    for step in range(1, steps + 1):
+        optimizer.lr = learning_rate(step, steps)
+        yield train_step(model, optimizer, *place(windows[rng.integers(len(windows), size=size.batch)], mesh))
+
+
+@sw.no_grad()
+def evaluate(model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh) -> tuple[float, NDArray[np.float64]]:
+    """The cross-entropy of every byte of `text` but the first, and each expert's share of its layer's load."""
+    full = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)[:: size.context]
+    rest = text[None, len(full) * size.context :]
+    batches = [full[start : start + size.batch] for start in range(0, len(full), size.batch)]
+    total, load = 0.0, np.zeros((size.layers, EXPERTS))
+    for windows in tqdm(batches + [rest] * (rest.size > 1), "validating", leave=False, disable=not SPEAKS):
+        ids, targets = place(windows, mesh)
+        logits, routing = model(ids)
+        total += F.cross_entropy(logits, targets).item() * targets.size
+        load += [stats.tokens_per_expert.numpy() for stats in routing]
+    return total / (len(text) - 1), load / load.sum(axis=1, keepdims=True)
+
+
+@sw.no_grad()
+def generate(model: LanguageModel, prompt: Bytes, length: int, seed: int, temperature: float = 0.8) -> bytes:
+    """Continue `prompt`, a byte at a time, through a window of the prompt's length."""
+    text, rng = list(prompt.tobytes()), np.random.default_rng(seed)
+    for _ in range(length):
+        logits, _ = model(sw.tensor([text[-len(prompt) :]]))
+        scores = logits[0, -1].numpy() / temperature
+        text.append(int(np.argmax(scores + rng.gumbel(size=VOCABULARY))))  # a draw from softmax(scores)
+    return bytes(text[len(prompt) :])
+
+
+def report(val_loss: float, load: NDArray[np.float64], sample: bytes) -> None:
+    print(f"val_loss {val_loss:.4f} nats a byte\n\nload per expert")
+    for layer, shares in enumerate(load):
+        print(f"  layer {layer}:", *(f"{share:6.1%}" for share in shares))
+    # A model can emit any byte, and neither a terminal's control codes nor its encoding should be put to the test.
+    text = "".join(
+        c if c.isprintable() or c in "\n\t" else "?" for c in sample.decode(errors="replace").replace("\r", "")
+    )
+    print("\nsample\n" + text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+
+
+def fail(message: str) -> NoReturn:
+    """For a fault that every rank finds for itself: all of them leave, and one says why."""
+    sys.exit(f"train_moe.py: error: {message}" if SPEAKS else 1)
+
+
+def read_text(path: Path | None, context: int) -> tuple[Bytes, Bytes]:
+    """The first 90% of the text, to train on, and the last 10%, to validate on."""
+    try:
+        data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
+    except OSError as error:
+        fail(f"cannot read {str(path)!r}: {error.strerror}")
+    needed = 10 * (context + 1)
+    if len(data) < needed:
+        fail(f"{str(path)!r} is {'too short' if data else 'empty'}: it has {len(data)} bytes, and needs {needed}")
+    text = np.frombuffer(data, np.uint8)
+    cut = len(text) * 9 // 10
+    return text[:cut], text[cut:]
+
+
+def open_log(path: Path | None, data: Path | None) -> TextIO:
+    try:
+        if path and data and path.exists() and path.samefile(data):
+            fail(f"--log would overwrite the training text, {str(path)!r}")
+        if path:
+            path.open("a").close()  # on every rank, so that all of them find out
+        return open(path if path and SPEAKS else os.devnull, "w", buffering=1)
+    except OSError as error:
+        fail(f"cannot write {str(path)!r}: {error.strerror}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
+    parser.add_argument("--size", choices=SIZES, default="small", help="the model's size (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=500, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="for weights, batches and sample (default: %(default)s)")
+    parser.add_argument("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss, and then val_loss")
+    arguments = parser.parse_args()
+    if arguments.steps < 0 or arguments.seed < 0:
+        fail("--steps and --seed must not be negative")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    size, steps, seed = SIZES[arguments.size], arguments.steps, arguments.seed
+    training_text, validation_text = read_text(arguments.data, size.context)
+
+    sw.manual_seed(seed)
+    mesh = sw.init_mesh(dp=-1)
+    model = build(size, mesh)
+
+    with open_log(arguments.log, arguments.data) as log:
+        losses = train(model, training_text, size, mesh, steps, seed)
+        with tqdm(losses, "training", steps, unit="step", mininterval=0.5, disable=not SPEAKS) as progress:
+            progress.set_postfix_str("the first run compiles kernels")
+            previous = time.perf_counter()
+            for step, loss in enumerate(progress, start=1):
+                now = time.perf_counter()
+                rate, previous = size.batch * size.context / (now - previous), now
+                progress.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
+                print(json.dumps({"step": step, "loss": loss}), file=log)
+        val_loss, load = evaluate(model, validation_text, size, mesh)
+        print(json.dumps({"val_loss": val_loss}), file=log)
+
+    sample = generate(model, validation_text[: size.context], 200, seed)
+    if SPEAKS:
+        report(val_loss, load, sample)
+
+
+if __name__ == "__main__":
+    main()

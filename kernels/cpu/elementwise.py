@@ -1,0 +1,91 @@
+"""Loops that apply a scalar function, with NumPy's broadcasting."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from shardwise.kernels.cpu.shapes import spread
+from shardwise.kernels.jit import Array, Function, compiled, inlined
+
+
+def unary(function: Function) -> Function:
+    """The kernel `(x, out)`. It computes in the dtype of `out`."""
+
+    def each(x: Array, out: Array) -> None:
+        for i in range(out.size):
+            out[i] = function(out.dtype.type(x[i]))
+
+    loop = compiled(each, function.__name__)
+    return lambda x, out: loop(x.ravel(), out.ravel())
+
+
+def binary(function: Function, *, compares: bool = False) -> Function:
+    """The kernel `(x, y, out)`. It computes in the dtype of `out`, unless it `compares` the operands as they are."""
+    operand = _as_it_is if compares else _as_result
+
+    def pairs(x: Array, y: Array, out: Array, walk: Array) -> None:
+        length, x_moves, y_moves = walk[0, 0], walk[0, 1], walk[0, 2]
+        for row in range(out.size // length):
+            i, j, rest = 0, 0, row
+            for dim in range(1, len(walk)):
+                index, rest = rest % walk[dim, 0], rest // walk[dim, 0]
+                i, j = i + index * walk[dim, 1], j + index * walk[dim, 2]
+            a, b, result = x[i:], y[j:], out[row * length :]
+            if x_moves and y_moves:
+                for k in range(length):
+                    result[k] = function(operand(a[k], out), operand(b[k], out))
+            elif x_moves:
+                right = operand(b[0], out)
+                for k in range(length):
+                    result[k] = function(operand(a[k], out), right)
+            else:
+                left = operand(a[0], out)
+                for k in range(length):
+                    result[k] = function(left, operand(b[k], out))
+
+    loop = compiled(pairs, function.__name__)
+    return lambda x, y, out: loop(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
+
+
+def where(condition: Array, x: Array, y: Array, out: Array) -> None:
+    x, y = (spread(operand.astype(out.dtype, copy=False), out.shape).ravel() for operand in (x, y))
+    _select(spread(condition.astype(bool, copy=False), out.shape).ravel(), x, y, out.ravel())
+
+
+@compiled
+def _select(condition: Array, x: Array, y: Array, out: Array) -> None:
+    for i in range(out.size):
+        if_true, if_false = x[i], y[i]
+        out[i] = if_true if condition[i] else if_false
+
+
+@inlined
+def _as_result(value: float, out: Array) -> float:
+    return out.dtype.type(value)
+
+
+@inlined
+def _as_it_is(value: float, out: Array) -> float:
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _walk(x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> Array:
+    """Rows of (length, step in x, step in y), innermost first, with dimensions merged where they broadcast alike.
+
+    Shapes (4, 5, 6) and (5, 6) give [(30, 1, 1), (4, 30, 0)]. The innermost steps are always 0 or 1.
+    """
+    ndim = max(len(x_shape), len(y_shape))
+    x_lengths, y_lengths = (shape[::-1] + (1,) * (ndim - len(shape)) for shape in (x_shape, y_shape))
+    walk: list[list[int]] = []
+    x_step = y_step = 1
+    for x_length, y_length in zip(x_lengths, y_lengths, strict=True):
+        length = max(x_length, y_length)
+        if length > 1:
+            steps = [x_step * (x_length > 1), y_step * (y_length > 1)]
+            if walk and [step * walk[-1][0] for step in walk[-1][1:]] == steps:
+                walk[-1][0] *= length
+            else:
+                walk.append([length, *steps])
+        x_step, y_step = x_step * x_length, y_step * y_length
+    return np.array(walk or [[1, 1, 1]], np.int64)

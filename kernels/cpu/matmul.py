@@ -1,0 +1,65 @@
+"""Matrix products through NumPy's BLAS. Transposed and sliced operands reach it as they are, without a copy."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwise.kernels.cpu import reduce
+from shardwise.kernels.cpu.shapes import rows
+from shardwise.kernels.jit import Array, compiled
+
+
+def matmul(x: Array, y: Array, out: Array) -> None:
+    x, y = _for_blas(x, out), _for_blas(y, out)
+    if x.ndim > 2 and y.ndim == 2:
+        x, out = rows(x), rows(out)  # one large product is faster than many small ones
+    with np.errstate(all="ignore"):  # like every other kernel, it passes NaN and infinity on without a warning
+        np.matmul(x, y, out=out)
+
+
+def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    matmul(x, weight, out)
+    if bias is not None:
+        _add_to_rows(rows(out), np.ascontiguousarray(bias))
+
+
+def outer_sum(x: Array, y: Array, out: Array) -> None:
+    """The sum, over all leading dimensions, of the outer products of matching rows."""
+    matmul(rows(x).T, rows(y), out)
+
+
+def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`."""
+    for group, span in _groups(counts, len(x)):
+        linear(x[span], weight[group], None if bias is None else bias[group], out[span])
+
+
+def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
+    for group, span in _groups(counts, len(x)):
+        outer_sum(x[span], y[span], out[group])
+
+
+def grouped_sum(counts: Array, x: Array, out: Array) -> None:
+    for group, span in _groups(counts, len(x)):
+        reduce.total(x[span], (0,), out[group])
+
+
+def _groups(counts: Array, height: int) -> Iterator[tuple[int, slice]]:
+    edges = list(itertools.accumulate(counts.ravel().tolist(), initial=0))
+    if edges[-1] != height or edges != sorted(edges):
+        raise ValueError(f"the counts {counts.ravel().tolist()} do not divide this rank's {height} rows into groups")
+    return enumerate(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def _for_blas(operand: Array, out: Array) -> Array:
+    strides = operand.strides[-2:]
+    usable = operand.dtype == out.dtype and operand.itemsize in strides and min(strides) > 0
+    return operand if usable else np.ascontiguousarray(operand, out.dtype)
+
+
+@compiled
+def _add_to_rows(out: Array, bias: Array) -> None:
+    for i in range(out.shape[0]):
+        for k in range(out.shape[1]):
+            out[i, k] += bias[k]

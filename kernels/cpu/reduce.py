@@ -1,0 +1,109 @@
+"""Reductions over any set of axes. An empty input gives the identity, as an empty shard must."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels import scalar
+from shardwise.kernels.jit import Array, Function, compiled, summing
+
+
+def total(x: Array, axes: Sequence[int], out: Array) -> None:
+    """Floats are added in float64, so that how a dimension is split barely shows in the result."""
+    _reduce(_add, np.float64(0) if out.dtype.kind == "f" else out.dtype.type(0), x, axes, out)
+
+
+def largest(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(_maximum, _limits(x.dtype)[0], x, axes, out)
+
+
+def smallest(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(_minimum, _limits(x.dtype)[1], x, axes, out)
+
+
+def square_sum(x: Array, out: Array) -> None:
+    _square_sum(x.ravel(), out)
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max)
+    return (dtype.type(-np.inf), dtype.type(np.inf)) if dtype.kind == "f" else (np.False_, np.True_)
+
+
+def _reduce(loop: Function, identity: Any, x: Array, axes: Sequence[int], out: Array) -> None:
+    """One pass for each run of neighbouring axes, from the last run to the first."""
+    runs: list[list[int]] = []
+    for axis in sorted(axes):
+        if runs and runs[-1][1] == axis:
+            runs[-1][1] += 1
+        else:
+            runs.append([axis, axis + 1])
+    shape, runs = x.shape, runs or [[0, 0]]
+    while runs:
+        start, stop = runs.pop()
+        before, length, after = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+        result = np.empty(before * after, out.dtype) if runs else out.ravel()
+        loop(x.ravel(), length, np.empty(after, identity.dtype), identity, result)
+        x, shape = result, shape[:start] + shape[stop:]
+
+
+def _folding(combine: Function, fold_line: Function) -> Function:
+    def fold(x: Array, length: int, running: Array, identity: Any, out: Array) -> None:
+        after = running.size
+        if after == 1:
+            for i in range(out.size):
+                out[i] = fold_line(x[i * length : (i + 1) * length], identity)
+        elif after > 1:
+            for i in range(out.size // after):
+                for k in range(after):
+                    running[k] = identity
+                for j in range(length):
+                    line = x[(i * length + j) * after :]
+                    for k in range(after):
+                        running[k] = combine(running[k], line[k])
+                for k in range(after):
+                    out[i * after + k] = running[k]
+
+    return compiled(fold, combine.__name__)
+
+
+@summing
+def _add_line(line: Array, result: Any) -> Any:
+    for k in range(line.size):
+        result += line[k]
+    return result
+
+
+@summing
+def _maximum_line(line: Array, result: Any) -> Any:
+    for k in range(line.size):
+        result = scalar.maximum(result, line[k])
+    return result
+
+
+@summing
+def _minimum_line(line: Array, result: Any) -> Any:
+    for k in range(line.size):
+        result = scalar.minimum(result, line[k])
+    return result
+
+
+@summing
+def _add_squares(line: Array) -> float:
+    result = 0.0
+    for k in range(line.size):
+        result += np.float64(line[k]) * np.float64(line[k])
+    return result
+
+
+@compiled
+def _square_sum(x: Array, out: Array) -> None:
+    out[0] = _add_squares(x)
+
+
+_add = _folding(scalar.add, _add_line)
+_maximum = _folding(scalar.maximum, _maximum_line)
+_minimum = _folding(scalar.minimum, _minimum_line)

@@ -1,0 +1,77 @@
+"""Sorting tokens' rows by the expert that they chose, and back."""
+
+import numpy as np
+
+from shardwise.kernels.cpu.lines import line_dot
+from shardwise.kernels.cpu.shapes import checked_indices, rows
+from shardwise.kernels.jit import Array, compiled
+
+
+def sort_choices(choices: Array, experts: int) -> tuple[Array, Array]:
+    """How often each expert is chosen, and each choice's slot once they are stably sorted by expert.
+
+    Choices [[2, 0], [0, 1]] of 3 experts give the counts [2, 1, 1] and the slots [[3, 0], [1, 2]].
+    """
+    flat = checked_indices(choices, 0, experts, "expert")
+    counts, slots = np.bincount(flat, minlength=experts), np.empty(flat.size, np.int64)
+    _assign_slots(flat, np.cumsum(counts) - counts, slots)
+    return counts, rows(slots.reshape(choices.shape))
+
+
+def to_slots(x: Array, slots: Array, out: Array) -> None:
+    """`out[slots[t, j]] = x[t, j]`, where `x` is [..., k, width], or [..., 1, width] if all k choices share a row."""
+    _to_slots(np.ascontiguousarray(x).reshape(len(slots), *x.shape[-2:]), slots, out)
+
+
+def from_slots(sorted_rows: Array, slots: Array, out: Array) -> None:
+    np.take(sorted_rows, slots.ravel(), axis=0, out=rows(out), mode="clip")  # "raise" would buffer the output
+
+
+def weighted_sum(x: Array, weights: Array, out: Array) -> None:
+    """[..., k, width] and [..., k] to [..., width]."""
+    _weighted_sum(rows(x), rows(weights), rows(out))
+
+
+def weighted_sum_grad(upstream: Array, x: Array, weights: Array, x_grad: Array, weights_grad: Array) -> None:
+    _weighted_sum_grad(rows(upstream), rows(x), rows(weights), rows(x_grad), rows(weights_grad))
+
+
+@compiled
+def _assign_slots(choices: Array, next_slot: Array, slots: Array) -> None:
+    for i in range(choices.size):
+        slots[i] = next_slot[choices[i]]
+        next_slot[choices[i]] += 1
+
+
+@compiled
+def _to_slots(x: Array, slots: Array, out: Array) -> None:
+    for token in range(slots.shape[0]):
+        for choice in range(slots.shape[1]):
+            source, target = x[token, min(choice, x.shape[1] - 1)], out[slots[token, choice]]
+            for k in range(source.size):
+                target[k] = source[k]
+
+
+@compiled
+def _weighted_sum(x: Array, weights: Array, out: Array) -> None:
+    tokens, choices = weights.shape
+    for token in range(tokens):
+        total = out[token]
+        for k in range(total.size):
+            total[k] = 0
+        for choice in range(choices):
+            line, weight = x[token * choices + choice], weights[token, choice]
+            for k in range(total.size):
+                total[k] += weight * line[k]
+
+
+@compiled
+def _weighted_sum_grad(grad: Array, x: Array, weights: Array, x_grad: Array, weights_grad: Array) -> None:
+    tokens, choices = weights.shape
+    for token in range(tokens):
+        for choice in range(choices):
+            row, weight = token * choices + choice, weights[token, choice]
+            weights_grad[token, choice] = line_dot(grad[token], x[row])
+            source, target = grad[token], x_grad[row]
+            for k in range(source.size):
+                target[k] = weight * source[k]

@@ -1,0 +1,121 @@
+"""Softmax and what is built on it: log-softmax and cross-entropy."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels.cpu.lines import line_dot, line_max, line_sum
+from shardwise.kernels.cpu.shapes import checked_indices, rows, rows_along, writing_rows_along
+from shardwise.kernels.jit import Array, compiled, inlined
+from shardwise.kernels.transcendental import exp, log
+
+_BLOCK = 4096  # elements that pass through all stages together, while they are in the first-level cache
+
+
+def softmax(x: Array, axis: int, out: Array) -> None:
+    with writing_rows_along(out, axis) as result:
+        softmax_rows(rows_along(x, axis), result)
+
+
+def softmax_grad(upstream: Array, probabilities: Array, axis: int, out: Array) -> None:
+    with writing_rows_along(out, axis) as result:
+        softmax_grad_rows(rows_along(upstream, axis), rows_along(probabilities, axis), out.dtype.type(1), result)
+
+
+def log_softmax(x: Array, axis: int, out: Array) -> None:
+    with writing_rows_along(out, axis) as result:
+        _log_softmax(rows_along(x, axis), result)
+
+
+def token_losses(
+    logits: Array, targets: Array, weight: Array | None, ignore_index: int, losses: Array, weights: Array
+) -> None:
+    """Each token's weighted negative log-likelihood, and its weight; both are 0 for an ignored token."""
+    labels, weight = _labels_and_weights(logits, targets, weight, ignore_index)
+    scratch = np.empty(logits.shape[-1], logits.dtype)
+    _token_losses(rows(logits), labels, weight, ignore_index, scratch, losses.ravel(), weights.ravel())
+
+
+def token_losses_grad(
+    upstream: Array, logits: Array, targets: Array, weight: Array | None, ignore_index: int, out: Array
+) -> None:
+    labels, weight = _labels_and_weights(logits, targets, weight, ignore_index)
+    softmax_rows(rows(logits), rows(out))
+    _subtract_labels(upstream.ravel(), labels, weight, ignore_index, rows(out))
+
+
+def _labels_and_weights(logits: Array, targets: Array, weight: Array | None, ignore_index: int) -> tuple[Array, Array]:
+    classes = logits.shape[-1]
+    labels = checked_indices(targets, 0, classes, "label", ignore_index)
+    return labels, np.ones(classes, logits.dtype) if weight is None else weight
+
+
+@compiled
+def softmax_rows(x: Array, out: Array) -> None:
+    """`out` may be `x`. The exp runs over many rows at once, since one row may be too short to vectorise."""
+    count, width = x.shape
+    step = max(1, _BLOCK // max(width, 1))
+    flat = out.reshape(-1)
+    for first in range(0, count, step):
+        last = min(first + step, count)
+        for i in range(first, last):
+            shift = line_max(x[i])
+            for k in range(width):
+                out[i, k] = x[i, k] - shift
+        block = flat[first * width : last * width]
+        for k in range(block.size):
+            block[k] = exp(block[k])
+        for i in range(first, last):
+            scale = out.dtype.type(1) / line_sum(out[i])
+            for k in range(width):
+                out[i, k] *= scale
+
+
+@compiled
+def softmax_grad_rows(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
+    for i in range(grad.shape[0]):
+        expected = line_dot(grad[i], probabilities[i])
+        for k in range(grad.shape[1]):
+            out[i, k] = scale * probabilities[i, k] * (grad[i, k] - expected)
+
+
+@inlined
+def _shift_and_log_sum(line: Array, scratch: Array) -> tuple[Any, Any]:
+    shift = line_max(line)
+    for k in range(line.size):
+        scratch[k] = exp(line[k] - shift)
+    return shift, log(line_sum(scratch))
+
+
+@compiled
+def _log_softmax(x: Array, out: Array) -> None:
+    for i in range(x.shape[0]):
+        shift, log_sum = _shift_and_log_sum(x[i], out[i])
+        for k in range(x.shape[1]):
+            out[i, k] = x[i, k] - shift - log_sum
+
+
+@compiled
+def _token_losses(
+    logits: Array, labels: Array, weight: Array, ignored: int, scratch: Array, losses: Array, weights: Array
+) -> None:
+    for i in range(labels.size):
+        losses[i] = weights[i] = 0
+        if labels[i] != ignored:
+            shift, log_sum = _shift_and_log_sum(logits[i], scratch)
+            weights[i] = weight[labels[i]]
+            losses[i] = weights[i] * (log_sum - (logits[i, labels[i]] - shift))
+
+
+@compiled
+def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
+    for i in range(labels.size):
+        line = probabilities[i]
+        if labels[i] == ignored:
+            for k in range(line.size):
+                line[k] = 0
+        else:
+            scale = grad[i] * weight[labels[i]]
+            line[labels[i]] -= 1
+            for k in range(line.size):
+                line[k] *= scale

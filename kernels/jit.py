@@ -1,0 +1,77 @@
+"""Compiling kernels on first use, with a disk cache that is safe under mpiexec.
+
+Numba's own cache has two faults here. It misses edits to a callee in another file, so the folder is named after a
+hash of all kernel sources. And it numbers its files without a lock, so that ranks compiling at once can later load
+each other's code; hence a file lock around each compilation, which also lets ranks reuse the first one's work.
+"""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = Callable[..., Any]
+
+# No flag that assumes finite values: NaN and infinity must propagate as they do in NumPy.
+EXACT = {"error_model": "numpy", "fastmath": {"contract"}}
+REORDERED = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+
+
+def inlined(function: Function) -> Function:
+    """A function for kernels to call. Unlike with `njit`, a kernel that closes over it can still be cached."""
+    return register_jitable(**EXACT, forceinline=True)(function)
+
+
+def summing(function: Function) -> Function:
+    """As `inlined`, for a loop whose sums may be reordered, without which they do not vectorise."""
+    return register_jitable(**REORDERED)(function)
+
+
+def compiled(function: Function, variant: str = "") -> Function:
+    """A kernel. Closures made from one definition must differ in `variant`."""
+    function.__qualname__ = f"{function.__name__}_{variant}" if variant else function.__name__
+    dispatcher = numba.njit(function, nogil=True, **EXACT)
+    if _CACHE is None:
+        return dispatcher
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
+    try:
+        dispatcher.enable_caching()
+    finally:
+        numba.config.CACHE_DIR = users_folder
+    compile_or_load, lock_path = dispatcher.compile, _CACHE / f"{function.__module__}.{function.__qualname__}.lock"
+
+    def compile_alone(signature: Any) -> Any:
+        lock_path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
+        with lock_path.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return compile_or_load(signature)
+
+    dispatcher.compile = compile_alone
+    return dispatcher
+
+
+def _cache_folder() -> Path | None:
+    """None if it cannot be written to or locked; kernels are then compiled in every process."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(root, "shardwise", digest.hexdigest()[:16]).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+    except OSError:
+        return None
+    return folder
+
+
+_CACHE = _cache_folder()

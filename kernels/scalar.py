@@ -1,0 +1,147 @@
+"""The math of each elementwise op, on single numbers, for any device's loop to call.
+
+Constants are cast with `type(x)(...)`, since a bare literal would turn float32 arithmetic into float64.
+"""
+
+import math
+from typing import Any
+
+from shardwise.kernels.jit import inlined
+from shardwise.kernels.transcendental import exp, normal_cdf
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_SLOPE
+
+
+@inlined
+def add(x: Any, y: Any) -> Any:
+    return x + y
+
+
+@inlined
+def subtract(x: Any, y: Any) -> Any:
+    return x - y
+
+
+@inlined
+def multiply(x: Any, y: Any) -> Any:
+    return x * y
+
+
+@inlined
+def divide(x: Any, y: Any) -> Any:
+    return x / y
+
+
+@inlined
+def power(x: Any, y: Any) -> Any:
+    return x * x if y == 2 else x**y
+
+
+@inlined
+def maximum(x: Any, y: Any) -> Any:
+    return x if (x > y) | (x != x) else y
+
+
+@inlined
+def minimum(x: Any, y: Any) -> Any:
+    return x if (x < y) | (x != x) else y
+
+
+@inlined
+def equal(x: Any, y: Any) -> Any:
+    return x == y
+
+
+@inlined
+def not_equal(x: Any, y: Any) -> Any:
+    return x != y
+
+
+@inlined
+def less(x: Any, y: Any) -> Any:
+    return x < y
+
+
+@inlined
+def less_equal(x: Any, y: Any) -> Any:
+    return x <= y
+
+
+@inlined
+def greater(x: Any, y: Any) -> Any:
+    return x > y
+
+
+@inlined
+def greater_equal(x: Any, y: Any) -> Any:
+    return x >= y
+
+
+@inlined
+def negative(x: Any) -> Any:
+    return -x
+
+
+@inlined
+def absolute(x: Any) -> Any:
+    return abs(x)
+
+
+@inlined
+def sign(x: Any) -> Any:
+    return type(x)(1) if x > 0 else (type(x)(-1) if x < 0 else x)
+
+
+@inlined
+def square(x: Any) -> Any:
+    return x * x
+
+
+@inlined
+def sqrt(x: Any) -> Any:
+    return math.sqrt(x)
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return type(x)(1) / (type(x)(1) + exp(-x))
+
+
+@inlined
+def relu(x: Any) -> Any:
+    return type(x)(0) if x <= 0 else x
+
+
+@inlined
+def relu_grad(grad: Any, out: Any) -> Any:
+    return grad if out > 0 else type(grad)(0)
+
+
+@inlined
+def gelu(x: Any) -> Any:
+    return x * normal_cdf(x)
+
+
+@inlined
+def gelu_grad(grad: Any, x: Any) -> Any:
+    density = exp(type(x)(-0.5) * x * x) * type(x)(1 / math.sqrt(2 * math.pi))
+    return grad * (normal_cdf(x) + x * density)
+
+
+@inlined
+def _gelu_tanh_gate(x: Any) -> Any:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which costs one exp and loses no digits in the negative tail.
+    return sigmoid(x * (type(x)(_GELU_SLOPE) + type(x)(_GELU_CUBIC) * x * x))
+
+
+@inlined
+def gelu_tanh(x: Any) -> Any:
+    return x * _gelu_tanh_gate(x)
+
+
+@inlined
+def gelu_tanh_grad(grad: Any, x: Any) -> Any:
+    gate = _gelu_tanh_gate(x)
+    slope = type(x)(_GELU_SLOPE) + type(x)(3 * _GELU_CUBIC) * x * x
+    return grad * (gate + x * gate * (type(x)(1) - gate) * slope)

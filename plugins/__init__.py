@@ -1,0 +1,1 @@
+"""The built-in op packages. They register through the same hooks, and use the same API, as any other plugin."""

@@ -1,0 +1,33 @@
+"""Helpers for ops that take an axis, shared by the built-in plugins."""
+
+from collections.abc import Iterable, Sequence
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+Axis = int | Sequence[int] | None
+
+
+def one_axis(axis: int, ndim: int) -> int:
+    return normalize_axis_index(axis, ndim)
+
+
+def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """The distinct, non-negative axes that `axis` names; None names all."""
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+
+
+def resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    axis = one_axis(axis, len(shape))
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def factor_names(axes: Iterable[int]) -> list[str]:
+    return [f"d{axis}" for axis in axes]
+
+
+def term(ndim: int, unsplit: int | None = None) -> list[str]:
+    """A rule's term with the factors d0, d1, ..., in which the dimension `unsplit` has none."""
+    names = factor_names(range(ndim))
+    if unsplit is not None:
+        names[unsplit] = "_"
+    return names

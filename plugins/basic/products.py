@@ -1,0 +1,82 @@
+"""Matrix products."""
+
+import numpy as np
+
+from shardwise.core import FLOATS, Factors, Meta, Tensor, op
+from shardwise.kernels.cpu import matmul as kernels
+
+
+def _matmul_rule(x: Meta, y: Meta) -> Factors:
+    rows, columns = "m" * (x.ndim > 1), "n" * (y.ndim > 1)
+    # Terms of a sum of booleans cannot stay apart, as True + True is True.
+    inner = {"whole" if x.dtype.kind == y.dtype.kind == "b" else "summed": "k"}
+    return Factors(f"... {rows} k, ... k {columns} -> ... {rows} {columns}", linear="x | y", **inner)
+
+
+@op(
+    spmd=_matmul_rule,
+    samples=[
+        *(((5, 4), (4, 3)), ((2, 5, 4), (4, 3)), ((3, 1, 2, 4), (2, 4, 3))),
+        *(((4,), (2, 4, 3)), ((2, 5, 4), (4,)), ((5,), (5,))),
+    ],
+)
+def matmul(x: Meta, y: Meta) -> Meta:
+    """The matrix product, with NumPy's rules for vectors and for leading batch dimensions."""
+    if not x.ndim or not y.ndim:
+        raise ValueError("both operands need a dimension; to scale by a number, use *")
+    inner = y.shape[max(y.ndim - 2, 0)]
+    if x.shape[-1] != inner:
+        raise ValueError(f"the inner lengths {x.shape[-1]} and {inner} must be equal; transpose or reshape an operand")
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], np.result_type(x.dtype, y.dtype))
+
+
+matmul.kernel("cpu", strided=True)(kernels.matmul)
+
+
+@matmul.grad(of="x")
+def _(grad: Tensor, x: Meta, y: Tensor) -> Tensor:
+    if y.ndim == 1:
+        return grad[..., None] * y
+    return (y @ grad[..., None])[..., 0] if x.ndim == 1 else grad @ y.swapaxes(-1, -2)
+
+
+@matmul.grad(of="y")
+def _(grad: Tensor, x: Tensor, y: Meta) -> Tensor:
+    if y.ndim == 1:
+        return grad[..., None] * x
+    if y.ndim == 2:
+        return _outer_sum(x, grad)
+    return x[:, None] * grad[..., None, :] if x.ndim == 1 else x.swapaxes(-1, -2) @ grad
+
+
+@op(spmd=Factors("... m, ... n -> m n", summed="...", linear="x | y"), samples=[((2, 5, 4), (2, 5, 3))])
+def _outer_sum(x: Meta, y: Meta) -> Meta:
+    """A weight's gradient. Flattening the leading dimensions for a matmul would lose the splits of all but the first."""
+    return Meta((x.shape[-1], y.shape[-1]), np.result_type(x.dtype, y.dtype))
+
+
+_outer_sum.kernel("cpu", strided=True)(kernels.outer_sum)
+_outer_sum.grad(lambda grad, y: y @ grad.T, of="x")
+_outer_sum.grad(lambda grad, x: x @ grad, of="y")
+
+
+@op(
+    spmd=Factors("... k, k n, n -> ... n", summed="k", linear="x | weight", added="bias"),
+    samples=[((2, 5, 4), (4, 3), (3,)), ((4,), (4, 3))],
+)
+def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
+    """`x @ weight + bias`, for a `weight` of shape [n_in, n_out]."""
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1] or (bias and bias.shape != weight.shape[1:]):
+        raise ValueError("the shapes must be x [..., n_in], weight [n_in, n_out] and bias [n_out]")
+    if weight.dtype != x.dtype or (bias and bias.dtype != x.dtype):
+        raise TypeError("the operands must have one dtype; convert with astype()")
+    return Meta(x.shape[:-1] + weight.shape[1:], x.dtype)
+
+
+linear.kernel("cpu", dtypes=FLOATS, strided=True)(kernels.linear)
+linear.grad(lambda grad, weight: grad @ weight.T, of="x")
+linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight")
+linear.grad(lambda grad: grad, of="bias")
+
+OPS = [matmul, linear, _outer_sum]

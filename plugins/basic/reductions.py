@@ -1,0 +1,105 @@
+"""Reductions. Splitting a reduced dimension leaves a pending sum, or for max and min costs one all-reduce."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardwise.core import Factors, Meta, Op, Tensor, composite, op, ops
+from shardwise.kernels.cpu import reduce
+from shardwise.kernels.jit import Array, Function
+from shardwise.plugins.axes import Axis, factor_names, some_axes, term
+
+_SAMPLES: list[Any] = [((5, 3),), ((5, 3), 0), ((4, 5, 3), -1, True), ((3, 4, 5), (0, 2)), ((),)]
+
+
+def _reduced_shape(shape: tuple[int, ...], axis: Axis, keepdims: bool) -> tuple[int, ...]:
+    axes = some_axes(axis, len(shape))
+    return tuple(1 if dim in axes else length for dim, length in enumerate(shape) if keepdims or dim not in axes)
+
+
+def _count(shape: tuple[int, ...], axis: Axis) -> int:
+    return math.prod(shape[dim] for dim in some_axes(axis, len(shape)))
+
+
+def _rule(x: Meta, axis: Axis, keepdims: bool, **options: Any) -> Factors:
+    axes, names = some_axes(axis, x.ndim), term(x.ndim)
+    kept = ["_" if dim in axes else name for dim, name in enumerate(names) if keepdims or dim not in axes]
+    return Factors(([names], [kept]), summed=factor_names(axes), **options)
+
+
+def _with_kernel(declared: Op, function: Function) -> None:
+    @declared.kernel("cpu")
+    def _(x: Array, axis: Axis, keepdims: bool, out: Array) -> None:
+        function(x, some_axes(axis, x.ndim), out)
+
+
+@op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, linear="x"), samples=_SAMPLES)
+def sum(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
+    """The sum over `axis`, by default over all. Integers and booleans are added in 64 bits."""
+    return Meta(_reduced_shape(x.shape, axis, keepdims), np.zeros(0, x.dtype).sum().dtype)
+
+
+_with_kernel(sum, reduce.total)
+
+
+@sum.grad
+def _(grad: Tensor, x: Meta, axis: Axis) -> Tensor:
+    return ops.broadcast_to(grad.reshape(_reduced_shape(x.shape, axis, True)), x.shape)
+
+
+def _extreme(name: str, function: Function) -> Op:
+    def infer(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
+        if not _count(x.shape, axis):
+            raise ValueError(f"the {name} of no elements is undefined; reduce over axes that are not empty")
+        return Meta(_reduced_shape(x.shape, axis, keepdims), x.dtype)
+
+    infer.__name__ = infer.__qualname__ = name
+    declared = op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, combine=name), samples=_SAMPLES)(infer)
+    _with_kernel(declared, function)
+
+    @declared.grad
+    def _(grad: Tensor, x: Tensor, axis: Axis, out: Tensor) -> Tensor:
+        kept = _reduced_shape(x.shape, axis, True)
+        winners = (x == out.reshape(kept)).astype(x.dtype)
+        return winners * (grad.reshape(kept) / winners.sum(axis, keepdims=True))  # ties share it
+
+    return declared
+
+
+@composite(samples=_SAMPLES)
+def mean(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """The sum over the global count, so that uneven shards weigh what they should."""
+    return sum(_as_float(x), axis, keepdims) / _count(x.shape, axis)
+
+
+@composite(samples=[*_SAMPLES[:-1], {"x": (5, 3), "axis": 0, "ddof": 1}])
+def var(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The sum of squared deviations from the mean, over the count less `ddof`."""
+    deviations = _as_float(x) - mean(x, axis, True)
+    return sum(deviations.square(), axis, keepdims) / max(_count(x.shape, axis) - int(ddof), 0)
+
+
+@composite(samples=_SAMPLES[:-1])
+def std(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
+    """The square root of `var`."""
+    return var(x, axis, keepdims, ddof=ddof).sqrt()
+
+
+@composite(samples=[(np.eye(5, 3, dtype=bool), 1), (np.eye(5, 3, dtype=bool),)])
+def any(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is non-zero."""
+    return sum(x != 0, axis, keepdims) > 0
+
+
+@composite(samples=[(~np.eye(5, 3, dtype=bool), 1), (~np.eye(5, 3, dtype=bool),)])
+def all(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """Whether every element is non-zero."""
+    return sum(x == 0, axis, keepdims) == 0
+
+
+def _as_float(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else x.astype(np.float64)
+
+
+OPS = [sum, _extreme("max", reduce.largest), _extreme("min", reduce.smallest), mean, var, std, any, all]

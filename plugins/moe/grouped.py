@@ -1,0 +1,34 @@
+"""The experts' matrix products, over contiguous runs of routed rows: no padding, and no one-hot matrix.
+
+In the rules, g is the replica, e the expert and r the row. All three are pinned, since the route has already put
+each expert's rows beside its weights. The widths may still be split, which is tensor parallelism within experts.
+"""
+
+from shardwise.core import Factors, Meta, op
+from shardwise.kernels.cpu import matmul
+
+_PINNED = "g e r"
+
+
+@op(spmd=Factors("g e, r k, e k n, e n -> r n", pinned=_PINNED, summed="k", added="bias"), constant="counts")
+def grouped_linear(counts: Meta, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
+    return Meta((x.shape[0], weight.shape[2]), x.dtype)
+
+
+@op(spmd=Factors("g e, r k, r n -> e k n", pinned=_PINNED), constant="counts")
+def grouped_outer_sum(counts: Meta, x: Meta, y: Meta) -> Meta:
+    return Meta((counts.shape[1], x.shape[1], y.shape[1]), x.dtype)
+
+
+@op(spmd=Factors("g e, r n -> e n", pinned=_PINNED), constant="counts")
+def grouped_sum(counts: Meta, x: Meta) -> Meta:
+    return Meta((counts.shape[1], x.shape[1]), x.dtype)
+
+
+grouped_linear.kernel("cpu", strided=True)(matmul.grouped_linear)
+grouped_outer_sum.kernel("cpu")(matmul.grouped_outer_sum)
+grouped_sum.kernel("cpu")(matmul.grouped_sum)
+
+grouped_linear.grad(lambda grad, counts, weight: grouped_linear(counts, grad, weight.transpose(0, 2, 1), None), of="x")
+grouped_linear.grad(lambda grad, counts, x: grouped_outer_sum(counts, x, grad), of="weight")
+grouped_linear.grad(lambda grad, counts: grouped_sum(counts, grad), of="bias")

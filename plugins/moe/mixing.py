@@ -1,0 +1,28 @@
+"""Adding up what a token's experts returned."""
+
+from typing import NamedTuple
+
+from shardwise.core import FLOATS, Factors, Meta, op
+from shardwise.kernels.cpu import routing
+
+
+@op(spmd=Factors("... k c, ... k -> ... c", summed="k"), samples=[((5, 2, 3), (5, 2))])
+def _weighted_sum(x: Meta, weights: Meta) -> Meta:
+    return Meta(x.shape[:-2] + x.shape[-1:], x.dtype)
+
+
+class Gradients(NamedTuple):
+    x_grad: Meta
+    weights_grad: Meta
+
+
+@op(spmd=Factors("... c, ... k c, ... k -> ... k c, ... k", summed="c"), samples=[((5, 3), (5, 2, 3), (5, 2))])
+def _weighted_sum_grad(upstream: Meta, x: Meta, weights: Meta) -> Gradients:
+    return Gradients(x, weights)
+
+
+_weighted_sum.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum)
+_weighted_sum.grad(lambda grad, x, weights: _weighted_sum_grad(grad, x, weights))
+_weighted_sum_grad.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum_grad)
+
+OPS = [_weighted_sum, _weighted_sum_grad]

@@ -1,0 +1,91 @@
+"""Activation functions, softmax among them."""
+
+from typing import Literal
+
+from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op, ops
+from shardwise.kernels import scalar
+from shardwise.kernels.cpu import softmax as softmax_kernels
+from shardwise.kernels.cpu.elementwise import binary, unary
+from shardwise.plugins.axes import one_axis, term
+
+Approximation = Literal["none", "tanh"]
+
+_EACH, _EACH_PAIR = Factors("... -> ..."), Factors("..., ... -> ...")
+
+
+@op(spmd=_EACH, samples=[((5, 3),)])
+def relu(x: Meta) -> Meta:
+    """`max(x, 0)`."""
+    return x
+
+
+@op(spmd=_EACH_PAIR, constant="y", samples=[((5, 3), (5, 3))])
+def _where_positive(x: Meta, y: Meta) -> Meta:
+    """`x` where `y` is positive, and 0 elsewhere."""
+    return x
+
+
+relu.kernel("cpu")(unary(scalar.relu))
+relu.grad(lambda grad, out: _where_positive(grad, out))
+_where_positive.kernel("cpu", dtypes=FLOATS)(binary(scalar.relu_grad))
+_where_positive.grad(lambda grad, y: _where_positive(grad, y))
+
+
+@op(spmd=_EACH, samples=[((5, 3),), ((5, 3), "tanh")])
+def gelu(x: Meta, approximate: Approximation = "none") -> Meta:
+    """`x` times the standard normal distribution function of `x`, or the tanh approximation of that."""
+    return x
+
+
+@op(spmd=_EACH_PAIR, samples=[((5, 3), (5, 3), "none"), ((5, 3), (5, 3), "tanh")])
+def _gelu_grad(upstream: Meta, x: Meta, approximate: Approximation) -> Meta:
+    return x
+
+
+_GELU = {"none": unary(scalar.gelu), "tanh": unary(scalar.gelu_tanh)}
+_GELU_GRAD = {"none": binary(scalar.gelu_grad), "tanh": binary(scalar.gelu_tanh_grad)}
+
+gelu.kernel("cpu", dtypes=FLOATS)(lambda x, approximate, out: _GELU[approximate](x, out))
+gelu.grad(lambda grad, x, approximate: _gelu_grad(grad, x, approximate))
+_gelu_grad.kernel("cpu", dtypes=FLOATS)(lambda upstream, x, approximate, out: _GELU_GRAD[approximate](upstream, x, out))
+
+
+@composite(samples=[((5, 3),)])
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return x * ops.sigmoid(x)
+
+
+def _along(x: Meta, axis: int, operands: int = 1) -> Factors:
+    names = term(x.ndim, unsplit=axis)
+    return Factors(([names] * operands, [names]))
+
+
+@op(spmd=_along, samples=[((5, 3),), ((4, 5, 3), 1)])
+def softmax(x: Meta, axis: int = -1) -> Meta:
+    """`exp(x)`, scaled to sum to 1 along `axis`."""
+    one_axis(axis, x.ndim)
+    return x
+
+
+@op(spmd=lambda upstream, probabilities, axis: _along(upstream, axis, 2), samples=[((5, 3), (5, 3), 0)])
+def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
+    return upstream
+
+
+softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
+softmax.grad(lambda grad, axis, out: _softmax_grad(grad, out, axis))
+_softmax_grad.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
+
+
+@op(spmd=_along, samples=[((5, 3),), ((4, 5, 3), 0)])
+def log_softmax(x: Meta, axis: int = -1) -> Meta:
+    """The logarithm of `softmax`, without its underflow."""
+    one_axis(axis, x.ndim)
+    return x
+
+
+log_softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
+log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
+
+OPS = [relu, gelu, silu, softmax, log_softmax, _where_positive, _gelu_grad, _softmax_grad]

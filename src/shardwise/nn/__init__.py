@@ -1,0 +1,24 @@
+"""Modules and layers."""
+
+from shardwise.core.parameter import Parameter
+from shardwise.nn import functional
+from shardwise.nn._layers import GELU, Dropout, Embedding, LayerNorm, Linear, ReLU, RMSNorm
+from shardwise.nn._module import Module, ModuleList, Sequential
+from shardwise.nn._moe import MoE, MoEStats
+
+__all__ = [
+    "GELU",
+    "Dropout",
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "MoE",
+    "MoEStats",
+    "Module",
+    "ModuleList",
+    "Parameter",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "functional",
+]

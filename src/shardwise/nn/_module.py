@@ -1,0 +1,153 @@
+"""Modules: objects whose Parameter and Module attributes form a tree."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+from numpy.typing import DTypeLike
+
+from shardwise.core._tensor import Tensor
+from shardwise.core.dtypes import as_dtype, require_cpu
+from shardwise.core.errors import naming
+from shardwise.core.parameter import Parameter, convert
+from shardwise.core.state import assign_all
+
+Member = TypeVar("Member")
+
+
+class Module:
+    """The base of models and layers. Assign Parameters and other Modules as attributes, and define `forward`."""
+
+    training = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define forward()")
+
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """This module, named "", and all below it. One that is shared appears once, under its first name."""
+        return _distinct([("", self), *self._members(Module)])
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter with its dotted name. One that is shared appears once, under its first name."""
+        return _distinct(self._members(Parameter))
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The live parameters, not copies, under all their names."""
+        return dict(self._members(Parameter))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Overwrite each parameter with an array or tensor, keeping its layout. On an error nothing has changed."""
+        with naming(f"{type(self).__name__}.load_state_dict"):
+            assign_all(self.state_dict(), state)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
+        """Move to a device, or convert the float parameters to a dtype, which may also be given first."""
+        with naming(f"{type(self).__name__}.to", device=device, dtype=dtype):
+            if device is None or (isinstance(device, str) and not device.startswith("float")):
+                require_cpu(device)
+            else:
+                dtype = device
+            if dtype is not None:
+                if as_dtype(dtype).kind != "f":
+                    raise TypeError("parameters can be converted only to a float dtype")
+                for parameter in self.parameters():
+                    if parameter.dtype.kind == "f":
+                        convert(parameter, as_dtype(dtype))
+        return self
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}: {value._spec if isinstance(value, Parameter) else value}".replace("\n", "\n  ")
+            for name, value in vars(self).items()
+            if isinstance(value, Parameter | Module)
+        ]
+        return f"{type(self).__name__}(" + "".join(f"\n  {line}" for line in shown) + "\n" * bool(shown) + ")"
+
+    def _members(self, kind: type[Member], prefix: str = "", above: tuple[int, ...] = ()) -> list[tuple[str, Member]]:
+        """Everything of one kind in the tree, under each of its names. A reference back up the tree is skipped."""
+        found, above = [], (*above, id(self))
+        for name, value in vars(self).items():
+            if id(value) not in above:
+                if isinstance(value, kind):
+                    found.append((prefix + name, value))
+                if isinstance(value, Module):
+                    found += value._members(kind, f"{prefix}{name}.", above)
+        return found
+
+
+class ModuleList(Module):
+    """Modules in a list, named by position. A plain Python list would hide their parameters."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self._length = 0
+        self.extend(modules)
+
+    def append(self, module: Module) -> Self:
+        if not isinstance(module, Module):
+            raise TypeError(f"{type(self).__name__} holds only Modules, got {type(module).__name__}")
+        setattr(self, str(self._length), module)
+        self._length += 1
+        return self
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Module]:
+        return (getattr(self, str(position)) for position in range(self._length))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = list(self)[index]
+        return self._holding(chosen) if isinstance(chosen, list) else chosen
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        setattr(self, str(range(self._length)[index]), module)
+
+    def _holding(self, modules: list[Module]) -> "ModuleList":
+        return ModuleList(modules)
+
+
+class Sequential(ModuleList):
+    """Modules applied one after another."""
+
+    def __init__(self, *modules: Module) -> None:
+        super().__init__(modules)
+
+    def forward(self, x: Any) -> Any:
+        for module in self:
+            x = module(x)
+        return x
+
+    def _holding(self, modules: list[Module]) -> "Sequential":
+        return Sequential(*modules)
+
+
+def _distinct(named: Iterable[tuple[str, Member]]) -> Iterator[tuple[str, Member]]:
+    first: dict[int, tuple[str, Member]] = {}
+    for name, member in named:
+        first.setdefault(id(member), (name, member))
+    return iter(first.values())

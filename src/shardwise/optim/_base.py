@@ -1,0 +1,132 @@
+"""What all optimizers share: parameter groups, state that follows its parameter, and reducing gradients."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardwise._creation import tensor, zeros_like
+from shardwise.core._tensor import Tensor
+from shardwise.core.buckets import reduce_gradients
+from shardwise.core.errors import describe, naming
+from shardwise.core.parameter import convert, hold_copy
+from shardwise.core.state import assign_all
+from shardwise.dist.layout import Tiling
+
+Group = dict[str, Any]
+Slots = dict[str, Tensor]
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+
+
+class Optimizer(ABC):
+    """`params` is leaf tensors, or groups: dicts with the key "params" and any options that differ for them."""
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        with naming(type(self).__name__):
+            given: list[Any] = [params] if isinstance(params, Tensor) else list(params)
+            groups = given if given and all(isinstance(group, Mapping) for group in given) else [{"params": given}]
+            self.param_groups = [self._checked_group(group, defaults) for group in groups]
+            self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
+            if not self._parameters or len(set(map(id, self._parameters))) < len(self._parameters):
+                raise ValueError("it needs at least one parameter, and each only once")
+        self._slots: dict[int, Slots] = {}
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the first group. Setting it sets that of every group."""
+        return self.param_groups[0]["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        with naming(f"{type(self).__name__}.lr"):
+            require_within("lr", value, 0, math.inf)
+        for group in self.param_groups:
+            group["lr"] = value
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient. Communicates, to reduce the gradients that are still Partial."""
+        with naming(f"{type(self).__name__}.step"):
+            for group in self.param_groups:
+                self._check_options(group)
+        reduce_gradients(self._parameters)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad, self._slots_of(parameter, group), group)
+
+    def zero_grad(self) -> None:
+        """Set every `.grad` to None."""
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under "state", each parameter's live slots by its position; under "param_groups", each group's options."""
+        slots = [self._slots_of(parameter, group) for group in self.param_groups for parameter in group["params"]]
+        options = [{name: value for name, value in group.items() if name != "params"} for group in self.param_groups]
+        return {
+            "state": {str(position): dict(entry) for position, entry in enumerate(slots)},
+            "param_groups": {str(position): entry for position, entry in enumerate(options)},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the values of a `state_dict`, as arrays or tensors of any layout. On an error nothing has changed."""
+        with naming(f"{type(self).__name__}.load_state_dict"):
+            own = self.state_dict()
+            if state.keys() != own.keys() or _flat(state["param_groups"]).keys() != _flat(own["param_groups"]).keys():
+                raise ValueError("the state must come from the same kind of optimizer, with the same groups")
+            groups = [group | state["param_groups"][str(i)] for i, group in enumerate(self.param_groups)]
+            for group in groups:
+                self._check_options(group)
+            # Options decide which slots exist, so new ones may bring slots that this optimizer has not made yet.
+            pairs = [(parameter, group) for group in groups for parameter in group["params"]]
+            slots = {str(i): self._slots_of(*pair) for i, pair in enumerate(pairs)}
+            assign_all(_flat(slots), _flat(state["state"]))
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update(loaded)
+
+    @abstractmethod
+    def _check_options(self, group: Group) -> None: ...
+
+    @abstractmethod
+    def _initial_slots(self, group: Group) -> dict[str, float | None]:
+        """Each slot's name, with the number that it starts at; None stands for zeros shaped like the parameter."""
+
+    @abstractmethod
+    def _update(self, parameter: Tensor, grad: Tensor, slots: Slots, group: Group) -> None: ...
+
+    def _checked_group(self, group: Mapping[str, Any], defaults: Group) -> Group:
+        if "params" not in group or not group.keys() <= {"params", *defaults}:
+            raise ValueError(f"a group needs 'params', and may set {list(defaults)}; got {list(group)}")
+        parameters = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        for parameter in parameters:
+            if not isinstance(parameter, Tensor) or not parameter.is_leaf:
+                raise TypeError(f"only leaf tensors can be optimized, got {describe(parameter)}")
+        checked = {**defaults, **group, "params": parameters}
+        self._check_options(checked)
+        return checked
+
+    def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
+        """The parameter's state, made on first use and brought along if it has since been placed or converted."""
+        slots, initial = self._slots.setdefault(id(parameter), {}), self._initial_slots(group)
+        for name, number in initial.items():
+            if name not in slots:
+                slots[name] = zeros_like(parameter) if number is None else tensor([number], np.float64)
+            slot = slots[name]
+            if number is None and (slot._spec, slot._cuts) != (parameter._spec, parameter._cuts):
+                convert(slot, parameter.dtype)
+                hold_copy(slot, slot, parameter._tiling)
+            elif number is not None and (mesh := parameter.process_mesh) != slot.process_mesh:
+                hold_copy(slot, slot, Tiling.of(mesh, slot.shape))
+        return {name: slots[name] for name in initial}
+
+
+def require_within(name: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= float(value) < high:
+        raise ValueError(f"{name} must be a number, at least {low} and below {high}; got {value!r}")
+
+
+def _flat(nested: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"{outer}.{inner}": value for outer, entry in nested.items() for inner, value in entry.items()}

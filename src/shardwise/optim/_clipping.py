@@ -1,0 +1,58 @@
+"""Clipping gradients by their global norm."""
+
+from collections.abc import Iterable
+from functools import reduce
+from numbers import Real
+
+import numpy as np
+
+from shardwise._creation import tensor
+from shardwise.core._tensor import Tensor, from_piece, piece_of
+from shardwise.core.buckets import reduce_gradients
+from shardwise.core.errors import describe
+from shardwise.core.grad_mode import no_grad
+from shardwise.core.registry import ops
+from shardwise.dist.layout import Tiling
+from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.world import get_world_size
+
+
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scale the gradients so that their joint 2-norm is at most `max_norm`, and return the norm that they had.
+
+    The parameters may be on different meshes. Communicates: it reduces the gradients that are still Partial.
+    """
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not isinstance(max_norm, Real) or not max_norm >= 0 or not all(isinstance(p, Tensor) for p in given):
+        raise ValueError(f"clip_grad_norm_({describe(given)}, {max_norm!r}): pass tensors, and a norm of 0 or more")
+    leaves = list({id(leaf): leaf for leaf in given}.values())
+    reduce_gradients(leaves)
+    grads = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
+    if not grads:
+        return tensor(0.0)
+    with no_grad():
+        squares: dict[ProcessMesh | None, list[Tensor]] = {}
+        for _, grad in grads:
+            squares.setdefault(grad.process_mesh, []).append(ops._square_sum(grad))
+        home = _spanning(list(squares))
+        norm = reduce(ops.add, [_on(home, reduce(ops.add, terms).reshape(())) for terms in squares.values()]).sqrt()
+        scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
+        scales: dict[object, Tensor] = {}
+        for leaf, grad in grads:
+            key = (grad.process_mesh, grad.dtype)
+            if key not in scales:
+                scales[key] = _on(grad.process_mesh, scale.astype(grad.dtype))
+            leaf.grad = grad * scales[key]
+        return norm.astype(np.result_type(*{grad.dtype for _, grad in grads}))
+
+
+def _spanning(meshes: list[ProcessMesh | None]) -> ProcessMesh | None:
+    """A mesh of every rank that holds one of the gradients. Those with no mesh are on all ranks."""
+    if len(meshes) == 1:
+        return meshes[0]
+    ranks = {rank for mesh in meshes for rank in (range(get_world_size()) if mesh is None else mesh.process_ids)}
+    return ProcessMesh(sorted(ranks))
+
+
+def _on(mesh: ProcessMesh | None, number: Tensor) -> Tensor:
+    return number if number.process_mesh == mesh else from_piece(piece_of(number, Tiling.of(mesh, ())))
