@@ -62,7 +62,7 @@ def tp_mlp(size: str) -> Figures:
 
 
 def moe(size: str) -> Figures:
-    """The example's own model and training step, which unlike the peers' also clips the gradients."""
+    """The example's own model and loss."""
     shape = train_moe.Size(**measure.MOE_SIZES[size])
     model = train_moe.build(shape, mesh)
     optimizer = optim.AdamW(model.parameters(), lr=1e-3)
@@ -70,7 +70,9 @@ def moe(size: str) -> Figures:
 
     def step() -> None:
         windows = rng.integers(measure.VOCABULARY, size=(shape.batch, shape.context + 1), dtype=np.uint8)
-        train_moe.train_step(model, optimizer, *train_moe.place(windows, mesh))
+        train_moe.training_loss(model, *train_moe.place(windows, mesh)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
     return {"step_ms": 1e3 * median_seconds(step, measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
 

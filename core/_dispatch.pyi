@@ -35,24 +35,14 @@ class Plan:
         bind: Callable[[tuple[Cuts, ...] | None], Binding],
     ) -> None: ...
 
-class Node:
-    op: Any
-    order: int
-    edges: list[Any]
-    outputs: list[tuple[Spec, Cuts]]
-    lengths: tuple[int | None, ...] | None
-    saved: list[Any] | None
-    versions: list[tuple[Tensor, int]]
-
 class Dispatcher:
     name: str
     schema: Schema
     plans: dict[Any, Plan]
-    differentiable: int
-    saved_for: list[int]
     def __init__(self, schema: Schema) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
+    def _with_tensors(self, values: list[Any]) -> tuple[list[Any], list[Tensor]]: ...
     def _finish(
         self, values: list[Any], operands: list[Tensor], pieces: list[Piece], lengths: tuple[int | None, ...] | None
     ) -> Any: ...

@@ -8,6 +8,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
 from shardwise.core._pool cimport enter_pool, leave_pool
+from shardwise.core._tape cimport record, regrouped
 from shardwise.core._tensor cimport Tensor, new_tensor
 
 import numpy as np
@@ -26,7 +27,7 @@ MAX_PLANS_PER_OP = 1024
 
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED
 cdef object is_recording = recording.get, get_transport = current_transport.get
-cdef uint64_t nodes_made = 0, plans_made = 0
+cdef uint64_t plans_made = 0
 
 
 def plan_misses():
@@ -81,20 +82,6 @@ cdef class Plan:
         return binding
 
 
-@cython.final
-@cython.trashcan(True)
-cdef class Node:
-    """One call on the tape."""
-
-    cdef readonly Dispatcher op
-    cdef readonly uint64_t order
-    cdef readonly list edges  # for each parameter: None, (origin, index), or a list of those
-    cdef readonly list outputs  # (spec, cuts) of each result
-    cdef readonly tuple lengths
-    cdef public list saved  # the arguments and then the outputs; (spec, cuts) for a tensor that backward does not read
-    cdef public list versions  # (tensor, its version then) for each argument that was saved
-
-
 cdef class Dispatcher:
     """The callable part of an op."""
 
@@ -106,9 +93,6 @@ cdef class Dispatcher:
     cdef object result_type
     cdef uint64_t lineage
     cdef public dict plans
-    # Bit masks over the parameters and then the outputs, which the op's gradients fill in.
-    cdef public uint64_t differentiable
-    cdef public list saved_for  # for each parameter, what its gradient reads
 
     def __init__(self, schema):
         self.schema, self.name, self.lineage = schema, schema.name, lineages.of_name(schema.name)
@@ -151,6 +135,21 @@ cdef class Dispatcher:
             self.schema.reject_call(args, kwargs)
         return values
 
+    def _with_tensors(self, list values):
+        """`values` with every operand made a tensor, and those operands."""
+        cdef list operands = []
+        for position in range(len(values)):
+            kind, value = self.kinds[position], values[position]
+            if kind is not ATTRIBUTE and value is not None:
+                for item in self.checked_list(position, value) if kind is LIST else (value,):
+                    operands.append(item if isinstance(item, Tensor) else as_tensor(item))
+        return self.grouped(values, operands), operands
+
+    cdef checked_list(self, position, value):
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(f"{self.names[position]} must be a list of tensors")
+        return value
+
     cdef tuple key_of(self, list values, list operands):
         """The cache key. Also appends each tensor and number among `values` to `operands`."""
         cdef list key = [get_transport().rank]
@@ -161,9 +160,7 @@ cdef class Dispatcher:
             elif value is None:
                 key.append(None)
             elif kind is LIST:
-                if not isinstance(value, (list, tuple)):
-                    raise TypeError(f"{self.names[position]} must be a list of tensors")
-                key.append(len(value))
+                key.append(len(self.checked_list(position, value)))
                 for item in value:
                     key.append(add_operand(item, operands))
             else:
@@ -220,7 +217,7 @@ cdef class Dispatcher:
             write_back(written, self.targets(self.grouped(values, placed)), lineage)
             return self.packed([values[position] for position in self.updated] + regrouped(outputs, plan.lengths))
         if needs_grad and is_recording():
-            self.record(self.grouped(values, placed), outputs, plan.lengths)
+            record(self, self.grouped(values, placed), outputs, plan.lengths)
         return self.packed(regrouped(outputs, plan.lengths))
 
     cdef list launch(self, Plan plan, Binding binding, list values, list operands, uint64_t lineage):
@@ -271,53 +268,17 @@ cdef class Dispatcher:
         """The result of a collective op, from the pieces that its body made."""
         cdef Tensor operand
         cdef uint64_t lineage = self.lineage
+        cdef bint distributed = False
         for operand in operands:
             if operand._lineage:
-                lineage = mixed(lineage, operand._lineage)
-        outputs = [
-            from_piece(piece._replace(lineage=output_id(lineage, index) if piece.tiling.layout.mesh else 0))
-            for index, piece in enumerate(pieces)
-        ]
+                lineage, distributed = mixed(lineage, operand._lineage), True
+        cdef list outputs = [from_piece(piece) for piece in pieces]
+        for index, operand in enumerate(outputs):
+            mesh = operand._spec.layout.mesh
+            operand._lineage = 0 if mesh is None else mixed(lineage, index) if distributed else lineages.next_leaf(mesh)
         if is_recording() and any([operand._requires_grad for operand in operands]):
-            self.record(self.grouped(values, operands), outputs, lengths)
+            record(self, self.grouped(values, operands), outputs, lengths)
         return self.packed(regrouped(outputs, lengths))
-
-    cdef record(self, list arguments, list outputs, tuple lengths):
-        """Put the call on the tape. `arguments` is taken over, and left holding only what backward will read."""
-        global nodes_made
-        cdef Py_ssize_t position, count = len(arguments)
-        cdef uint64_t saving = 0
-        cdef bint connected = False
-        cdef list edges = [None] * count
-        for position in range(count):
-            if self.differentiable >> position & 1:
-                edges[position] = edge_to(arguments[position])
-                if edges[position] is not None:
-                    connected = True
-                    saving |= <uint64_t>self.saved_for[position]
-        if not connected:
-            return
-
-        cdef Node node = Node.__new__(Node)
-        cdef Tensor output
-        nodes_made += 1
-        node.op, node.order, node.edges, node.lengths, node.versions = self, nodes_made, edges, lengths, []
-        node.outputs = [(output._spec, output._cuts) for output in outputs]
-        for position in range(count):
-            if self.kinds[position] is not ATTRIBUTE:
-                arguments[position] = kept(arguments[position], saving >> position & 1, node.versions)
-            elif type(arguments[position]) is list:
-                arguments[position] = list(arguments[position])  # the caller may change it before backward
-        cdef int index = 0
-        for result in regrouped(outputs, lengths):
-            # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
-            arguments.append(aliased(result) if saving >> count & 1 else kept(result, False, None))
-            for output in (result if type(result) is list else (result,)):
-                if self.differentiable >> count & 1 and (<cnp.dtype>output._spec.dtype).kind == b"f":
-                    output._requires_grad, output._origin, output._index = True, node, index
-                index += 1
-            count += 1
-        node.saved = arguments
 
 
 cdef inline uint64_t mixed(uint64_t state, uint64_t value) noexcept:
@@ -366,18 +327,6 @@ cdef object empty(tuple shape, cnp.dtype dtype):
     return cnp.PyArray_EMPTY(len(shape), lengths, dtype.type_num, 0)
 
 
-cdef list regrouped(list flat, tuple lengths):
-    """One entry for each declared output. `lengths` is None if none of them is a list."""
-    if lengths is None:
-        return flat
-    cdef list groups = []
-    cdef Py_ssize_t taken = 0
-    for length in lengths:
-        groups.append(flat[taken] if length is None else flat[taken:taken + length])
-        taken += 1 if length is None else length
-    return groups
-
-
 cdef list checked_views(views, Plan plan, Binding binding):
     """Later kernels trust each buffer to match its spec, so a view that does not must never become a tensor."""
     cdef list buffers = views if type(views) is list else [views]
@@ -402,31 +351,3 @@ cdef write_back(list originals, list updated, uint64_t lineage):
             original._hold(piece_of(working, original._tiling))
         if original._lineage:
             original._lineage = mixed(original._lineage, lineage + index)
-
-
-cdef object edge_to(value):
-    cdef Tensor tensor
-    if type(value) is list:
-        edges = [edge_to(item) for item in value]
-        return edges if any(edges) else None
-    if value is None:
-        return None
-    tensor = <Tensor>value
-    if not tensor._requires_grad:
-        return None
-    return (tensor if tensor._origin is None else tensor._origin), tensor._index
-
-
-cdef object aliased(result):
-    return [aliased(item) for item in result] if type(result) is list else (<Tensor>result).alias()
-
-
-cdef object kept(value, bint whole, list versions):
-    if value is None:
-        return None
-    if type(value) is list:
-        return [kept(item, whole, versions) for item in value]
-    if not whole:
-        return (<Tensor>value)._spec, (<Tensor>value)._cuts
-    versions.append((value, (<Tensor>value)._version))
-    return value

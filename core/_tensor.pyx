@@ -7,14 +7,13 @@ from libc.stdint cimport uint64_t
 
 from shardwise.core._pool cimport pooled
 
-import copy
 import math
 
 import numpy as np
 
-from shardwise.core import autograd
 from shardwise.core.dtypes import as_array, require_cpu
 from shardwise.core.errors import naming
+from shardwise.core.grad_mode import recording, setting
 from shardwise.core.meta import Spec
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Piece, Tiling
@@ -148,18 +147,10 @@ cdef class Tensor:
             self._copies[tiling] = self._moved(tiling)
         return self._copies[tiling]
 
-    def _with_origin(self, node, int index):
-        cdef Tensor output = self.alias()
-        output._requires_grad, output._origin, output._index = self.dtype.kind == "f", node, index
-        return output
-
-    def _sibling(self, tiling, dtype):
-        """A placeholder, for the modules that this one imports."""
-        return placeholder(tiling, dtype, self._lineage)
-
     @property
     def _tiling(self):
-        return Tiling(self._spec.layout, self._spec.shape, self._cuts)
+        spec = self._spec
+        return spec.tiling if self._cuts is None else Tiling(spec.layout, spec.shape, self._cuts)
 
     def assign(self, value):
         """Overwrite this tensor with `value`, keeping its dtype and layout. A number fills it."""
@@ -278,7 +269,7 @@ cdef class Tensor:
         return _rebuild, (type(self), piece_of(self), self._requires_grad)
 
     def __deepcopy__(self, memo):
-        return copy.copy(self)
+        return _rebuild(*self.__reduce__()[1])
 
     # Gradients
 
@@ -315,7 +306,17 @@ cdef class Tensor:
 
     def backward(self, grad=None, retain_graph=False):
         """Add this tensor's gradient to `.grad` of every leaf behind it. All but scalars need a starting `grad`."""
-        autograd.backward(self, None if grad is None else as_tensor(grad, self.dtype), retain_graph)
+        with naming("backward", tensor=self, grad=grad):
+            if not self._requires_grad:
+                raise ValueError("no gradient leads to this tensor; set requires_grad on its inputs, outside no_grad()")
+            if grad is None and self.size != 1:
+                raise ValueError("only a tensor of one element has a gradient of its own; reduce it, as with sum()")
+            seed = None if grad is None else as_tensor(grad, self.dtype).detach().astype(self.dtype)
+            if seed is not None and seed.shape != self.shape:
+                raise ValueError("grad must have the tensor's shape")
+        with setting(recording, True):
+            root = self.astype(self.dtype) if self._origin is None else self  # a leaf has no node to start from
+        root._origin.backward(root, seed, retain_graph)
 
     def detach(self):
         """The same value with no history."""
@@ -414,7 +415,7 @@ cdef class Tensor:
         return ops.getitem(self, index)
 
     def __setitem__(self, index, value):
-        raise TypeError("a tensor is a value, so `x[i] = v` is not supported; build one with where(), or use x.assign()")
+        raise TypeError("a tensor is a value, so there is no `x[i] = v`; build one with where(), or use x.assign()")
 
     def __iter__(self):
         return map(self.__getitem__, range(len(self)))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from shardwise.core._dispatch import Dispatcher, Plan
 from shardwise.core._pool import pooled
-from shardwise.core._tensor import Tensor, as_tensor
+from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import ALL_DTYPES, DType, as_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.factors import Factors
@@ -16,7 +16,7 @@ from shardwise.core.gradient import Gradient
 from shardwise.core.kernel import Kernel, KernelTable, select
 from shardwise.core.meta import Meta
 from shardwise.core.planning import Call, common_mesh, make_plan
-from shardwise.core.schema import Names, Schema
+from shardwise.core.schema import Names, Schema, mask_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rule = Factors | Callable[..., Factors]
@@ -33,15 +33,6 @@ class _Declared(Dispatcher):
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self.schema.names)})>"
 
-    def _call_with_tensors(self, run: Callable[[list[Any]], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = self._arguments(args, kwargs)
-        try:
-            self.schema.check_types(values)
-            operands = [as_tensor(value) for _, value in self.schema.operands(values)]
-            return run(self.schema.replace_operands(values, operands))
-        except INPUT_ERRORS as error:
-            raise named(error, self.name, zip(self.schema.names, values, strict=True)) from None
-
 
 class _Differentiable(_Declared):
     def __init__(
@@ -50,6 +41,7 @@ class _Differentiable(_Declared):
         super().__init__(function, schema, samples)
         fixed = schema.positions(constant, "constant")
         self._variables = tuple(p for p in schema.positions(schema.tensors, "tensors") if p not in fixed)
+        self.tensor_mask = mask_of(schema.positions(schema.tensors, "tensors"))
         self.gradients: list[Gradient] = []
         self._update_masks()
 
@@ -68,11 +60,15 @@ class _Differentiable(_Declared):
         return function
 
     def _update_masks(self) -> None:
+        # Bits over the parameters and then the outputs, for the tape.
         # With no gradient at all the call is still recorded, so that backward can say what is missing.
         count = len(self.schema.names)
         outputs = [p for gradient in self.gradients for p in gradient.differentiated_outputs(self.schema)]
-        self.differentiable = _mask([*self._variables, *(outputs or range(count, count + len(self.schema.outputs)))])
-        self.saved_for = [_mask(p for g in self.gradients if index in g.of for p in g.reads) for index in range(count)]
+        self.differentiable = mask_of([*self._variables, *(outputs or range(count, count + len(self.schema.outputs)))])
+        self.covered = mask_of(position for gradient in self.gradients for position in gradient.of)
+        self.saved_for = [
+            mask_of(p for g in self.gradients if index in g.of for p in g.reads) for index in range(count)
+        ]
 
 
 class Op(_Differentiable):
@@ -134,25 +130,30 @@ class Op(_Differentiable):
         return None
 
 
-class CollectiveOp(_Differentiable):
-    """An op that does its own communication. See `collective`."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call_with_tensors(self._run, args, kwargs)
-
-    def _run(self, values: list[Any]) -> Any:
-        operands = [tensor for _, tensor in self.schema.operands(values)]
-        common_mesh([tensor._spec.layout for tensor in operands])
-        with no_grad(), pooled():
-            outputs, lengths = self.schema.spread(self.schema.call(self.function, values))
-        return self._finish(values, operands, [piece for _, piece in outputs], lengths)
-
-
 class CompositeOp(_Declared):
     """An op made of other ops. See `composite`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call_with_tensors(functools.partial(self.schema.call, self.function), args, kwargs)
+        values = self._arguments(args, kwargs)
+        try:
+            self.schema.check_types(values)
+            return self._run(*self._with_tensors(values))
+        except INPUT_ERRORS as error:
+            raise named(error, self.name, zip(self.schema.names, values, strict=True)) from None
+
+    def _run(self, values: list[Any], operands: list[Tensor]) -> Any:
+        return self.schema.call(self.function, values)
+
+
+class CollectiveOp(CompositeOp, _Differentiable):
+    """An op that does its own communication. See `collective`."""
+
+    def _run(self, values: list[Any], operands: list[Tensor]) -> Any:
+        if len(operands) > 1:
+            common_mesh([tensor._spec.layout for tensor in operands])
+        with no_grad(), pooled():
+            outputs, lengths = self.schema.spread(super()._run(values, operands))
+        return self._finish(values, operands, [piece for _, piece in outputs], lengths)
 
 
 def op(
@@ -176,7 +177,3 @@ def composite(*, samples: Sequence[Sample] = ()) -> Callable[[Callable[..., Any]
 def collective(*, samples: Sequence[Sample] = (), constant: Names = ()) -> Callable[[Callable[..., Any]], CollectiveOp]:
     """Declare an op whose exchange no rule can describe. It takes `Tensor`s on every rank, and returns `Piece`s."""
     return lambda function: CollectiveOp(function, Schema(function, Tensor), samples, constant)
-
-
-def _mask(positions: Iterable[int]) -> int:
-    return sum(1 << position for position in set(positions))

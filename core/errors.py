@@ -1,8 +1,7 @@
 """Errors that name the op and its operands, wherever inside it they were raised."""
 
 import reprlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,13 +23,18 @@ def named(error: Exception, op: str, arguments: Iterable[tuple[str, Any]]) -> Ex
     return restated.with_traceback(error.__traceback__)
 
 
-@contextmanager
-def naming(op: str, /, **arguments: Any) -> Iterator[None]:
+class naming:
     """Restate the input errors of a block as errors of `op`."""
-    try:
-        yield
-    except INPUT_ERRORS as error:
-        raise named(error, op, arguments.items()) from None
+
+    def __init__(self, op: str, /, **arguments: Any) -> None:
+        self._op, self._arguments = op, arguments
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, INPUT_ERRORS):
+            raise named(error, self._op, self._arguments.items()) from None
 
 
 def describe(value: Any) -> str:

@@ -14,7 +14,7 @@ class Scaled(NamedTuple):
     scale: int = 1
 
     def edges(self, factor_edges: Edges, length: int) -> Edges:
-        return tuple(edge * self.scale for edge in factor_edges)
+        return factor_edges if self.scale == 1 else tuple(edge * self.scale for edge in factor_edges)
 
 
 class Window(NamedTuple):

@@ -4,10 +4,11 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardwise.core.dtypes import DType, as_dtype
 from shardwise.dist.interning import Interned
-from shardwise.dist.layout import Layout, Shape
+from shardwise.dist.layout import Layout, Shape, Tiling
 
 MAX_DIMS = 32
 MAX_ELEMENTS = 2**60  # so that a size in bytes fits in 64 bits
@@ -54,9 +55,14 @@ class Spec(Interned):
     dtype: DType
     device: str = "cpu"
 
-    @property
+    @cached_property
     def meta(self) -> Meta:
         return Meta(self.shape, self.dtype)
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        """Unless the layout is ragged, when the tensor has the cuts."""
+        return Tiling(self.layout, self.shape)
 
     def __str__(self) -> str:
         if self.layout.mesh is None:

@@ -1,25 +1,23 @@
-"""What happens on a miss in the plan cache: infer the outputs, choose a kernel and layouts, and bind them to cuts."""
+"""What happens on a miss in the plan cache: infer the outputs, and choose the layouts under which to run."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from shardwise.core._dispatch import Binding, Plan
-from shardwise.core._pool import SMALLEST_POOLED
+from shardwise.core._dispatch import Plan
 from shardwise.core._tensor import Tensor
+from shardwise.core.binding import Anchor, Place, anchors_of, bind
 from shardwise.core.dtypes import get_default_dtype
-from shardwise.core.factors import Dim, Factors, Scaled
+from shardwise.core.factors import Dim, Factors
 from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import Kind, Schema
 from shardwise.core.solver import Problem, Strategy
-from shardwise.dist import planner
-from shardwise.dist.layout import Cuts, Edges, Layout, Tiling, default_edges
+from shardwise.dist.layout import Layout, Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
-from shardwise.dist.world import get_rank, get_world_size
+from shardwise.dist.world import get_world_size
 
 
 class Call:
@@ -36,6 +34,8 @@ class Call:
             if not isinstance(meta, Meta):
                 raise TypeError(f"its infer-meta returned {meta!r} for {name}, not a Meta")
         self.updated = {schema.names[position] for position in schema.updated}
+        self.lists = {parameter.name for parameter in schema.parameters if parameter.kind is Kind.LIST}
+        self.lists |= {name for name, n in zip(schema.outputs, self.lengths or (), strict=False) if n is not None}
         self._check_updates()
 
     def _check_updates(self) -> None:
@@ -64,142 +64,43 @@ def make_plan(call: Call, kernel: Kernel, rule: Factors | None) -> Plan:
     """Without a rule, every operand is replicated."""
     if call.mesh is None or rule is None:
         per_rank = any(spec.layout.per_rank for _, spec in call.operands)
-        shapes = [described.shape for _, described in call.operands + call.outputs]
-        tilings = [Tiling.of(call.mesh, shape, per_rank=per_rank) for shape in shapes]
-        binder = _Binder(call, kernel, tilings, [], {})
-    else:
-        problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
-        strategy = problem.solve()
-        binder = _Binder(
-            call, kernel, strategy.tilings, [slot.dims for slot in problem.slots], _anchors(problem, strategy)
+        tilings = [Tiling.of(call.mesh, value.shape, per_rank=per_rank) for _, value in call.operands + call.outputs]
+        return _plan_under(call, kernel, tilings, [[] for _ in tilings], {}, "sum")
+    problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
+    return plan_for(call, kernel, problem, problem.solve())
+
+
+def plan_for(call: Call, kernel: Kernel, problem: Problem, strategy: Strategy) -> Plan:
+    dims = [slot.dims for slot in problem.slots]
+    return _plan_under(call, kernel, strategy.tilings, dims, anchors_of(problem, strategy), problem.rule.combine)
+
+
+def _plan_under(
+    call: Call, kernel: Kernel, tilings: list[Tiling], dims: list[list[Dim]], anchors: dict[str, Anchor], combine: str
+) -> Plan:
+    places = [
+        Place(
+            name,
+            Spec(tiling.layout, value.shape, value.dtype),
+            own_dims,
+            anchors,
+            source=value if isinstance(value, Spec) else None,
+            is_updated=name in call.updated,
         )
-    layouts = binder.layouts[len(call.operands) :]
-    specs = tuple(Spec(layout, meta.shape, meta.dtype) for layout, (_, meta) in zip(layouts, call.outputs, strict=True))
-    combine = rule.combine if rule else "sum"
-    reductions = tuple(
-        combine if spec.layout.partial and (combine != "sum" or not spec.shape) else None for spec in specs
-    )
+        for (name, value), tiling, own_dims in zip(call.operands + call.outputs, tilings, dims, strict=True)
+    ]
+    operands, outputs = places[: len(call.operands)], places[len(call.operands) :]
+    specs = tuple(place.spec for place in outputs)
+    # Only a sum can stay pending, and not even that in a scalar, which one rank may want to read alone.
+    reductions = tuple(combine if s.layout.partial and (combine != "sum" or not s.shape) else None for s in specs)
     return Plan(
         kernel=kernel,
         operand_specs=tuple(spec for _, spec in call.operands),
         output_specs=specs,
         lengths=call.lengths,
         reductions=reductions if any(reductions) else None,
-        bind=binder.bind,
+        bind=functools.partial(bind, operands, outputs, call.lists if kernel.wants_boxes else None),
     )
-
-
-class _Anchor(NamedTuple):
-    """Where a split factor gets its cuts: from an operand that is already split that way, so that it need not move."""
-
-    edges: Edges  # unless a ragged operand supplies them at run time
-    operand: int | None = None
-    dim: int = 0
-    scale: int = 1
-
-    def edges_for(self, cuts: Sequence[Cuts] | None) -> Edges:
-        if self.operand is None or cuts is None:
-            return self.edges
-        return _divided((cuts[self.operand] or ())[self.dim] or (), self.scale) or self.edges
-
-
-def _anchors(problem: Problem, strategy: Strategy) -> dict[str, _Anchor]:
-    anchors = {}
-    for factor, axes in strategy.factor_axes.items():
-        sizes = tuple(problem.mesh.shape[axis] for axis in axes)
-        default = default_edges(problem.lengths[factor], sizes)
-        candidates = [
-            _Anchor(default, operand, index, dim.scale)
-            if layout.ragged[index]
-            else _Anchor(_divided(default_edges(slot.meta.shape[index], sizes), dim.scale) or default)
-            for operand, (slot, layout) in enumerate(zip(problem.operands, problem.layouts, strict=True))
-            for index, dim in enumerate(slot.dims)
-            if isinstance(dim, Scaled) and dim.factor == factor and layout.splits[index] == axes
-        ]
-        if axes:
-            # Between ragged and regular operands one must move, and the regular cuts are the balanced ones.
-            anchors[factor] = min(candidates, key=lambda anchor: anchor.operand is not None, default=_Anchor(default))
-    return anchors
-
-
-def _divided(edges: Edges, scale: int) -> Edges | None:
-    return None if any(edge % scale for edge in edges) else tuple(edge // scale for edge in edges)
-
-
-class _Binder:
-    """The half of a plan that depends on cuts, which may change from call to call without a miss."""
-
-    def __init__(
-        self, call: Call, kernel: Kernel, tilings: list[Tiling], dims: list[list[Dim]], anchors: dict[str, _Anchor]
-    ) -> None:
-        self._specs = [spec for _, spec in call.operands]
-        self._names = [name for name, _ in call.operands + call.outputs]
-        self._itemsizes = [described.dtype.itemsize for _, described in call.operands + call.outputs]
-        self._updated, self._anchors, self._rank = call.updated, anchors, get_rank()
-        self._lists = {p.name for p in call.schema.parameters if p.kind is Kind.LIST}
-        self._lists |= {name for name, n in zip(call.schema.outputs, call.lengths or (), strict=False) if n is not None}
-        self._wants_boxes = kernel.wants_boxes
-        self._shapes = [tiling.shape for tiling in tilings]
-        self._ragged_dims = [self._only_ragged(*pair) for pair in zip(tilings, dims, strict=False)] or [[]] * len(
-            tilings
-        )
-        self.layouts = [
-            Layout(t.layout.mesh, t.layout.splits, t.layout.partial, tuple(map(bool, ragged))) if ragged else t.layout
-            for t, ragged in zip(tilings, self._ragged_dims, strict=True)
-        ]
-
-    def _only_ragged(self, tiling: Tiling, dims: list[Dim]) -> list[Dim]:
-        """`dims`, with None where the default cuts are certain; empty if they all are."""
-        ragged: list[Dim] = []
-        for index, dim in enumerate(dims):
-            anchor = self._anchors.get(dim.factor) if dim else None
-            regular = (
-                not dim
-                or not anchor
-                or (anchor.operand is None and dim.edges(anchor.edges, tiling.shape[index]) == tiling.edges(index))
-            )
-            ragged.append(None if regular else dim)
-        return ragged if any(ragged) else []
-
-    def bind(self, cuts: tuple[Cuts, ...] | None) -> Binding:
-        edges = {factor: anchor.edges_for(cuts) for factor, anchor in self._anchors.items()}
-        tilings = [
-            Tiling(
-                layout,
-                shape,
-                tuple(d and d.edges(edges[d.factor], n) for d, n in zip(dims, shape, strict=False)) or None,
-            )
-            for layout, shape, dims in zip(self.layouts, self._shapes, self._ragged_dims, strict=True)
-        ]
-        count = len(self._specs)
-        moves = tuple(
-            self._move(name, Tiling(spec.layout, spec.shape, present), target)
-            for name, spec, present, target in zip(
-                self._names, self._specs, cuts or [None] * count, tilings, strict=False
-            )
-        )
-        boxes = [box for tiling in tilings if (box := tiling.box_of(self._rank)) is not None]
-        sizes = (math.prod(box.shape) * itemsize for box, itemsize in zip(boxes, self._itemsizes, strict=False))
-        return Binding(
-            cuts=cuts,
-            moves=moves if any(moves) else None,
-            output_cuts=tuple(tiling.cuts for tiling in tilings[count:]),
-            local_shapes=tuple(box.shape for box in boxes[count:]) if len(boxes) == len(tilings) else None,
-            boxes=self._by_name(boxes) if self._wants_boxes else None,
-            large=max(sizes, default=0) >= SMALLEST_POOLED,
-        )
-
-    def _move(self, name: str, source: Tiling, target: Tiling) -> tuple[Tiling, bool] | None:
-        steps = () if source == target else planner.plan(source, target)
-        if not steps:
-            return None
-        return target, name not in self._updated and any(step.communicates for step in steps)
-
-    def _by_name(self, boxes: Sequence[Any]) -> SimpleNamespace:
-        named: dict[str, Any] = {name: [] for name in self._lists}
-        for name, box in zip(self._names, boxes, strict=False):
-            named[name] = [*named[name], box] if name in self._lists else box
-        return SimpleNamespace(**named)
 
 
 def _operand_specs(operands: list[tuple[str, Any]]) -> list[tuple[str, Spec]]:

@@ -4,7 +4,6 @@ import collections
 import collections.abc
 import enum
 import inspect
-import numbers
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,12 @@ MAX_VALUES = 64  # parameters and outputs together: the dispatcher keeps one bit
 
 Names = str | Iterable[str]
 
+_NUMBERS: dict[type, Any] = {
+    int: (int, np.integer),
+    float: (int, float, np.integer, np.floating),
+    bool: (bool, np.bool_),
+}
+
 
 class Kind(enum.Enum):
     ATTRIBUTE = enum.auto()
@@ -31,6 +36,7 @@ class Parameter(NamedTuple):
     kind: Kind
     annotation: Any
     default: Any
+    accepts: Callable[[Any], bool]
 
 
 class Schema:
@@ -46,7 +52,8 @@ class Schema:
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) or p.annotation is REQUIRED for p in declared):
             raise TypeError(f"op {self.name}: annotate every parameter, and use no *args or **kwargs")
         self.parameters = tuple(
-            Parameter(p.name, _kind(p.annotation, operand_type), p.annotation, p.default) for p in declared
+            Parameter(p.name, _kind(p.annotation, operand_type), p.annotation, p.default, _acceptor(p.annotation))
+            for p in declared
         )
         self.names = tuple(self.signature.parameters)
         self.tensors = tuple(p.name for p in self.parameters if p.kind is not Kind.ATTRIBUTE)
@@ -72,9 +79,10 @@ class Schema:
 
     def check_types(self, values: Sequence[Any]) -> None:
         for parameter, value in zip(self.parameters, values, strict=True):
-            if parameter.kind is Kind.ATTRIBUTE and not _conforms(value, parameter.annotation):
-                raise TypeError(f"{parameter.name} must be {inspect.formatannotation(parameter.annotation)}")
-            if parameter.kind is not Kind.ATTRIBUTE and value is None and not _conforms(None, parameter.annotation):
+            if parameter.kind is Kind.ATTRIBUTE:
+                if not parameter.accepts(value):
+                    raise TypeError(f"{parameter.name} must be {inspect.formatannotation(parameter.annotation)}")
+            elif value is None and not parameter.accepts(None):
                 raise TypeError(f"{parameter.name} must be a tensor, not None")
 
     def reject_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
@@ -101,11 +109,15 @@ class Schema:
 
     def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Call a function that has this signature."""
+        if self.positional == len(values):
+            return function(*values)
         by_name = zip(self.names[self.positional :], values[self.positional :], strict=True)
         return function(*values[: self.positional], **dict(by_name))
 
     def spread(self, returned: Any) -> tuple[list[tuple[str, Any]], tuple[int | None, ...] | None]:
         """Each returned item with its output's name; and the outputs' lengths, if any of them is a list."""
+        if len(self.outputs) == 1 and not isinstance(returned, list):
+            return [(self.outputs[0], returned)], None
         groups = list(returned) if len(self.outputs) > 1 else [returned][: len(self.outputs)]
         lengths = tuple(len(group) if isinstance(group, list) else None for group in groups)
         items = [
@@ -114,6 +126,10 @@ class Schema:
             for item in (group if isinstance(group, list) else [group])
         ]
         return items, (None if set(lengths) <= {None} else lengths)
+
+
+def mask_of(positions: Iterable[int]) -> int:
+    return sum(1 << position for position in set(positions))
 
 
 def split_names(names: Names) -> tuple[str, ...]:
@@ -132,17 +148,16 @@ def _kind(annotation: Any, operand_type: type) -> Kind:
     return Kind.LIST if any(typing.get_args(option) == (operand_type,) for option in options) else Kind.ATTRIBUTE
 
 
-def _conforms(value: Any, annotation: Any) -> bool:
-    """Whether a value fits an annotation, as far as that is made of numbers, strings, None and sequences."""
-    options = _alternatives(annotation)
-    if len(options) > 1:
-        return any(_conforms(value, option) for option in options)
+def _acceptor(annotation: Any) -> Callable[[Any], bool]:
+    """A test of whether a value fits an annotation, as far as that is made of classes, literals and sequences."""
+    if len(options := _alternatives(annotation)) > 1:
+        tests = [_acceptor(option) for option in options]
+        return lambda value: any([test(value) for test in tests])  # noqa: C419  (a list is faster)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
-        return value in arguments
+        return arguments.__contains__
     if origin in (tuple, list, collections.abc.Sequence):
-        return isinstance(value, tuple | list) and all(_conforms(item, arguments[0]) for item in value)
-    if annotation is Any:
-        return True
-    accepted = {int: numbers.Integral, float: numbers.Real, bool: (bool, np.bool_)}.get(annotation, annotation)
-    return origin is not None or isinstance(value, accepted)
+        test = _acceptor(arguments[0])
+        return lambda value: isinstance(value, (tuple, list)) and all(map(test, value))
+    accepted = object if annotation is Any or origin else _NUMBERS.get(annotation, annotation)
+    return lambda value: isinstance(value, accepted)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.core._tensor import Tensor, as_tensor, piece_of
+from shardwise.core._tensor import Tensor, as_tensor, piece_of, placeholder
 
 
 def assign_all(targets: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
@@ -16,6 +16,6 @@ def assign_all(targets: Mapping[str, Tensor], values: Mapping[str, Any]) -> None
         value = as_tensor(values[name], target.dtype)
         if value.shape != target.shape:
             raise ValueError(f"{name} has shape {target.shape}, but its new value has shape {value.shape}")
-        loaded.append(target._sibling(target._tiling, target.dtype).assign(value))
+        loaded.append(placeholder(target._tiling, target.dtype).assign(value))
     for target, value in zip(targets.values(), loaded, strict=True):
         target._hold(piece_of(value))

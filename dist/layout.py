@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +33,18 @@ class Layout(Interned):
     def placements(self) -> list[Placement] | None:
         return None if self.mesh is None else [self.placement(axis) for axis in range(self.mesh.ndim)]
 
-    @property
+    @cached_property
+    def mesh_shape(self) -> Shape:
+        return () if self.mesh is None else self.mesh.shape
+
+    @cached_property
     def split_axes(self) -> Axes:
         return tuple(axis for axes in self.splits for axis in axes)
 
-    @property
+    @cached_property
     def replicated_axes(self) -> Axes:
         busy = self.split_axes + self.partial
-        return () if self.mesh is None else tuple(axis for axis in range(self.mesh.ndim) if axis not in busy)
+        return tuple(axis for axis in range(len(self.mesh_shape)) if axis not in busy)
 
     def placement(self, axis: int) -> Placement:
         dim = self.dim_split_by(axis)
@@ -52,7 +56,7 @@ class Layout(Interned):
         return next((dim for dim, axes in enumerate(self.splits) if axis in axes), None)
 
     def sizes(self, axes: Iterable[int]) -> tuple[int, ...]:
-        return () if self.mesh is None else tuple(self.mesh.shape[axis] for axis in axes)
+        return tuple([self.mesh_shape[axis] for axis in axes])
 
 
 class Box(NamedTuple):
@@ -90,11 +94,13 @@ class Tiling(NamedTuple):
         per_rank: bool = False,
     ) -> "Tiling":
         """A tiling from its parts; by default replicated."""
-        splits = tuple(splits or [()] * len(shape))
-        cuts = tuple(edges if axes else None for axes, edges in zip(splits, cuts or [None] * len(shape), strict=True))
-        ragged = tuple(edges is not None for edges in cuts)
+        splits = tuple(splits) if splits else ((),) * len(shape)
+        ragged = (False,) * len(shape)
+        if cuts:
+            cuts = tuple([edges if axes else None for axes, edges in zip(splits, cuts, strict=True)])
+            ragged = tuple(map(bool, cuts))
         layout = Layout(mesh, splits, tuple(sorted(partial)), ragged, per_rank)
-        return Tiling(layout, shape, cuts if any(ragged) else None)
+        return Tiling(layout, shape, tuple(cuts) if cuts and any(ragged) else None)
 
     @staticmethod
     def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
@@ -122,8 +128,8 @@ class Tiling(NamedTuple):
         for dim, axes in enumerate(self.layout.splits):
             if axes:
                 index = 0
-                for axis, size in zip(axes, self.layout.sizes(axes), strict=True):
-                    index = index * size + coordinate[axis]
+                for axis in axes:
+                    index = index * self.layout.mesh_shape[axis] + coordinate[axis]
                 edges = self.edges(dim)
                 start[dim], shape[dim] = edges[index], edges[index + 1] - edges[index]
         return Box(tuple(start), tuple(shape), self.shape)
@@ -139,7 +145,10 @@ class Tiling(NamedTuple):
         return Tiling.of(self.layout.mesh, self.shape, splits, self.layout.partial, cuts, self.layout.per_rank)
 
     def with_partial(self, axes: Iterable[int]) -> "Tiling":
-        return Tiling.of(self.layout.mesh, self.shape, self.layout.splits, axes, self.cuts, self.layout.per_rank)
+        old = self.layout
+        return Tiling(
+            Layout(old.mesh, old.splits, tuple(sorted(axes)), old.ragged, old.per_rank), self.shape, self.cuts
+        )
 
 
 class Piece(NamedTuple):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,7 @@ def coordinate_of(mesh: ProcessMesh | None, rank: int) -> Coordinate | None:
     return () if mesh is None else mesh._coordinates.get(rank)
 
 
+@lru_cache(maxsize=4096)
 def group_along(mesh: ProcessMesh | None, axes: Axes, rank: int) -> Group:
     """The ranks that differ from `rank` only along `axes`, with the last of `axes` varying fastest."""
     if mesh is None or not axes:

@@ -100,9 +100,13 @@ def place(windows: Bytes, mesh: sw.ProcessMesh) -> tuple[sw.Tensor, sw.Tensor]:
     return batch[:, :-1], batch[:, 1:]
 
 
-def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> float:
+def training_loss(model: LanguageModel, ids: sw.Tensor, targets: sw.Tensor) -> sw.Tensor:
     logits, routing = model(ids)
-    loss = F.cross_entropy(logits, targets) + BALANCE_WEIGHT * sum(stats.balance_loss for stats in routing)
+    return F.cross_entropy(logits, targets) + BALANCE_WEIGHT * sum(stats.balance_loss for stats in routing)
+
+
+def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> float:
+    loss = training_loss(model, ids, targets)
     loss.backward()
     optim.clip_grad_norm_(model.parameters(), MAX_NORM)
     optimizer.step()

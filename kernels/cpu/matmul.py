@@ -14,8 +14,7 @@ def matmul(x: Array, y: Array, out: Array) -> None:
     x, y = _for_blas(x, out), _for_blas(y, out)
     if x.ndim > 2 and y.ndim == 2:
         x, out = rows(x), rows(out)  # one large product is faster than many small ones
-    with np.errstate(all="ignore"):  # like every other kernel, it passes NaN and infinity on without a warning
-        np.matmul(x, y, out=out)
+    np.matmul(x, y, out=out)
 
 
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:

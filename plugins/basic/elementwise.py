@@ -50,6 +50,21 @@ def _binary(like: np.ufunc, kernel: Function, linear: str = "", samples: Sequenc
     return declared
 
 
+@op(
+    spmd=Factors("..., ..., ... -> ...", linear="x y"),
+    constant="condition",
+    samples=[(_POSITIVE > 1, (5, 3), (3,)), (_POSITIVE > 1, 0.5, (4, 1, 1))],
+)
+def where(condition: Meta, x: Meta, y: Meta) -> Meta:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    return Meta(_broadcast(condition, x, y), np.result_type(x.dtype, y.dtype))
+
+
+where.kernel("cpu")(elementwise.where)
+where.grad(lambda grad, condition: where(condition, grad, 0), of="x")
+where.grad(lambda grad, condition: where(condition, 0, grad), of="y")
+
+
 _raise_to = elementwise.binary(scalar.power)
 
 
@@ -114,21 +129,6 @@ sigmoid.grad(lambda grad, out: grad * (out * (1 - out)))
 def _to_winner(grad: Tensor, x_wins: Tensor, tie: Tensor) -> tuple[Tensor, Tensor]:
     shared = where(tie, grad / 2, grad)
     return where(x_wins + tie, shared, 0), where(x_wins, 0, shared)
-
-
-@op(
-    spmd=Factors("..., ..., ... -> ...", linear="x y"),
-    constant="condition",
-    samples=[(_POSITIVE > 1, (5, 3), (3,)), (_POSITIVE > 1, 0.5, (4, 1, 1))],
-)
-def where(condition: Meta, x: Meta, y: Meta) -> Meta:
-    """`x` where `condition` holds, and `y` elsewhere."""
-    return Meta(_broadcast(condition, x, y), np.result_type(x.dtype, y.dtype))
-
-
-where.kernel("cpu")(elementwise.where)
-where.grad(lambda grad, condition: where(condition, grad, 0), of="x")
-where.grad(lambda grad, condition: where(condition, 0, grad), of="y")
 
 
 @op(spmd=Factors("... -> ...", linear="x"), samples=[((5, 3), np.float64), ((5, 3), np.int32)])

@@ -51,7 +51,7 @@ def _(grad: Tensor, x: Tiling) -> Tensor:
 
 @collective()
 def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Piece:
-    """The tensor of which `local` is this rank's piece. The ranks of `mesh` exchange shapes, so pieces may be uneven."""
+    """The tensor of which `local` is this rank's piece. The mesh's ranks exchange shapes, so pieces may be uneven."""
     if local.is_dist():
         raise ValueError("the tensor already has a mesh; use reshard")
     if not require_usable(mesh).contains(get_rank()):

@@ -52,7 +52,7 @@ def _(grad: Tensor, x: Tensor, y: Meta) -> Tensor:
 
 @op(spmd=Factors("... m, ... n -> m n", summed="...", linear="x | y"), samples=[((2, 5, 4), (2, 5, 3))])
 def _outer_sum(x: Meta, y: Meta) -> Meta:
-    """A weight's gradient. Flattening the leading dimensions for a matmul would lose the splits of all but the first."""
+    """A weight's gradient. Flattening the leading dimensions for a matmul would lose all splits but the first."""
     return Meta((x.shape[-1], y.shape[-1]), np.result_type(x.dtype, y.dtype))
 
 

@@ -48,7 +48,8 @@ def plan_route(mesh: ProcessMesh | None, x: Tensor, choices: Tensor, experts: Te
 
     # sent[replica, source, expert]. A rank outside the mesh moves no rows, and any cuts serve it.
     sent = np.zeros((replicas, len(owners) - 1, count), np.int64)
-    slots, group, token_spans, expert_spans = np.empty((0, 0), np.int64), (rank,), [], []
+    group: Group = (rank,)
+    slots, token_spans, expert_spans = np.empty((0, 0), np.int64), [], []
     if chosen.array is not None:
         own_counts, slots = routing.sort_choices(chosen.array, count)
         everyone = group_along(mesh, replica_axes + expert_axes, rank)

@@ -36,9 +36,6 @@ def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, weights: Array,
     attention.attend(q, k, v, is_causal, boxes.q.start[-2], out, weights)
 
 
-_attention.grad(lambda grad_out, q, k, v, weights: _attention_grad(grad_out, q, k, v, weights))
-
-
 class Gradients(NamedTuple):
     q_grad: Meta
     k_grad: Meta
@@ -53,6 +50,7 @@ def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, weights: Meta) ->
     return Gradients(q, k, v)
 
 
+_attention.grad(lambda grad_out, q, k, v, weights: _attention_grad(grad_out, q, k, v, weights))
 _attention_grad.kernel("cpu", dtypes=FLOATS, strided=True)(attention.attend_grad)
 
 OPS = [scaled_dot_product_attention, _attention, _attention_grad]

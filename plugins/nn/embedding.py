@@ -26,9 +26,6 @@ def _(ids: Array, weight: Array, out: Array, boxes: Any) -> None:
     gather.take_rows(weight, ids, boxes.weight.start[0], boxes.weight.global_shape[0], out)
 
 
-embedding.grad(lambda grad, ids, weight: _embedding_grad(grad, ids, weight))
-
-
 @op(
     spmd=Factors("... c, ..., v c -> v c", summed="...", linear="upstream"),
     constant="ids like",
@@ -44,6 +41,7 @@ def _(upstream: Array, ids: Array, like: Array, out: Array, boxes: Any) -> None:
     gather.add_rows(upstream, ids, boxes.out.start[0], boxes.out.global_shape[0], out)
 
 
+embedding.grad(lambda grad, ids, weight: _embedding_grad(grad, ids, weight))
 _embedding_grad.grad(lambda grad, ids: embedding(ids, grad))
 
 OPS = [embedding, _embedding_grad]

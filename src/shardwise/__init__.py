@@ -57,7 +57,7 @@ from shardwise._math import (
 from shardwise._random import Generator, manual_seed, rand, randn
 from shardwise._shard_layer import shard_layer
 from shardwise.core import Factors, Meta, Tensor, hookimpl, op, ops
-from shardwise.core.autograd import grad
+from shardwise.core._tape import grad
 from shardwise.core.dtypes import get_default_dtype, set_default_dtype
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import builtin_plugins as _builtin_plugins

@@ -20,6 +20,9 @@ class Generator:
     All ranks must draw from the default generator alike. A draw that only some ranks make needs one of its own.
     """
 
+    _seed: int
+    _draws: int
+
     def __init__(self, seed: int = 0) -> None:
         self.manual_seed(seed)
 

@@ -35,7 +35,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         for _, grad in grads:
             squares.setdefault(grad.process_mesh, []).append(ops._square_sum(grad))
         home = _spanning(list(squares))
-        norm = reduce(ops.add, [_on(home, reduce(ops.add, terms).reshape(())) for terms in squares.values()]).sqrt()
+        norm = reduce(ops.add, [_on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
         scales: dict[object, Tensor] = {}
         for leaf, grad in grads:
@@ -44,6 +44,14 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
                 scales[key] = _on(grad.process_mesh, scale.astype(grad.dtype))
             leaf.grad = grad * scales[key]
         return norm.astype(np.result_type(*{grad.dtype for _, grad in grads}))
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    """Terms of one layout are added first. Pending sums then add up where they are, and one all-reduce ends it."""
+    alike: dict[object, Tensor] = {}
+    for term in terms:
+        alike[term._spec] = alike[term._spec] + term if term._spec in alike else term
+    return reduce(ops.add, alike.values()).reshape(())
 
 
 def _spanning(meshes: list[ProcessMesh | None]) -> ProcessMesh | None:

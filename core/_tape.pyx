@@ -1,0 +1,349 @@
+"""Recording ops, and running backward over the record. Gradients are global values, computed by ordinary ops.
+
+An edge is (origin, index): a node and one of its outputs, or a leaf tensor and 0. An implicit reshard makes no node,
+since a moved tensor is the same value and sends its gradient along the same edge. There the contributions of equal
+layout are added, and only then moved to where `gradient_tiling` says.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport uint64_t
+
+from shardwise.core._tensor cimport Tensor
+
+from heapq import heappop, heappush
+
+from shardwise.core._tensor import placeholder
+from shardwise.core.errors import describe
+from shardwise.core.grad_mode import in_backward, recording, setting
+from shardwise.core.gradient import gradient_tiling
+from shardwise.core.registry import ops
+from shardwise.dist.layout import Tiling
+
+cnp.import_array()
+
+cdef uint64_t nodes_made = 0
+
+
+@cython.final
+@cython.trashcan(True)
+cdef class Node:
+    """One call on the tape."""
+
+    cdef object op
+    cdef uint64_t order
+    cdef list edges  # for each parameter: None, an edge, or a list of those
+    cdef list outputs  # (spec, cuts) of each result
+    cdef tuple lengths  # see `regrouped`
+    cdef list saved  # the arguments and then the outputs; (spec, cuts) for a tensor that backward does not read
+    cdef list versions  # (tensor, its version then) for each argument that was saved
+
+    def backward(self, Tensor root, Tensor seed, bint retain_graph):
+        """Add to `.grad` of every leaf behind `root`, which is one of this node's outputs."""
+        cdef Tensor leaf
+        cdef Sweep sweep = Sweep(None, retain_graph)
+        with setting(recording, False), setting(in_backward, True):
+            sweep.start(root, seed)
+            for leaf in sweep.leaves:
+                if leaf._grad is not None:
+                    sweep.receive(leaf, 0, leaf._grad)
+                leaf._grad = sweep.total(leaf, 0)
+
+
+cdef record(op, list arguments, list outputs, tuple lengths):
+    """Put a call on the tape. `arguments` is taken over, and left holding only what backward will read."""
+    global nodes_made
+    cdef Py_ssize_t position, count = len(arguments)
+    cdef uint64_t differentiable = op.differentiable, is_tensor = op.tensor_mask, saving = 0
+    cdef list edges = [None] * count, saved_for = op.saved_for
+    cdef bint connected = False
+    for position in range(count):
+        if differentiable >> position & 1:
+            edges[position] = edge_to(arguments[position])
+            if edges[position] is not None:
+                connected = True
+                saving |= <uint64_t>saved_for[position]
+    if not connected:
+        return
+
+    cdef Node node = Node.__new__(Node)
+    cdef Tensor output
+    nodes_made += 1
+    node.op, node.order, node.edges, node.lengths, node.versions = op, nodes_made, edges, lengths, []
+    node.outputs = [(output._spec, output._cuts) for output in outputs]
+    for position in range(count):
+        if is_tensor >> position & 1:
+            arguments[position] = kept(arguments[position], saving >> position & 1, node.versions)
+        elif type(arguments[position]) is list:
+            arguments[position] = list(arguments[position])  # the caller may change it before backward
+    cdef int index = 0
+    for result in regrouped(outputs, lengths):
+        # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
+        arguments.append(aliased(result) if saving >> count & 1 else kept(result, False, None))
+        for output in (result if type(result) is list else (result,)):
+            if differentiable >> count & 1:
+                attach(output, node, index)
+            index += 1
+        count += 1
+    node.saved = arguments
+
+
+def grad(output, inputs, bint create_graph=False):
+    """The gradients of a scalar `output` with respect to `inputs`, as a tuple, leaving every `.grad` alone.
+
+    With `create_graph` they can be differentiated again. An input that `output` does not depend on gets zeros.
+    """
+    cdef list wanted = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if not all([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in [output, *wanted]]):
+        raise ValueError(f"grad({describe(output)}, {describe(wanted)}): each must be a tensor with requires_grad")
+    if output.size != 1:
+        raise ValueError(f"grad({describe(output)}, ...): the output must have one element; reduce it, as with sum()")
+    cdef list edges = edge_to(wanted) or []
+    cdef Sweep sweep = Sweep(edges, create_graph)
+    with setting(recording, create_graph), setting(in_backward, True):
+        sweep.start(output, None)
+        totals = [sweep.total(origin, index) for origin, index in edges]
+    return tuple([total if total.ndim else total._moved(total._tiling.with_partial(())) for total in totals])
+
+
+@cython.final
+cdef class Sweep:
+    """One pass from a root towards the leaves, or with `targets`, only as far as it takes to reach them."""
+
+    cdef set targets  # (id of origin, index); None for all leaves
+    cdef set on_path  # ids of the nodes that lead to a target
+    cdef bint retain_graph
+    cdef dict terms  # (id of origin, index) -> the tensors received so far, no two of one layout
+    cdef list queue
+    cdef set seen
+    cdef list leaves
+
+    def __init__(self, list targets, bint retain_graph):
+        if targets is not None:
+            self.targets = {(id(origin), index) for origin, index in targets}
+        self.retain_graph, self.terms, self.queue, self.seen, self.leaves = retain_graph, {}, [], set(), []
+
+    cdef start(self, Tensor root, Tensor seed):
+        origin, index = edge_to(root)
+        if self.targets is not None:
+            self.find_paths(origin)
+        self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
+        while self.queue:  # latest first: the order is the tape's, and so the same on every rank
+            self.run(heappop(self.queue)[1])
+
+    cdef receive(self, origin, int index, Tensor term):
+        cdef Tensor earlier
+        cdef list terms = self.terms.setdefault((id(origin), index), [])
+        for position, earlier in enumerate(terms):
+            if earlier._spec is term._spec and earlier._cuts == term._cuts:
+                terms[position] = ops.add(earlier, term)
+                return
+        terms.append(term)
+        if id(origin) not in self.seen:
+            self.seen.add(id(origin))
+            if type(origin) is Node:
+                heappush(self.queue, (-<object>(<Node>origin).order, origin))
+            else:
+                self.leaves.append(origin)
+
+    cdef Tensor total(self, origin, int index):
+        """The sum of all that an edge has received, laid out as a gradient of its value."""
+        spec, cuts = described(origin, index)
+        key = (id(origin), index)
+        cdef Tensor term, total = None
+        for term in self.terms.pop(key, ()):
+            if term._spec is not spec or term._cuts != cuts or spec.layout.partial:
+                primal = Tiling(spec.layout, spec.shape, cuts)
+                target = gradient_tiling(term._spec.layout, primal, type(origin) is not Node)
+                if target.layout is not term._spec.layout or target.cuts != term._cuts:
+                    term = term._moved(target)
+            total = term if total is None else ops.add(total, term)
+        if total is None:
+            return filled(spec, cuts, 0, 1)
+        if self.targets is not None and key in self.targets:
+            self.terms[key] = [total]
+        return total
+
+    cdef find_paths(self, root):
+        cdef dict nodes = {}
+        cdef list stack = [root]
+        cdef Node node
+        while stack:
+            origin = stack.pop()
+            if type(origin) is Node and (<Node>origin).order not in nodes:
+                node = nodes[(<Node>origin).order] = origin
+                stack += [edge[0] for edges in node.edges for edge in listed(edges) if edge is not None]
+        self.on_path = set()
+        for order in sorted(nodes):
+            node = nodes[order]
+            if any([self.wants(edges) for edges in node.edges]):
+                self.on_path.add(id(node))
+
+    cdef bint wants(self, edges) except -1:
+        if self.targets is None or edges is None:
+            return edges is not None
+        for edge in listed(edges):
+            if edge is not None and (id(edge[0]) in self.on_path or (id(edge[0]), edge[1]) in self.targets):
+                return True
+        return False
+
+    cdef run(self, Node node):
+        cdef Py_ssize_t position
+        cdef uint64_t wanted = 0
+        for position in range(len(node.edges)):
+            wanted |= <uint64_t>self.wants(node.edges[position]) << position
+        if not wanted:
+            return
+        check_runnable(node, wanted)
+        cdef dict totals = {}
+        for function, of, mask, sources in node.op.gradients:
+            if wanted & <uint64_t>mask:
+                results = function(*[self.argument(node, source, totals) for source in sources])
+                if len(of) == 1:
+                    results = (results,)
+                elif not isinstance(results, tuple) or len(results) != len(of):
+                    names = [node.op.schema.names[position] for position in of]
+                    raise TypeError(f"op {node.op.name}: its gradient must return a tuple with an entry for {names}")
+                for position, result in zip(of, results):
+                    if wanted >> position & 1 and result is not None:
+                        self.send(node, node.edges[position], result)
+        if not self.retain_graph:
+            node.saved = node.versions = None
+
+    cdef send(self, Node node, edges, result):
+        if type(edges) is list:
+            for edge, item in zip(edges, result, strict=True):
+                if item is not None and self.wants(edge):
+                    self.send(node, edge, item)
+            return
+        if not isinstance(result, Tensor):
+            raise TypeError(f"op {node.op.name}: its gradient must return tensors, got {describe(result)}")
+        origin, index = edges
+        spec, found = described(origin, index)[0], (<Tensor>result)._spec
+        if found is not spec and (found.shape != spec.shape or found.dtype is not spec.dtype):
+            result = unbroadcast(result, spec, node.op.name)
+        self.receive(origin, index, result)
+
+    cdef argument(self, Node node, source, dict totals):
+        position, is_gradient, form = source
+        cdef Py_ssize_t output = position - len(node.edges), outputs = len(node.saved) - len(node.edges)
+        if is_gradient and (output >= 0 or outputs == 1):
+            return self.output_gradient(node, max(output, 0), totals)
+        if is_gradient:
+            return node.op.schema.result_type(*[self.output_gradient(node, i, totals) for i in range(outputs)])
+        value = node.saved[position]
+        if form is not None:
+            return description(value, form)
+        if output >= 0 and recording.get():
+            # The tape keeps outputs without their history, which a second derivative needs back.
+            value = aliased(value)
+            for tensor, index in zip(listed(value), listed(indices_of(node, output))):
+                attach(tensor, node, index)
+        return value
+
+    cdef output_gradient(self, Node node, Py_ssize_t output, dict totals):
+        if output not in totals:
+            indices = indices_of(node, output)
+            if type(indices) is list:
+                totals[output] = [self.total(node, index) for index in indices]
+            else:
+                totals[output] = self.total(node, indices)
+        return totals[output]
+
+
+cdef list regrouped(list flat, tuple lengths):
+    """One entry for each declared output. `lengths` has None for one that is no list, and is None if none is."""
+    if lengths is None:
+        return flat
+    cdef list groups = []
+    cdef Py_ssize_t taken = 0
+    for length in lengths:
+        groups.append(flat[taken] if length is None else flat[taken:taken + length])
+        taken += 1 if length is None else length
+    return groups
+
+
+cdef indices_of(Node node, Py_ssize_t output):
+    return output if node.lengths is None else regrouped(list(range(len(node.outputs))), node.lengths)[output]
+
+
+cdef list listed(value):
+    return value if type(value) is list else [value]
+
+
+cdef attach(Tensor output, Node node, int index):
+    if (<cnp.dtype>output._spec.dtype).kind == b"f":
+        output._requires_grad, output._origin, output._index = True, node, index
+
+
+cdef edge_to(value):
+    if type(value) is list:
+        edges = [edge_to(item) for item in value]
+        return edges if any(edges) else None
+    cdef Tensor tensor = value
+    if tensor is None or not tensor._requires_grad:
+        return None
+    return (tensor if tensor._origin is None else tensor._origin), tensor._index
+
+
+cdef tuple described(origin, int index):
+    if type(origin) is Node:
+        return (<Node>origin).outputs[index]
+    return (<Tensor>origin)._spec, (<Tensor>origin)._cuts
+
+
+cdef aliased(result):
+    return [aliased(item) for item in result] if type(result) is list else (<Tensor>result).alias()
+
+
+cdef kept(value, bint whole, list versions):
+    if value is None:
+        return None
+    if type(value) is list:
+        return [kept(item, whole, versions) for item in value]
+    if not whole:
+        return described(value, 0)
+    versions.append((value, (<Tensor>value)._version))
+    return value
+
+
+cdef description(saved, form):
+    """The Meta or the Tiling of what the tape kept of an operand."""
+    if saved is None or type(saved) is list:
+        return saved and [description(item, form) for item in saved]
+    spec, cuts = saved if type(saved) is tuple else described(saved, 0)
+    return Tiling(spec.layout, spec.shape, cuts) if form is Tiling else spec.meta
+
+
+cdef Tensor filled(spec, cuts, value, uint64_t lineage):
+    tiling = Tiling(spec.layout, spec.shape, cuts).with_partial(())
+    return ops.full_like(placeholder(tiling, spec.dtype, 0 if spec.layout.mesh is None else lineage), value)
+
+
+cdef Tensor unbroadcast(term, spec, str op):
+    cdef Py_ssize_t extra = term.ndim - len(spec.shape)
+    if extra < 0 or any([length not in (1, found) for length, found in zip(spec.shape, term.shape[extra:])]):
+        raise ValueError(f"op {op}: its gradient returned {term._spec} for an operand of shape {spec.shape}")
+    if extra:
+        term = ops.sum(term, tuple(range(extra)))
+    if term.shape != spec.shape:
+        term = ops.sum(term, [dim for dim, length in enumerate(spec.shape) if length != term.shape[dim]], True)
+    return term if term.dtype == spec.dtype else term.astype(spec.dtype)
+
+
+cdef check_runnable(Node node, uint64_t wanted):
+    cdef Tensor tensor
+    if node.saved is None:
+        raise RuntimeError(
+            f"backward has already run through this {node.op.name}; run forward again, or use retain_graph=True"
+        )
+    for tensor, version in node.versions:
+        if tensor._version != version:
+            raise RuntimeError(
+                f"the gradient of {node.op.name} needs its operand {tensor._spec}, which has since been overwritten; "
+                f"call backward() before assign() or an optimizer's step()"
+            )
+    missing = wanted & ~<uint64_t>node.op.covered
+    if missing:
+        name = node.op.schema.names[int(missing).bit_length() - 1]
+        raise NotImplementedError(f"op {node.op.name} has no gradient for {name}; detach that operand")

@@ -1,0 +1,127 @@
+"""The half of a plan that depends on cuts, which may change from call to call without a miss in the cache."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from shardwise.core._dispatch import Binding
+from shardwise.core._pool import SMALLEST_POOLED
+from shardwise.core.factors import Dim, Scaled
+from shardwise.core.meta import Spec
+from shardwise.core.solver import Problem, Strategy
+from shardwise.dist import planner
+from shardwise.dist.layout import Box, Cuts, Edges, Tiling, default_edges
+from shardwise.dist.world import get_rank
+
+
+class Anchor(NamedTuple):
+    """Where a split factor gets its cuts: from an operand that is already split that way, so that it need not move."""
+
+    edges: Edges  # unless a ragged operand supplies them at run time
+    operand: int | None = None
+    dim: int = 0
+    scale: int = 1
+
+    def edges_for(self, cuts: Sequence[Any]) -> Edges:
+        if self.operand is None:
+            return self.edges
+        return _divided(cuts[self.operand][self.dim], self.scale) or self.edges
+
+
+def anchors_of(problem: Problem, strategy: Strategy) -> dict[str, Anchor]:
+    anchors = {}
+    for factor, axes in strategy.factor_axes.items():
+        if axes:
+            sizes = tuple(problem.mesh.shape[axis] for axis in axes)
+            default = default_edges(problem.lengths[factor], sizes)
+            candidates = [
+                Anchor(default, operand, index, dim.scale)
+                if layout.ragged[index]
+                else Anchor(_divided(default_edges(slot.meta.shape[index], sizes), dim.scale) or default)
+                for operand, (slot, layout) in enumerate(zip(problem.operands, problem.layouts, strict=True))
+                for index, dim in enumerate(slot.dims)
+                if isinstance(dim, Scaled) and dim.factor == factor and layout.splits[index] == axes
+            ]
+            # Between ragged and regular operands one must move, and the regular cuts are the balanced ones.
+            anchors[factor] = min(candidates, key=lambda anchor: anchor.operand is not None, default=Anchor(default))
+    return anchors
+
+
+class Placed(NamedTuple):
+    cuts: Cuts
+    box: Box | None
+    move: tuple[Tiling, bool] | None  # where an operand must go first, and whether to remember the copy
+    large: bool
+
+
+class Place:
+    """Where the kernel needs one operand, or leaves one output."""
+
+    def __init__(
+        self,
+        name: str,
+        wanted: Spec,
+        dims: Sequence[Dim],
+        anchors: Mapping[str, Anchor],
+        source: Spec | None,
+        is_updated: bool,
+    ) -> None:
+        """`wanted` has default cuts; `source` is how an operand arrives."""
+        self.name, self._source, self._is_updated = name, source, is_updated
+        self._rank, self._ragged = get_rank(), []
+        tiling = wanted.tiling
+        for index, dim in enumerate(dims):
+            if dim and (anchor := anchors.get(dim.factor)):
+                edges = dim.edges(anchor.edges, wanted.shape[index])
+                if anchor.operand is not None or edges != tiling.edges(index):
+                    self._ragged.append((index, dim, anchor))
+                    tiling = tiling.with_dim(index, tiling.layout.splits[index], edges)
+        self.spec = Spec(tiling.layout, wanted.shape, wanted.dtype)
+        varies = any(anchor.operand is not None for *_, anchor in self._ragged) or (
+            source and any(source.layout.ragged)
+        )
+        self._constant = None if varies else self._under(tiling, None)
+
+    def bind(self, all_cuts: Sequence[Cuts], own_cuts: Cuts) -> Placed:
+        if self._constant:
+            return self._constant
+        cuts: list[Edges | None] = [None] * len(self.spec.shape)
+        for index, dim, anchor in self._ragged:
+            cuts[index] = dim.edges(anchor.edges_for(all_cuts), self.spec.shape[index])
+        return self._under(Tiling(self.spec.layout, self.spec.shape, tuple(cuts) if self._ragged else None), own_cuts)
+
+    def _under(self, target: Tiling, own_cuts: Cuts) -> Placed:
+        box, move, source = target.box_of(self._rank), None, self._source
+        if source and (source.layout is not target.layout or own_cuts != target.cuts):
+            steps = planner.plan(Tiling(source.layout, source.shape, own_cuts), target)
+            move = (target, not self._is_updated and any(step.communicates for step in steps)) if steps else None
+        large = box is not None and math.prod(box.shape) * self.spec.dtype.itemsize >= SMALLEST_POOLED
+        return Placed(target.cuts, box, move, large)
+
+
+def bind(
+    operands: Sequence[Place], outputs: Sequence[Place], lists: Collection[str] | None, cuts: tuple[Cuts, ...] | None
+) -> Binding:
+    """`lists` names the parameters and outputs that are lists, or is None if the kernel asks for no boxes."""
+    present = cuts or (None,) * len(operands)
+    inputs = [place.bind(present, own) for place, own in zip(operands, present, strict=True)]
+    results = [place.bind(present, None) for place in outputs]
+    moves = tuple([placed.move for placed in inputs])
+    boxes: dict[str, Any] = {name: [] for name in lists or ()}
+    for place, placed in zip([*operands, *outputs], inputs + results, strict=True) if lists is not None else ():
+        boxes[place.name] = [*boxes[place.name], placed.box] if place.name in (lists or ()) else placed.box
+    return Binding(
+        cuts=cuts,
+        moves=moves if any(moves) else None,
+        output_cuts=tuple([placed.cuts for placed in results]),
+        local_shapes=tuple([placed.box.shape for placed in results if placed.box]) if inputs[0].box else None,
+        boxes=None if lists is None else SimpleNamespace(**boxes),
+        large=any([placed.large for placed in inputs + results]),  # noqa: C419  (a list is faster)
+    )
+
+
+def _divided(edges: Edges, scale: int) -> Edges | None:
+    if scale == 1:
+        return edges
+    return None if any(edge % scale for edge in edges) else tuple(edge // scale for edge in edges)
