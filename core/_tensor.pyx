@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.ref cimport Py_REFCNT
+from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from shardwise.core._pool cimport pooled
@@ -22,6 +22,17 @@ from shardwise.dist.reshard import move
 from shardwise.dist.world import get_rank
 
 cnp.import_array()
+
+cdef extern from *:
+    """
+    #define references_to(object) Py_REFCNT(object)
+    #define has_flags(array, flags) PyArray_CHKFLAGS((PyArrayObject *)(array), flags)
+    #define base_of(array) PyArray_BASE((PyArrayObject *)(array))
+    """
+    Py_ssize_t references_to(PyObject *)
+    bint has_flags(PyObject *, int)
+    PyObject *base_of(PyObject *)
+    bint PyArray_CheckExact(PyObject *)
 
 cdef tuple OPERAND_TYPES = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
 
@@ -84,14 +95,12 @@ def placed_copy(piece, tiling):
     return Piece(None if array is None else array.copy(), tiling, piece.dtype, next_leaf(tiling.layout.mesh))
 
 
-cdef bint is_exclusive(cnp.ndarray array):
-    """Whether nothing but one tensor can see this array's memory."""
-    if Py_REFCNT(array) > 1 or not cnp.PyArray_ISCARRAY(array):
+cdef bint is_exclusive(PyObject *array) noexcept:
+    """Whether nothing but its one holder can see an array's memory. A bare pointer leaves the count undisturbed."""
+    if references_to(array) > 1 or not PyArray_CheckExact(array) or not has_flags(array, cnp.NPY_ARRAY_CARRAY):
         return False
-    if cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_OWNDATA):
-        return True
-    cdef cnp.PyObject *base = cnp.PyArray_BASE(array)
-    return base != NULL and cnp.PyArray_Check(<object>base) and is_exclusive(<cnp.ndarray>base)
+    cdef PyObject *base = base_of(array)
+    return has_flags(array, cnp.NPY_ARRAY_OWNDATA) or (base != NULL and is_exclusive(base))
 
 
 @cython.auto_pickle(False)
@@ -123,7 +132,8 @@ cdef class Tensor:
         """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
         self._copies = None
         self._version += 1
-        if self.local() is not None and not is_exclusive(<cnp.ndarray>self._buffer):
+        self.local()
+        if self._buffer is not None and not is_exclusive(<PyObject *>self._buffer):
             self._buffer = self._buffer.copy()
 
     cdef Tensor alias(self):

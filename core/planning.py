@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.core._dispatch import Plan
 from shardwise.core._tensor import Tensor
 from shardwise.core.binding import Anchor, Place, anchors_of, bind
-from shardwise.core.dtypes import get_default_dtype
+from shardwise.core.dtypes import INTEGERS, as_dtype, get_default_dtype
 from shardwise.core.factors import Dim, Factors
 from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
@@ -18,6 +18,8 @@ from shardwise.core.solver import Problem, Strategy
 from shardwise.dist.layout import Layout, Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.dist.world import get_world_size
+
+_NARROW_INTEGERS = [dtype for dtype in INTEGERS if dtype.itemsize < 8]
 
 
 class Call:
@@ -28,8 +30,8 @@ class Call:
         self.schema = schema
         self.operands = _operand_specs(list(schema.operands(values)))
         self.mesh = common_mesh([spec.layout for _, spec in self.operands])
-        self.arguments = schema.replace_operands(values, [spec.meta for _, spec in self.operands])
-        self.outputs, self.lengths = schema.spread(schema.call(infer, self.arguments))
+        self._infer(infer, values)
+        self._widen_integers(infer, values)
         for name, meta in self.outputs:
             if not isinstance(meta, Meta):
                 raise TypeError(f"its infer-meta returned {meta!r} for {name}, not a Meta")
@@ -37,6 +39,26 @@ class Call:
         self.lists = {parameter.name for parameter in schema.parameters if parameter.kind is Kind.LIST}
         self.lists |= {name for name, n in zip(schema.outputs, self.lengths or (), strict=False) if n is not None}
         self._check_updates()
+
+    def _infer(self, infer: Callable[..., Any], values: Sequence[Any]) -> None:
+        self.arguments = self.schema.replace_operands(values, [spec.meta for _, spec in self.operands])
+        self.outputs, self.lengths = self.schema.spread(self.schema.call(infer, self.arguments))
+
+    def _widen_integers(self, infer: Callable[..., Any], values: Sequence[Any]) -> None:
+        """A Python integer need not fit the tensors' dtype if the result does not depend on it: `uint8s / 256`."""
+        narrow, outputs = self.operands, self.outputs
+        self.operands = [
+            (
+                name,
+                Spec(spec.layout, (), as_dtype(int)) if type(value) is int and spec.dtype in _NARROW_INTEGERS else spec,
+            )
+            for (name, spec), (_, value) in zip(narrow, self.schema.operands(values), strict=True)
+        ]
+        if self.operands != narrow:
+            self._infer(infer, values)
+            if self.outputs != outputs:
+                self.operands = narrow
+                self._infer(infer, values)
 
     def _check_updates(self) -> None:
         varies = any(spec.layout.per_rank for _, spec in self.operands)

@@ -57,7 +57,9 @@ class ProcessMesh:
         return self.shape[axis_number(self, dim)]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ProcessMesh) and self._names == other._names and same_grid(self, other)
+        return self is other or (
+            isinstance(other, ProcessMesh) and self._names == other._names and same_grid(self, other)
+        )
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,6 +1,6 @@
 """The transport over mpi4py. Importing this module starts MPI."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from mpi4py import MPI
@@ -35,8 +35,8 @@ class MpiTransport(Transport):
         MPI.COMM_WORLD.Abort(status)
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        requests = [self._world.Irecv(chunk, peer) for peer, chunk in self._chunks(receives)]
-        requests += [self._world.Isend(chunk, peer) for peer, chunk in self._chunks(sends)]
+        requests = [self._world.Irecv((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(receives)]
+        requests += [self._world.Isend((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(sends)]
         MPI.Request.Waitall(requests)
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
@@ -64,11 +64,15 @@ class MpiTransport(Transport):
         # MPI's MAX and MIN give different ranks different answers when a term is NaN.
         return how == "sum" and term.nbytes <= self.max_bytes
 
-    def _chunks(self, messages: Messages) -> Iterator[tuple[int, Array]]:
+    def _chunks(self, messages: Messages) -> Messages:
+        chunks = []
         for peer, buffer in messages:
-            raw = buffer.reshape(-1).view(np.uint8)
-            for start in range(0, raw.size, self.max_bytes):
-                yield peer, raw[start : start + self.max_bytes]
+            if buffer.nbytes <= self.max_bytes:
+                chunks.append((peer, buffer))
+            else:
+                flat, length = buffer.reshape(-1), self.max_bytes // buffer.itemsize
+                chunks += [(peer, flat[start : start + length]) for start in range(0, flat.size, length)]
+        return chunks
 
     def _communicator(self, group: Group) -> MPI.Intracomm:
         if group not in self._communicators:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from shardwise.kernels.jit import inlined
-from shardwise.kernels.transcendental import exp, normal_cdf
+from shardwise.kernels.transcendental import flushed_exp, normal_cdf
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_SLOPE
@@ -105,7 +105,7 @@ def sqrt(x: Any) -> Any:
 
 @inlined
 def sigmoid(x: Any) -> Any:
-    return type(x)(1) / (type(x)(1) + exp(-x))
+    return type(x)(1) / (type(x)(1) + flushed_exp(-x))
 
 
 @inlined
@@ -125,7 +125,7 @@ def gelu(x: Any) -> Any:
 
 @inlined
 def gelu_grad(grad: Any, x: Any) -> Any:
-    density = exp(type(x)(-0.5) * x * x) * type(x)(1 / math.sqrt(2 * math.pi))
+    density = flushed_exp(type(x)(-0.5) * x * x) * type(x)(1 / math.sqrt(2 * math.pi))
     return grad * (normal_cdf(x) + x * density)
 
 

@@ -18,6 +18,8 @@ f32, i32 = np.float32, np.int32
 
 _LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = f32(1.5 * 2**23)  # adding it rounds to an integer, which is left in the low bits
+_ROUNDER_BITS = int(_ROUNDER.view(i32))
 _SQRT_HALF_BITS = int(f32(math.sqrt(0.5)).view(i32))
 
 _EXP = tuple(map(f32, (0.499999994, 0.166665738, 0.0416669539, 0.00836372464, 0.00138939304)))
@@ -64,17 +66,33 @@ def _power_of_two(exponent: Any) -> Any:
     return i32((exponent + 127) << 23).view(f32)
 
 
+@inlined
+def _exp_parts(x: Any) -> tuple[Any, Any]:
+    """(m, n) such that exp(x) = m * 2**n, with m within a factor sqrt(2) of 1."""
+    shifted = x * f32(1 / math.log(2)) + _ROUNDER
+    n = shifted - _ROUNDER
+    r = x - n * f32(_LN2_HIGH) - n * f32(_LN2_LOW)
+    square = r * r
+    # Paired up rather than by Horner's rule, for a shorter chain of dependent operations.
+    series = (_EXP[0] + _EXP[1] * r) + square * ((_EXP[2] + _EXP[3] * r) + square * _EXP[4])
+    return square * series + r + f32(1), i32(f32(shifted).view(i32) - _ROUNDER_BITS)
+
+
+@inlined
+def _clamped(x: Any, low: float, high: float) -> Any:
+    above = f32(low) if x < f32(low) else x  # written so that NaN passes
+    return f32(high) if above > f32(high) else above
+
+
 def _exp32(x: Any) -> Any:
-    # exp(x) = 2**n * exp(r), with |r| <= ln(2) / 2. Arguments that underflow are kept out of the arithmetic, since
-    # subnormal products are slow and masked attention scores are all of that kind.
-    live = x > f32(-104)
-    clamped = (x if x < f32(89) else f32(89)) if live else f32(0)
-    n = np.floor(clamped * f32(1 / math.log(2)) + f32(0.5))
-    r = clamped - n * f32(_LN2_HIGH) - n * f32(_LN2_LOW)
-    near_one = r * r * _polynomial(r, _EXP) + r + f32(1)
-    half = i32(i32(n) >> 1)  # 2**n itself may not be a normal float; its halves are
-    result = near_one * _power_of_two(half) * _power_of_two(i32(n) - half)
-    return result if live else (f32(0) if x == x else x)
+    m, n = _exp_parts(_clamped(x, -105.0, 89.0))
+    half = i32(n >> 1)  # 2**n itself may not be a normal float; its halves are
+    return m * _power_of_two(half) * _power_of_two(n - half)
+
+
+def _flushed_exp32(x: Any) -> Any:
+    m, n = _exp_parts(_clamped(x, -88.0, 88.5))
+    return m * _power_of_two(n)  # whose bits are those of 0 at n = -127, and of infinity at 128
 
 
 def _log32(x: Any) -> Any:
@@ -92,18 +110,24 @@ def _log32(x: Any) -> Any:
 
 def _tanh32(x: Any) -> Any:
     small = x + x * (x * x * _polynomial(x * x, _TANH))
-    large = f32(1) - f32(2) / (exp(f32(2) * abs(x)) + f32(1))
+    large = f32(1) - f32(2) / (flushed_exp(f32(2) * abs(x)) + f32(1))
     return math.copysign(small if abs(x) < f32(0.5625) else large, x)
 
 
 def _normal_cdf32(x: Any) -> Any:
     t = f32(1) / (f32(1) + f32(0.3) * abs(x))
-    tail = exp(f32(-0.5) * x * x) * t * _polynomial(t, _TAIL)
+    tail = flushed_exp(f32(-0.5) * x * x) * t * _polynomial(t, _TAIL)
     return f32(1) - tail if x > f32(0) else tail
 
 
 @with_float32_form(_exp32)
 def exp(x: Any) -> Any:
+    return math.exp(x)
+
+
+@with_float32_form(_flushed_exp32)
+def flushed_exp(x: Any) -> Any:
+    """A faster exp for use inside formulas: in float32 it is 0 below 1e-38, and infinite above 2e38."""
     return math.exp(x)
 
 

@@ -1,6 +1,7 @@
 """Helpers for ops that take an axis, shared by the built-in plugins."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -13,6 +14,11 @@ def one_axis(axis: int, ndim: int) -> int:
 
 def some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     """The distinct, non-negative axes that `axis` names; None names all."""
+    return _some_axes(tuple(axis) if isinstance(axis, list) else axis, ndim)
+
+
+@lru_cache(maxsize=1024)
+def _some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 

@@ -52,9 +52,8 @@ def _groups(counts: Array, height: int) -> Iterator[tuple[int, slice]]:
 
 
 def _for_blas(operand: Array, out: Array) -> Array:
-    strides = operand.strides[-2:]
-    usable = operand.dtype == out.dtype and operand.itemsize in strides and min(strides) > 0
-    return operand if usable else np.ascontiguousarray(operand, out.dtype)
+    usable = operand.flags.forc or (operand.itemsize in operand.strides[-2:] and min(operand.strides[-2:]) > 0)
+    return operand if usable and operand.dtype is out.dtype else np.ascontiguousarray(operand, out.dtype)
 
 
 @compiled

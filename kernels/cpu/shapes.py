@@ -11,7 +11,7 @@ from shardwise.kernels.jit import Array
 
 def rows(array: Array) -> Array:
     """As [everything else, last dimension]. Unlike `reshape(-1, n)`, it accepts n = 0."""
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def around(array: Array, axis: int) -> Array:

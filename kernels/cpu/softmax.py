@@ -7,7 +7,7 @@ import numpy as np
 from shardwise.kernels.cpu.lines import line_dot, line_max, line_sum
 from shardwise.kernels.cpu.shapes import checked_indices, rows, rows_along, writing_rows_along
 from shardwise.kernels.jit import Array, compiled, inlined
-from shardwise.kernels.transcendental import exp, log
+from shardwise.kernels.transcendental import flushed_exp, log
 
 _BLOCK = 4096  # elements that pass through all stages together, while they are in the first-level cache
 
@@ -64,7 +64,7 @@ def softmax_rows(x: Array, out: Array) -> None:
                 out[i, k] = x[i, k] - shift
         block = flat[first * width : last * width]
         for k in range(block.size):
-            block[k] = exp(block[k])
+            block[k] = flushed_exp(block[k])
         for i in range(first, last):
             scale = out.dtype.type(1) / line_sum(out[i])
             for k in range(width):
@@ -83,7 +83,7 @@ def softmax_grad_rows(grad: Array, probabilities: Array, scale: Any, out: Array)
 def _shift_and_log_sum(line: Array, scratch: Array) -> tuple[Any, Any]:
     shift = line_max(line)
     for k in range(line.size):
-        scratch[k] = exp(line[k] - shift)
+        scratch[k] = flushed_exp(line[k] - shift)
     return shift, log(line_sum(scratch))
 
 

@@ -32,7 +32,7 @@ def topk(x: Meta, k: int, axis: int = -1) -> TopK:
     return TopK(Meta(shape, x.dtype), Meta(shape, _INDEX))
 
 
-topk.kernel("cpu", strided=True)(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
+topk.kernel("cpu")(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
 
 
 @topk.grad

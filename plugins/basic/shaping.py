@@ -103,9 +103,10 @@ def broadcast_to(x: Meta, shape: Lengths) -> Meta:
 
 @broadcast_to.view
 def _(x: Array, shape: Lengths, boxes: Any) -> Array:
-    view = np.broadcast_to(x, boxes.out.shape)
-    view.flags.writeable = True  # nothing writes to it, but numba would compile each kernel again for a read-only array
-    return view
+    # Not np.broadcast_to: its result is read-only, for which numba would compile each kernel again.
+    x, lengths = np.asarray(x, order="C"), boxes.out.shape
+    strides = [0 if length == 1 else stride for length, stride in zip(x.shape, x.strides, strict=True)]
+    return np.ndarray(lengths, x.dtype, x, strides=(0,) * (len(lengths) - x.ndim) + tuple(strides))
 
 
 broadcast_to.grad(lambda grad: grad)

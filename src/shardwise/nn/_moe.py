@@ -71,10 +71,11 @@ class MoE(Module):
             if x.shape[-1:] != (width,):
                 raise ValueError(f"x must be [..., {width}]")
             tokens = x if x.ndim > 1 else x[None]
-            probabilities = F.softmax(self.gate(tokens))
+            logits = self.gate(tokens)
+            probabilities = F.softmax(logits)
             weights, choices = probabilities.topk(self.top_k)
             if self.top_k > 1:
-                weights = weights / weights.sum(-1, keepdims=True)
+                weights = F.softmax(ops.take_along_axis(logits, choices))  # the same, scaled to sum to 1
             experts = self.experts
             y, served = ops._mix_experts(
                 tokens,

@@ -1,0 +1,77 @@
+"""Meshes, placements and inputs for tests that run on any number of ranks."""
+
+import itertools
+
+import numpy as np
+
+import shardwise as sw
+from shardwise import Partial, Replicate, Shard
+
+RANK, WORLD = sw.get_rank(), sw.get_world_size()
+
+
+def line():
+    return sw.init_mesh(x=-1)
+
+
+def grid():
+    """Two axes, with the ranks out of order. On a prime number of ranks one axis has size 1."""
+    ranks = np.roll(np.arange(WORLD), 1)
+    return sw.ProcessMesh(ranks.reshape(2 if WORLD == 4 else 1, -1), ["a", "b"])
+
+
+def all_placements(mesh, ndim, partial=True):
+    options = [Replicate(), *map(Shard, range(ndim)), *[Partial()] * partial]
+    return [list(choice) for choice in itertools.product(options, repeat=mesh.ndim)]
+
+
+def coordinate(mesh):
+    return tuple(np.argwhere(mesh.mesh == RANK)[0])
+
+
+def own_block(array, mesh, placements):
+    """This rank's block of `array`, worked out independently of Shardwise's layout code."""
+    for size, index, placement in zip(mesh.shape, coordinate(mesh), placements, strict=True):
+        if placement.is_shard():
+            chunk = -(-array.shape[placement.dim] // size)
+            array = array[(slice(None),) * placement.dim + (slice(index * chunk, (index + 1) * chunk),)]
+    return array
+
+
+def place(array, mesh, placements, requires_grad=False):
+    """Like shard_tensor, but a Partial value gets pieces of mixed sign, where (x, 0, 0) would hide most faults."""
+    pending = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
+    if not pending:
+        return sw.shard_tensor(array, mesh, placements, requires_grad=requires_grad)
+    sizes = [mesh.shape[axis] for axis in pending]
+    terms = np.random.default_rng(1).integers(-3, 4, (np.prod(sizes), *array.shape)).astype(array.dtype)
+    terms[0] = array - terms[1:].sum(0)
+    mine = terms.reshape(*sizes, *array.shape)[tuple(coordinate(mesh)[axis] for axis in pending)]
+    local = sw.tensor(own_block(np.asarray(mine), mesh, placements))
+    return sw.dtensor_from_local(local, mesh, placements).requires_grad_(requires_grad)
+
+
+def kinds(trace):
+    return [collective.kind for collective in trace.collectives]
+
+
+def if_parallel(expected):
+    """One rank communicates nothing."""
+    return expected if WORLD > 1 else []
+
+
+def assert_close(actual, expected, tolerance=1e-10):
+    actual = actual.numpy() if isinstance(actual, sw.Tensor) else np.asarray(actual)
+    expected = expected.numpy() if isinstance(expected, sw.Tensor) else np.asarray(expected)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def finite_differences(function, array, step=1e-6):
+    """The gradient of a scalar function of one float64 array."""
+    gradient = np.zeros_like(array)
+    for index in np.ndindex(array.shape):
+        nudge = np.zeros_like(array)
+        nudge[index] = step
+        gradient[index] = (function(array + nudge) - function(array - nudge)) / (2 * step)
+    return gradient

@@ -1,0 +1,60 @@
+import json
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from launching import run_python, succeeds
+
+EXAMPLE = "examples/train_moe.py"
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_bytes("naïve\r\n".join(topics.values()).encode()[:8000])
+    return path
+
+
+def train(text, ranks, *options):
+    log = text.with_name("log.jsonl")
+    result = succeeds(EXAMPLE, "--data", text, "--log", log, *options, ranks=ranks)
+    return result, [json.loads(entry) for entry in log.read_text().splitlines()]
+
+
+def test_any_number_of_ranks_gives_the_same_losses(text):
+    runs = []
+    for ranks in (None, 2, 3, 5):
+        result, log = train(text, ranks, "--steps", 12, "--seed", 3)
+        assert [entry.get("step") for entry in log] == [*range(1, 13), None]
+        assert result.stdout.count("load per expert") == result.stdout.count("sample") == 1
+        assert "tokens/s" in result.stderr
+        runs.append([entry["loss"] for entry in log[:-1]] + [log[-1]["val_loss"]])
+    np.testing.assert_allclose(runs[1:], [runs[0]] * 3, rtol=0, atol=1e-3)
+    assert runs[0][-1] < 4 < 5 < runs[0][0]
+
+
+def test_the_shortest_text_and_any_bytes(text):
+    text.write_bytes(np.random.default_rng(0).bytes(650))
+    result, log = train(text, 2, "--steps", 1)
+    assert np.isfinite(log[-1]["val_loss"])
+    assert all(character.isprintable() or character in "\n\t" for character in result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"", "is empty"), (b"x" * 649, "too short: it has 649 bytes")]
+)
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_an_unusable_file_gets_one_line(tmp_path, content, message, ranks):
+    path = tmp_path / "text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    result = run_python(EXAMPLE, "--data", path, ranks=ranks, timeout=60)
+    assert result.returncode == 1
+    (only_line,) = (result.stdout + result.stderr).splitlines()
+    assert message in only_line and str(path) in only_line
+
+
+def test_the_log_cannot_overwrite_the_text(text):
+    before = text.read_bytes()
+    assert run_python(EXAMPLE, "--data", text, "--log", text, timeout=60).returncode == 1
+    assert text.read_bytes() == before

@@ -1,0 +1,80 @@
+import copy
+
+import numpy as np
+import pytest
+from helpers import assert_close
+
+import shardwise as sw
+from shardwise import nn
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Dropout(), nn.Linear(3, 3, bias=False))
+        self.layers[-1].weight = self.layers[0].weight
+        self.scale = nn.Parameter([2.0])
+
+    def forward(self, x):
+        return self.layers(x) * self.scale
+
+
+def values(model):
+    return {name: parameter.tolist() for name, parameter in model.state_dict().items()}
+
+
+def test_names():
+    model = Tied()
+    assert [name for name, _ in model.named_parameters()] == ["layers.0.weight", "layers.0.bias", "scale"]
+    assert list(model.state_dict()) == ["layers.0.weight", "layers.0.bias", "layers.3.weight", "scale"]
+    assert {name: p.shape for name, p in nn.MoE(4, 6, 3).named_parameters()} == {
+        "gate.weight": (4, 3),
+        "experts.up_weight": (3, 4, 6),
+        "experts.up_bias": (3, 6),
+        "experts.down_weight": (3, 6, 4),
+        "experts.down_bias": (3, 4),
+    }
+
+
+def test_eval_reaches_every_layer():
+    model, x = Tied().eval(), np.ones((50, 3), np.float32)
+    weight, bias = model.layers[0].weight.numpy(), model.layers[0].bias.numpy()
+    assert_close(model(x), 2 * np.maximum(x @ weight + bias, 0) @ weight, 1e-6)
+    assert model.train().layers[2].training
+
+
+def test_initial_values_do_not_depend_on_when_they_are_read():
+    first = nn.Sequential(nn.Linear(100, 30), nn.Embedding(4, 3))
+    in_order = values(first)
+    sw.manual_seed(0)
+    second = nn.Sequential(nn.Linear(100, 30), nn.Embedding(4, 3)).to(np.float64)
+    sw.manual_seed(5)
+    second[1].weight.numpy()
+    assert values(second) == in_order
+    assert second[0].weight.dtype == np.float64
+    assert 0.099 < first[0].weight.abs().max().item() <= 0.1
+
+
+def test_a_huge_layer_costs_nothing_until_it_is_read():
+    layer = sw.shard_layer(nn.Linear(10**6, 10**6), sw.init_mesh(x=-1), {"weight": [sw.Shard(1)]})
+    assert "float32[1000000, 1000000] as [Shard(dim=1)]" in repr(layer)
+
+
+def test_loading_is_all_or_nothing():
+    model, other = Tied(), Tied()
+    before = values(model)
+    for fault in ({"scale": np.ones(2)}, {"extra": np.ones(1)}, {"scale": "a"}):
+        with pytest.raises((ValueError, TypeError), match=r"Tied\.load_state_dict"):
+            model.load_state_dict(other.state_dict() | fault)
+    assert values(model) == before != values(other)
+    model.load_state_dict(other.state_dict() | {"scale": np.array([2.0])})
+    assert values(model) == values(other)
+    assert model.scale.dtype == np.float32
+
+
+def test_a_deep_copy_is_independent_and_keeps_its_ties():
+    model = Tied()
+    clone = copy.deepcopy(model)
+    assert values(clone) == values(model)
+    clone.layers[0].weight.assign(0)
+    assert clone.layers[3].weight.abs().sum().item() == 0 < model.layers[3].weight.abs().sum().item()

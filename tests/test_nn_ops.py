@@ -1,0 +1,100 @@
+"""The neural-network ops against their formulas in NumPy."""
+
+import numpy as np
+import pytest
+import reference
+from helpers import assert_close
+
+import shardwise as sw
+from shardwise.nn import functional as F
+
+rng = np.random.default_rng(0)
+X = 3 * rng.standard_normal((70, 3, 37))
+
+
+@pytest.fixture(params=[(np.float32, 2e-5), (np.float64, 1e-12)], ids=["float32", "float64"])
+def check(request):
+    dtype, tolerance = request.param
+
+    def compare(function, expected, *arrays):
+        result = function(*[sw.tensor(array, dtype) for array in arrays])
+        assert result.dtype == dtype
+        assert_close(result, expected, tolerance)
+
+    return compare
+
+
+def test_activations(check):
+    check(F.relu, np.maximum(X, 0), X)
+    check(F.silu, X / (1 + np.exp(-X)), X)
+    check(F.gelu, reference.gelu(X), X)
+    check(lambda x: F.gelu(x, approximate="tanh"), reference.gelu_tanh(X), X)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_softmax(check, axis):
+    check(lambda x: F.softmax(x, axis), reference.softmax(X, axis), X)
+    check(lambda x: F.log_softmax(x, axis), np.log(reference.softmax(X, axis)), X)
+
+
+def test_softmax_of_extremes(check):
+    x = np.array(
+        [[-np.inf, 0, 0], [1e30, 0, -1e30], [-900, -900, -2000], [np.nan, 0, 0], [0, -np.nan, 0], [-np.inf] * 3]
+    )
+    check(F.softmax, [[0, 0.5, 0.5], [1, 0, 0], [0.5, 0.5, 0], *[[np.nan] * 3] * 3], x)
+
+
+def test_norms(check):
+    weight, bias = rng.standard_normal((2, 37))
+    normed = (X - X.mean(-1, keepdims=True)) / np.sqrt(X.var(-1, keepdims=True) + 1e-5)
+    check(F.layer_norm, normed, X)
+    check(F.layer_norm, normed * weight + bias, X, weight, bias)
+    check(F.rms_norm, X / np.sqrt((X * X).mean(-1, keepdims=True) + 1e-6) * weight, X, weight)
+
+
+def test_layer_norm_sums_its_gradients_over_many_rows():
+    weight, bias = (sw.ones(37, dtype=np.float64, requires_grad=True) for _ in range(2))
+    F.layer_norm(sw.tensor(X), weight, bias).backward(X)
+    assert_close(weight.grad, (X * F.layer_norm(sw.tensor(X)).numpy()).sum((0, 1)))
+    assert_close(bias.grad, X.sum((0, 1)))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("keys", [5, 9, 40])
+def test_attention(check, is_causal, keys):
+    q, k, v = (rng.standard_normal((2, 3, *shape)) for shape in [(9, 4), (keys, 4), (keys, 6)])
+    scores = np.where(np.tri(9, keys) + (not is_causal), q @ k.swapaxes(-1, -2) / 2, -np.inf)
+    check(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal), reference.softmax(scores) @ v, q, k, v)
+
+
+def test_cross_entropy(check):
+    targets, weight = rng.integers(37, size=(70, 3)), rng.random(37)
+    losses = -np.take_along_axis(np.log(reference.softmax(X)), targets[..., None], -1)[..., 0]
+    check(lambda x: F.cross_entropy(x, targets), losses.mean(), X)
+    weights = weight[targets] * (targets != 5)
+    check(lambda x, w: F.cross_entropy(x, targets, w, ignore_index=5), np.average(losses, weights=weights), X, weight)
+
+
+def test_linear_embedding_and_mse(check):
+    weight, bias, ids = rng.standard_normal((37, 4)), rng.standard_normal(4), np.uint8([[3, 36], [0, 3]])
+    check(F.linear, X @ weight + bias, X, weight, bias)
+    check(lambda table: F.embedding(ids, table), weight[ids], weight)
+    check(F.mse_loss, np.mean(4 * X * X), X, -X)
+
+
+def test_empty_batches():
+    x = sw.zeros((0, 2, 4), requires_grad=True)
+    y = F.scaled_dot_product_attention(F.layer_norm(x), F.softmax(x), F.gelu(x), is_causal=True)
+    y.sum().backward()
+    assert y.shape == x.grad.shape == (0, 2, 4)
+
+
+def test_dropout():
+    x = sw.ones(20_000, requires_grad=True)
+    y = F.dropout(x, 0.25)
+    y.sum().backward()
+    assert set(y.numpy()) == {0, np.float32(4 / 3)}
+    assert abs((y == 0).mean().item() - 0.25) < 0.01
+    assert_close(x.grad, y)
+    assert_close(F.dropout(x, 1), np.zeros(20_000))
+    assert F.dropout(x, 0.25, training=False) is x

@@ -1,0 +1,59 @@
+"""tests/ranks on real MPI ranks, and how a job ends."""
+
+import pytest
+from launching import run_python, succeeds
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_ranks(ranks):
+    result = succeeds("-m", "pytest", "-q", "tests/ranks", ranks=ranks, timeout=900)
+    assert result.stdout.count(" passed") == ranks
+
+
+def test_float64_losses_on_five_ranks():
+    result = succeeds("-m", "pytest", "-q", "tests/ranks/test_training.py", "-k", "float64_losses", ranks=5)
+    assert result.stdout.count("1 passed") == 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("if sw.get_rank() == 1: raise KeyError('only here')", "KeyError: 'only here'"),
+        (
+            "x = x * sw.nn.Embedding(3, 1)(sw.shard_tensor([0, 7, 1], mesh, [sw.Shard(0)]))[:, 0]",
+            "id 7 is out of range",
+        ),
+    ],
+)
+def test_an_exception_on_one_rank_ends_the_job(fault, message):
+    program = f"""
+import shardwise as sw
+mesh = sw.init_mesh(x=-1)
+x = sw.ones(3, mesh=mesh, placements=[sw.Shard(0)])
+{fault}
+print("total", x.sum().item())
+"""
+    result = run_python("-c", program, ranks=3, timeout=120)
+    assert result.returncode != 0
+    assert "rank 1 failed" in result.stderr and "Traceback" in result.stderr and message in result.stderr
+    assert "total" not in result.stdout
+
+
+def test_one_process_needs_no_mpi_library():
+    program = "import sys; sys.modules['mpi4py'] = None; import shardwise as sw; print(sw.ones(3, mesh=sw.init_mesh(x=-1)).sum().item())"
+    assert succeeds("-c", program).stdout == "3.0\n"
+    assert "`mpich` extra" in run_python("-c", program, ranks=2, timeout=60).stderr
+
+
+def test_a_foreign_launcher_is_refused():
+    result = run_python("-c", "import shardwise", env={"OMPI_COMM_WORLD_SIZE": "2"}, timeout=60)
+    assert "started 2 ranks but the MPI library sees 1" in result.stderr
+
+
+def test_ranks_share_the_cores():
+    program = """
+import os, shardwise, threadpoolctl
+threads = max([pool["num_threads"] for pool in threadpoolctl.threadpool_info()], default=1)
+assert threads == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ, threads
+"""
+    succeeds("-c", program, ranks=2, timeout=60)
