@@ -40,7 +40,12 @@ print("total", x.sum().item())
 
 
 def test_one_process_needs_no_mpi_library():
-    program = "import sys; sys.modules['mpi4py'] = None; import shardwise as sw; print(sw.ones(3, mesh=sw.init_mesh(x=-1)).sum().item())"
+    program = """
+import sys
+sys.modules["mpi4py"] = None
+import shardwise as sw
+print(sw.ones(3, mesh=sw.init_mesh(x=-1)).sum().item())
+"""
     assert succeeds("-c", program).stdout == "3.0\n"
     assert "`mpich` extra" in run_python("-c", program, ranks=2, timeout=60).stderr
 
