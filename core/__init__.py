@@ -4,19 +4,19 @@ What is exported here is all that a plugin uses, built in or not.
 """
 
 from shardwise.core._tensor import Tensor, from_piece, piece_of, tiling_of
-from shardwise.core.declare import Op, collective, composite, op
+from shardwise.core.composition import collective, composite
 from shardwise.core.dtypes import ALL_DTYPES, FLOATS, INTEGERS, as_dtype
 from shardwise.core.factors import Factors, Scaled, Window
 from shardwise.core.hookspecs import hookimpl
-from shardwise.core.meta import MAX_DIMS, Meta
+from shardwise.core.meta import Meta
 from shardwise.core.planning import common_mesh
+from shardwise.core.primitive import Op, op
 from shardwise.core.registry import ops
 
 __all__ = [
     "ALL_DTYPES",
     "FLOATS",
     "INTEGERS",
-    "MAX_DIMS",
     "Factors",
     "Meta",
     "Op",

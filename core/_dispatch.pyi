@@ -33,6 +33,8 @@ class Plan:
         lengths: tuple[int | None, ...] | None,
         reductions: tuple[str | None, ...] | None,
         bind: Callable[[tuple[Cuts, ...] | None], Binding],
+        unknown_dims: tuple[tuple[int, ...], ...],
+        measure: Callable[..., Any] | None,
     ) -> None: ...
 
 class Dispatcher:

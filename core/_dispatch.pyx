@@ -16,7 +16,7 @@ import numpy as np
 from shardwise.core._tensor import as_tensor, from_piece, piece_of
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
-from shardwise.core.schema import REQUIRED, Kind
+from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.dist import lineage as lineages
 from shardwise.dist.reshard import resolve
 from shardwise.dist.world import current_transport
@@ -56,18 +56,21 @@ cdef class Plan:
     """All that is decided for one key of the cache. It holds no argument's value."""
 
     cdef object kernel
-    cdef bint is_view, strided
+    cdef bint returns, strided
     cdef tuple operand_specs, output_specs, output_dtypes
-    cdef tuple lengths  # of each declared output that is a list; None for the others
+    cdef tuple lengths  # see `schema.Lengths`
     cdef tuple reductions  # for each output, None or how to resolve its pending axes at once
     cdef object bind  # operands' cuts -> Binding
+    cdef tuple unknown_dims  # for each output, the dimensions whose lengths depend on data
+    cdef object measure  # None, unless there are some: (buffers, cuts) -> the outputs' true (specs, cuts)
     cdef Binding latest
 
-    def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind):
-        self.kernel, self.is_view, self.strided = kernel.function, kernel.is_view, kernel.strided
+    def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure):
+        self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
         self.operand_specs, self.output_specs = operand_specs, output_specs
         self.output_dtypes = tuple([spec.dtype for spec in output_specs])
         self.lengths, self.reductions, self.bind = lengths, reductions, bind
+        self.unknown_dims, self.measure = unknown_dims, measure
 
     cdef Binding binding_for(self, list operands):
         cdef Tensor operand
@@ -195,43 +198,63 @@ cdef class Dispatcher:
             lineage = 0
 
         cdef Binding binding = plan.binding_for(operands)
-        cdef list written = self.targets(values) if self.updated else None
-        if written is not None and any([operand._origin is not None for operand in written]):
-            raise ValueError("it would overwrite a tensor computed from others that require gradients; detach it first")
         cdef list outputs, placed = operands
         allocator = enter_pool() if binding.large else None
         try:
             if binding.moves is not None:
                 placed = [moved(operand, move) for operand, move in zip(operands, binding.moves)]
-            if written is not None:
-                for operand in self.targets(self.grouped(values, placed)):
-                    operand.prepare_write()
+            if self.updated:
+                return self.run_in_place(plan, binding, values, placed, lineage, needs_grad)
             outputs = self.launch(plan, binding, values, placed, lineage)
         finally:
             if allocator is not None:
                 leave_pool(allocator)
-
-        if plan.reductions is not None:
-            outputs = [reduced(operand, how) for operand, how in zip(outputs, plan.reductions)]
-        if written is not None:
-            write_back(written, self.targets(self.grouped(values, placed)), lineage)
-            return self.packed([values[position] for position in self.updated] + regrouped(outputs, plan.lengths))
         if needs_grad and is_recording():
             record(self, self.grouped(values, placed), outputs, plan.lengths)
         return self.packed(regrouped(outputs, plan.lengths))
 
+    cdef run_in_place(self, Plan plan, Binding binding, list values, list placed, uint64_t lineage, bint needs_grad):
+        cdef Tensor original, working
+        cdef list originals = self.targets(values), copies = self.targets(self.grouped(values, placed)), before = None
+        if needs_grad and self.gradients and is_recording():
+            if any([original._requires_grad and original._origin is None for original in originals]):
+                raise ValueError("it would overwrite a leaf that requires a gradient; call it under no_grad()")
+            # The tape must see the operands as they were. Sharing their buffers is what makes the write copy them.
+            before = [working if working.is_leaf else working._moved(working._tiling) for working in placed]
+            before = [working.alias() if any([working is copy for copy in copies]) else working for working in before]
+        elif any([original._origin is not None for original in originals]):
+            raise ValueError("it would overwrite a tensor that has a history, and not record that; detach it first")
+
+        for working in copies:
+            working.prepare_write()
+        cdef list outputs = self.launch(plan, binding, values, placed, lineage)
+        for index, (original, working) in enumerate(zip(originals, copies)):
+            if working is not original:
+                original._hold(piece_of(working, original._tiling))
+            if original._lineage:
+                original._lineage = mixed(original._lineage, lineage + index)
+
+        cdef list results = [values[position] for position in self.updated]
+        if before is not None:
+            for original in originals:
+                original._requires_grad, original._origin, original._index = False, None, 0
+            lengths = [length_of(list(value) if type(value) is tuple else value) for value in results]
+            lengths += plan.lengths or [None] * len(outputs)
+            record(self, self.grouped(values, before), originals + outputs, tuple(lengths))
+        return self.packed(results + regrouped(outputs, plan.lengths))
+
     cdef list launch(self, Plan plan, Binding binding, list values, list operands, uint64_t lineage):
         cdef Tensor operand
-        cdef list buffers, arguments, arrays = []
+        cdef list buffers, outputs, arguments, arrays = []
         if binding.local_shapes is None:
             buffers = [None] * len(plan.output_specs)
         else:
             for operand in operands:
                 array = operand.local()
-                dense = plan.strided or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
-                arrays.append(array if dense else array.copy())
+                ready = plan.strided or not operand.is_dense() or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
+                arrays.append(array if ready else array.copy())
             arguments = self.grouped(values, arrays)
-            if not plan.is_view:
+            if not plan.returns:
                 buffers = [
                     empty(<tuple>binding.local_shapes[index], <cnp.dtype>plan.output_dtypes[index])
                     for index in range(len(plan.output_specs))
@@ -239,13 +262,34 @@ cdef class Dispatcher:
                 arguments += regrouped(buffers, plan.lengths)
             if binding.boxes is not None:
                 arguments.append(binding.boxes)
-            views = plan.kernel(*arguments)
-            if plan.is_view:
-                buffers = checked_views(views, plan, binding)
-        return [
-            new_tensor(buffers[index], plan.output_specs[index], binding.output_cuts[index], output_id(lineage, index))
+            returned = plan.kernel(*arguments)
+            if plan.returns:
+                buffers = self.checked_returns(returned, plan, binding)
+        if plan.measure is None:
+            specs, cuts = plan.output_specs, binding.output_cuts
+        else:
+            specs, cuts = plan.measure(buffers, binding.output_cuts)
+        outputs = [
+            new_tensor(buffers[index], specs[index], cuts[index], output_id(lineage, index))
             for index in range(len(buffers))
         ]
+        if plan.reductions is not None:
+            outputs = [reduced(operand, how) for operand, how in zip(outputs, plan.reductions)]
+        return outputs
+
+    cdef list checked_returns(self, returned, Plan plan, Binding binding):
+        """Later kernels trust each buffer to match its spec, so one that does not must never become a tensor."""
+        cdef list buffers = [returned]
+        if plan.lengths is not None or len(plan.output_specs) != 1:
+            buffers = [buffer for _, buffer in self.schema.spread(returned)[0]]
+        found = [(array.shape, array.dtype) if type(array) is cnp.ndarray else type(array) for array in buffers]
+        shapes = binding.local_shapes
+        if plan.measure is not None and len(buffers) == len(shapes):
+            shapes = [filled_in(shape, dims, array) for shape, dims, array in zip(shapes, plan.unknown_dims, buffers)]
+        expected = list(zip(shapes, plan.output_dtypes))
+        if found != expected:
+            raise ValueError(f"its kernel returned {found} where infer-meta and the rule give {expected}")
+        return buffers
 
     cdef list targets(self, list values):
         """The tensors that a call writes to."""
@@ -308,6 +352,9 @@ cdef object add_operand(value, list operands):
         operands.append(value)
         return kind
     if not isinstance(value, Tensor):
+        if hasattr(value, "_as_operand"):
+            operands.append(value._as_operand())
+            return kind, operands[-1]._spec
         value = as_tensor(value)
     operands.append(value)
     return (<Tensor>value)._spec
@@ -327,14 +374,9 @@ cdef object empty(tuple shape, cnp.dtype dtype):
     return cnp.PyArray_EMPTY(len(shape), lengths, dtype.type_num, 0)
 
 
-cdef list checked_views(views, Plan plan, Binding binding):
-    """Later kernels trust each buffer to match its spec, so a view that does not must never become a tensor."""
-    cdef list buffers = views if type(views) is list else [views]
-    found = [(view.shape, view.dtype) if isinstance(view, cnp.ndarray) else type(view) for view in buffers]
-    expected = list(zip(binding.local_shapes, plan.output_dtypes))
-    if found != expected:
-        raise ValueError(f"its view returned {found} where infer-meta and the rule give {expected}")
-    return buffers
+cdef tuple filled_in(tuple shape, tuple unknown_dims, array):
+    found = np.shape(array)
+    return tuple([found[dim] if dim in unknown_dims and dim < len(found) else n for dim, n in enumerate(shape)])
 
 
 cdef Tensor reduced(Tensor output, how):
@@ -342,12 +384,3 @@ cdef Tensor reduced(Tensor output, how):
     if how is None or (how == "sum" and in_backward.get()):
         return output
     return from_piece(resolve(piece_of(output), how))
-
-
-cdef write_back(list originals, list updated, uint64_t lineage):
-    cdef Tensor original, working
-    for index, (original, working) in enumerate(zip(originals, updated)):
-        if working is not original:
-            original._hold(piece_of(working, original._tiling))
-        if original._lineage:
-            original._lineage = mixed(original._lineage, lineage + index)

@@ -1,2 +1,2 @@
 cdef record(op, list arguments, list outputs, tuple lengths)
-cdef list regrouped(list flat, tuple lengths)
+cpdef list regrouped(list flat, tuple lengths)

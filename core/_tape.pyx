@@ -18,6 +18,7 @@ from shardwise.core.errors import describe
 from shardwise.core.grad_mode import in_backward, recording, setting
 from shardwise.core.gradient import gradient_tiling
 from shardwise.core.registry import ops
+from shardwise.core.schema import ABSENT
 from shardwise.dist.layout import Tiling
 
 cnp.import_array()
@@ -80,7 +81,7 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     for result in regrouped(outputs, lengths):
         # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
         arguments.append(aliased(result) if saving >> count & 1 else kept(result, False, None))
-        for output in (result if type(result) is list else (result,)):
+        for output in listed(result):
             if differentiable >> count & 1:
                 attach(output, node, index)
             index += 1
@@ -239,7 +240,7 @@ cdef class Sweep:
             value = aliased(value)
             for tensor, index in zip(listed(value), listed(indices_of(node, output))):
                 attach(tensor, node, index)
-        return value
+        return value.source if isinstance(value, Tensor) and not (<Tensor>value).is_dense() else value
 
     cdef output_gradient(self, Node node, Py_ssize_t output, dict totals):
         if output not in totals:
@@ -247,19 +248,22 @@ cdef class Sweep:
             if type(indices) is list:
                 totals[output] = [self.total(node, index) for index in indices]
             else:
-                totals[output] = self.total(node, indices)
+                totals[output] = None if indices is None else self.total(node, indices)
         return totals[output]
 
 
-cdef list regrouped(list flat, tuple lengths):
-    """One entry for each declared output. `lengths` has None for one that is no list, and is None if none is."""
+cpdef list regrouped(list flat, tuple lengths):
+    """One entry for each declared output. See `schema.Lengths`."""
     if lengths is None:
         return flat
     cdef list groups = []
     cdef Py_ssize_t taken = 0
     for length in lengths:
-        groups.append(flat[taken] if length is None else flat[taken:taken + length])
-        taken += 1 if length is None else length
+        if length == ABSENT:
+            groups.append(None)
+        else:
+            groups.append(flat[taken] if length is None else flat[taken:taken + length])
+            taken += 1 if length is None else length
     return groups
 
 
@@ -268,7 +272,7 @@ cdef indices_of(Node node, Py_ssize_t output):
 
 
 cdef list listed(value):
-    return value if type(value) is list else [value]
+    return value if type(value) is list else [] if value is None else [value]
 
 
 cdef attach(Tensor output, Node node, int index):
@@ -293,7 +297,9 @@ cdef tuple described(origin, int index):
 
 
 cdef aliased(result):
-    return [aliased(item) for item in result] if type(result) is list else (<Tensor>result).alias()
+    if type(result) is list:
+        return [aliased(item) for item in result]
+    return None if result is None else (<Tensor>result).alias()
 
 
 cdef kept(value, bint whole, list versions):

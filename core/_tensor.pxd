@@ -16,6 +16,7 @@ cdef class Tensor:
     cdef object __weakref__
 
     cdef object local(self)
+    cdef bint is_dense(self) except -1
     cdef Tensor alias(self)
     cdef Tensor moved_once(self, tiling)
     cdef prepare_write(self)

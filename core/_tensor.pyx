@@ -121,6 +121,10 @@ cdef class Tensor:
             self._buffer, self._initializer = piece_of(values, self._tiling).array, None
         return self._buffer
 
+    cdef bint is_dense(self) except -1:
+        """False for the stand-in of a SelectedRows."""
+        return type(self) is Tensor or not hasattr(self, "source")
+
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
         tiling = piece.tiling

@@ -108,17 +108,24 @@ def bind(
     inputs = [place.bind(present, own) for place, own in zip(operands, present, strict=True)]
     results = [place.bind(present, None) for place in outputs]
     moves = tuple([placed.move for placed in inputs])
-    boxes: dict[str, Any] = {name: [] for name in lists or ()}
-    for place, placed in zip([*operands, *outputs], inputs + results, strict=True) if lists is not None else ():
-        boxes[place.name] = [*boxes[place.name], placed.box] if place.name in (lists or ()) else placed.box
+    boxes = None
+    if lists is not None:
+        boxes = boxes_by_name([place.name for place in (*operands, *outputs)], [p.box for p in inputs + results], lists)
     return Binding(
         cuts=cuts,
         moves=moves if any(moves) else None,
         output_cuts=tuple([placed.cuts for placed in results]),
         local_shapes=tuple([placed.box.shape for placed in results if placed.box]) if inputs[0].box else None,
-        boxes=None if lists is None else SimpleNamespace(**boxes),
+        boxes=boxes,
         large=any([placed.large for placed in inputs + results]),  # noqa: C419  (a list is faster)
     )
+
+
+def boxes_by_name(names: Sequence[str], boxes: Sequence[Box | None], lists: Collection[str]) -> SimpleNamespace:
+    named: dict[str, Any] = {name: [] for name in lists}
+    for name, box in zip(names, boxes, strict=True):
+        named[name] = [*named[name], box] if name in lists else box
+    return SimpleNamespace(**named)
 
 
 def _divided(edges: Edges, scale: int) -> Edges | None:

@@ -45,6 +45,6 @@ def describe(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if isinstance(value, list) and len(value) <= 8:
         return f"[{', '.join(map(describe, value))}]"
-    if isinstance(value, Placement | ProcessMesh | DistAttr | np.dtype | slice):
+    if hasattr(value, "_as_operand") or isinstance(value, Placement | ProcessMesh | DistAttr | np.dtype | slice):
         return repr(value)
     return reprlib.repr(value)

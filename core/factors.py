@@ -1,7 +1,7 @@
 """SPMD rules as data: named factors relate the dimensions of an op's tensors, with no mention of a mesh."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwise.core.schema import Names, Schema, split_names
 from shardwise.dist.layout import Edges, Shape
@@ -13,6 +13,9 @@ class Scaled(NamedTuple):
     factor: str
     scale: int = 1
 
+    def __str__(self) -> str:
+        return f"{self.scale}*{self.factor}"
+
     def edges(self, factor_edges: Edges, length: int) -> Edges:
         return factor_edges if self.scale == 1 else tuple(edge * self.scale for edge in factor_edges)
 
@@ -23,6 +26,9 @@ class Window(NamedTuple):
     factor: str
     start: int
     step: int
+
+    def __str__(self) -> str:
+        return f"{self.factor}[{self.start}::{self.step}]"
 
     def edges(self, factor_edges: Edges, length: int) -> Edges:
         # [1::2] of ten entries cut at 0 4 8 10 is cut at 0 2 4 5.
@@ -44,6 +50,7 @@ class Factors:
     whole:   never split.
     summed:  splitting one leaves the outputs that lack it Partial; or with `combine` "max" or "min", all-reduced.
     pinned:  stays split exactly as in the first operand that has it. Several may share a mesh axis.
+    each:    separate for each position in the lists, whose entries may then differ in shape and keep their layouts.
 
     These name parameters:
 
@@ -58,52 +65,65 @@ class Factors:
         whole: Names = (),
         summed: Names = (),
         pinned: Names = (),
+        each: Names = (),
         linear: str = "",
         added: Names = (),
         combine: str = "sum",
     ) -> None:
         if isinstance(equation, str):
-            if equation.count("->") != 1:
-                raise ValueError(f"Factors({equation!r}): write the inputs' terms, then '->', then the outputs'")
-            left, right = ([term.split() for term in side.split(",")] for side in equation.split("->"))
-            equation = (left, right)
-        self.inputs, self.outputs = ([tuple(term) for term in side] for side in equation)
+            sides: Sequence[Any] = [[term.split() for term in side.split(",")] for side in equation.split("->")]
+        else:
+            sides = equation
+        self._sides = [[tuple(term) for term in side] for side in sides]
+        self.inputs, self.outputs = self._sides[0], self._sides[-1]
         self.whole, self.summed, self.pinned = split_names(whole), split_names(summed), split_names(pinned)
-        self.added, self.combine = split_names(added), combine
+        self.each, self.added, self.combine = split_names(each), split_names(added), combine
         self.linear = tuple(tuple(group.split()) for group in linear.split("|") if group.strip())
-        self._check_factors()
 
     def __repr__(self) -> str:
-        sides = (", ".join(" ".join(map(str, term)) for term in side) for side in (self.inputs, self.outputs))
-        options = {name: " ".join(getattr(self, name)) for name in ("whole", "summed", "pinned", "added")}
+        sides = (", ".join(" ".join(map(str, term)) for term in side) for side in self._sides)
+        options = {name: " ".join(getattr(self, name)) for name in ("whole", "summed", "pinned", "each", "added")}
         options["linear"] = " | ".join(map(" ".join, self.linear))
         options["combine"] = "" if self.combine == "sum" else self.combine
         shown = "".join(f", {name}={value!r}" for name, value in options.items() if value)
         return f"Factors({' -> '.join(sides)!r}{shown})"
 
     def terms_for(self, schema: Schema) -> dict[str, Term]:
-        """The term of each tensor parameter and output, by name."""
+        """The term of each tensor parameter and output, by name. A rule is checked here, where its op is known."""
         outputs = [] if not schema.outputs and self.outputs == [()] else self.outputs
-        if (len(self.inputs), len(outputs)) != (len(schema.tensors), len(schema.outputs)):
-            raise TypeError(f"op {schema.name}: {self} needs a term for each of {schema.tensors} -> {schema.outputs}")
-        schema.positions([name for group in self.linear for name in group], "the rule's linear")
-        schema.positions(self.added, "the rule's added")
+        if problem := self._problem(schema, outputs):
+            raise schema.error("rule", f"in {self}, {problem}")
+        schema.positions([*self.added, *(name for group in self.linear for name in group)], "rule")
         return dict(zip(schema.tensors + schema.outputs, self.inputs + outputs, strict=True))
 
-    def _check_factors(self) -> None:
-        for term in self.inputs + self.outputs:
-            names = [name for name in map(_factor_name, term) if name != "_"]
+    def _problem(self, schema: Schema, outputs: list[Any]) -> str | None:
+        if len(self._sides) != 2:
+            return "write the inputs' terms, then '->', then the outputs'"
+        if (len(self.inputs), len(outputs)) != (len(schema.tensors), len(schema.outputs)):
+            return f"there must be a term for each of {', '.join(schema.tensors)} -> {', '.join(schema.outputs)}"
+        terms = [[_factor_name(dim) for dim in term] for term in self.inputs + outputs]
+        for term in terms:
+            names = [name for name in term if name != "_"]
+            if not all(name in ("...", "*") or name.isidentifier() for name in names):
+                return "factors must be names, with spaces between them"
             if len(set(names)) < len(names) or ("*" in names and len(term) > 1):
-                raise ValueError(f"{self}: a term may use each factor, and '...', once, and '*' only alone")
-        read = {_factor_name(dim) for term in self.inputs for dim in term} - {"_", "*"}
-        declared = {*self.whole, *self.summed, *self.pinned}
-        if unknown := declared - read - {_factor_name(dim) for term in self.outputs for dim in term}:
-            raise ValueError(f"{self}: no term has the factor {min(unknown)!r}")
-        for term in self.outputs if self.outputs != [()] or declared else ():
-            if lost := read - declared - set(map(_factor_name, term)):
-                raise ValueError(f"{self}: an output lacks the factor {min(lost)!r}; declare it summed or whole")
-        if self.combine not in ("sum", "max", "min") or (self.combine != "sum" and self.linear):
-            raise ValueError(f"{self}: combine is 'sum', or without `linear`, 'max' or 'min'")
+                return "a term may use each factor, and '...', once, and '*' only alone"
+        declared = (*self.whole, *self.summed, *self.pinned)
+        if unknown := {*declared, *self.each}.difference(*terms):
+            return f"no term has the factor {min(unknown)!r}"
+        if len(set(declared)) < len(declared):
+            return "a factor can be only one of whole, summed and pinned"
+        read = set().union(*terms[: len(self.inputs)]) - {"_", "*"}
+        for name, term in zip(schema.outputs, terms[len(self.inputs) :], strict=True):
+            if lost := read.difference(declared, term):
+                return f"{name} lacks the factor {min(lost)!r}; declare it summed or whole"
+            if name not in schema.lists and (set(self.each) - set(self.whole)) and self.combine == "sum":
+                return (
+                    f"{name} would add up entries that are split differently; make it a list, or combine by max or min"
+                )
+        if self.combine not in ("sum", "max", "min") or (self.combine != "sum" and (self.linear or self.added)):
+            return "combine must be 'sum', or without `linear` and `added`, 'max' or 'min'"
+        return None
 
 
 def dims_of(term: Term, shape: Shape) -> list[Dim]:
@@ -123,8 +143,8 @@ def dims_of(term: Term, shape: Shape) -> list[Dim]:
 
 
 def declared_name(factor: str) -> str:
-    """The name by which a rule refers to a factor that `dims_of` returned."""
-    return "..." if factor.startswith("...") else factor
+    """The name by which a rule refers to a factor such as "...1", or "n#2" of a list's third entry."""
+    return "..." if factor.startswith("...") else factor.partition("#")[0]
 
 
 def _factor_name(dim: str | Scaled | Window) -> str:

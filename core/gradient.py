@@ -11,7 +11,11 @@ from shardwise.dist.layout import Layout, Tiling
 from shardwise.dist.mesh import same_grid
 from shardwise.dist.world import get_world_size
 
-_FORMS: dict[Any, type] = {Meta: Meta, list[Meta]: Meta, Tiling: Tiling, list[Tiling]: Tiling}
+_FORMS: dict[Any, type] = {
+    spelling: form
+    for form, forms in ((Meta, list[Meta]), (Tiling, list[Tiling]))
+    for spelling in (form, forms, form | None, forms | None)
+}
 
 
 class Source(NamedTuple):
@@ -25,8 +29,9 @@ class Source(NamedTuple):
 class Gradient(NamedTuple):
     """The function's parameter names say what it reads, and only that is kept for it.
 
-    `grad` is the gradient of the result, and `grad_<output>` that of one output. Any other name is a parameter or
-    an output of the op; annotated `Meta` or `Tiling`, it arrives as just that.
+    `grad` is the gradient of the result, and `grad_<result>` that of one result; one that no gradient function asks
+    for is not differentiable. Any other name is a parameter, as it was before the call, or a result of the op;
+    annotated `Meta` or `Tiling`, it arrives as just that.
     """
 
     function: Callable[..., Any]
@@ -36,28 +41,36 @@ class Gradient(NamedTuple):
 
     @staticmethod
     def checked(schema: Schema, function: Callable[..., Any], of: tuple[int, ...]) -> "Gradient":
-        values = schema.names + schema.outputs
-        known = {"grad": (-1, True)} | {name: (position, False) for position, name in enumerate(values)}
-        known |= {f"grad_{name}": (values.index(name), True) for name in schema.outputs}
+        values = schema.names + schema.results
+        known = {"grad": (-1, True)} | {f"grad_{name}": (values.index(name), True) for name in schema.results}
+        known |= {name: (position, False) for position, name in enumerate(values)}
+        if not callable(function):
+            raise schema.error("gradient", f"{function!r} is neither a function nor an op")
+        own: Schema | None = getattr(function, "schema", None)
         sources = []
         for name, parameter in inspect.signature(function, eval_str=True).parameters.items():
             if name not in known:
-                raise TypeError(f"op {schema.name}: its gradient asks for {name!r}, but may ask only for {[*known]}")
-            is_attribute = name in schema.names and name not in schema.tensors
-            form = _FORMS.get(parameter.annotation)
+                raise schema.error("gradient", f"it asks for {name!r}, but may ask only for {', '.join(known)}")
+            # In an op's own signature, Meta is how a tensor is spelt.
+            whole = own or (name in schema.names and name not in schema.tensors)
             position, is_gradient = known[name]
-            sources.append(Source(position, is_gradient, None if is_attribute else form))
-        return Gradient(function, of, mask_of(of), tuple(sources))
+            sources.append(Source(position, is_gradient, None if whole else _FORMS.get(parameter.annotation)))
+        if own is None:
+            return Gradient(function, of, mask_of(of), tuple(sources))
+        if len(own.results) != len(of):
+            names = [schema.names[position] for position in of]
+            raise schema.error("gradient", f"{own.name} must have one result for each of {names}")
+        return Gradient(lambda *values: own.call(function, values), of, mask_of(of), tuple(sources))
 
     @property
     def reads(self) -> list[int]:
         """The positions of the values that the tape must keep."""
         return [source.position for source in self.sources if not source.is_gradient and source.form is None]
 
-    def differentiated_outputs(self, schema: Schema) -> list[int]:
-        """The positions of the outputs whose gradients it takes."""
+    def differentiated_results(self, schema: Schema) -> list[int]:
+        """The positions of the results whose gradients it takes."""
         asked = {source.position for source in self.sources if source.is_gradient}
-        outputs = range(len(schema.names), len(schema.names + schema.outputs))
+        outputs = range(len(schema.names), len(schema.names + schema.results))
         return [position for position in outputs if asked & {position, -1}]
 
 

@@ -15,3 +15,8 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 def register_ops() -> Iterable[Any]:
     """Return the ops that this plugin provides."""
     raise NotImplementedError
+
+
+@hookspec
+def extend_ops(ops: Any) -> None:
+    """Give any plugin's ops, the attributes of `ops`, more kernels, or a rule, infer-meta or a gradient."""

@@ -1,33 +1,63 @@
 """An op's kernels, and the choice among them."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from shardwise.core.dtypes import DType
-from shardwise.core.schema import Schema
+from numpy.typing import DTypeLike
+
+from shardwise.core.dtypes import ALL_DTYPES, DType, as_dtype
+from shardwise.core.schema import Names, Schema
+
+DEVICES = ("cpu", "cuda")
+
+
+class KernelKey(NamedTuple):
+    device: str
+    dtype: DType
+    sparse: tuple[str, ...] = ()  # the parameters that are SelectedRows, in the op's order
+
+    def __str__(self) -> str:
+        return summary([self])
 
 
 class Kernel(NamedTuple):
     function: Callable[..., Any]
-    is_view: bool  # it returns views of its inputs instead of filling outputs
+    returns: bool  # it returns its outputs instead of filling them
     strided: bool  # it takes inputs as they are, where others get them C-contiguous
     wants_boxes: bool
 
     @staticmethod
-    def checked(schema: Schema, function: Callable[..., Any], *, is_view: bool, strided: bool) -> "Kernel":
-        expected = schema.names + (() if is_view else schema.outputs)
-        found = tuple(inspect.signature(function).parameters)
-        if found not in (expected, (*expected, "boxes")):
-            raise TypeError(f"op {schema.name}: a kernel takes {expected}, and then optionally `boxes`; got {found}")
-        return Kernel(function, is_view, strided, wants_boxes=found != expected)
+    def checked(schema: Schema, function: Callable[..., Any], *, returns: bool, strided: bool) -> "Kernel":
+        expected = schema.names + (() if returns else schema.outputs)
+        found = schema.require_parameters("kernel", function, expected, (*expected, "boxes"))
+        return Kernel(function, returns, strided, wants_boxes=found != expected)
 
 
-KernelTable = dict[tuple[str, DType], Kernel]
+def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse: Names) -> list[KernelKey]:
+    if device not in DEVICES:
+        raise schema.error("kernel", f"the device must be one of {DEVICES}, got {device!r}")
+    positions = sorted(schema.positions(sparse, "sparse"))
+    if {*positions} & {*schema.updated}:
+        raise schema.error("sparse", "a parameter that is updated in place must be dense")
+    try:
+        return [KernelKey(device, as_dtype(dtype), tuple(schema.names[p] for p in positions)) for dtype in dtypes]
+    except TypeError as error:
+        raise schema.error("dtypes", f"give a list of dtypes: {error}") from None
 
 
-def select(kernels: KernelTable, device: str, dtype: DType) -> Kernel:
-    if (device, dtype) not in kernels:
-        existing = ", ".join(f"{device} {dtype}" for device, dtype in kernels) or "none"
-        raise TypeError(f"there is no {device} kernel for {dtype}; convert with astype(). Its kernels: {existing}")
-    return kernels[device, dtype]
+def select(kernels: Mapping[KernelKey, Kernel], key: KernelKey) -> Kernel:
+    if key not in kernels:
+        raise TypeError(f"it has no kernel for {key}; convert the operands to fit one of: {summary(kernels) or 'none'}")
+    return kernels[key]
+
+
+def summary(keys: Iterable[KernelKey]) -> str:
+    """Such as "cpu float32 float64; cpu float32 with sparse grad"."""
+    dtypes: dict[tuple[str, tuple[str, ...]], list[DType]] = {}
+    for key in keys:
+        dtypes.setdefault((key.device, key.sparse), []).append(key.dtype)
+    return "; ".join(
+        f"{device} {'any dtype' if {*found} == {*ALL_DTYPES} else ' '.join(map(str, found))}"
+        + (f" with sparse {' '.join(sparse)}" if sparse else "")
+        for (device, sparse), found in dtypes.items()
+    )

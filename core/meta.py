@@ -8,9 +8,8 @@ from functools import cached_property
 
 from shardwise.core.dtypes import DType, as_dtype
 from shardwise.dist.interning import Interned
-from shardwise.dist.layout import Layout, Shape, Tiling
+from shardwise.dist.layout import MAX_DIMS, Layout, Shape, Tiling
 
-MAX_DIMS = 32
 MAX_ELEMENTS = 2**60  # so that a size in bytes fits in 64 bits
 
 
@@ -25,13 +24,17 @@ def checked_shape(lengths: Iterable[int]) -> Shape:
 
 @dataclass(frozen=True)
 class Meta:
-    """A global shape and a dtype: what infer-meta takes and returns."""
+    """A global shape and a dtype: what infer-meta takes and returns. A length that depends on data is None."""
 
     shape: Shape
     dtype: DType
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", checked_shape(self.shape))
+        given = tuple(self.shape)
+        known = checked_shape(0 if length is None else length for length in given)
+        object.__setattr__(
+            self, "shape", tuple(n if old is not None else old for n, old in zip(known, given, strict=True))
+        )
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
 
     @property
@@ -41,6 +44,15 @@ class Meta:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def unknown_dims(self) -> tuple[int, ...]:
+        return tuple(dim for dim, length in enumerate(self.shape) if length is None)
+
+    @property
+    def known_shape(self) -> Shape:
+        """The shape with 0 for each length that depends on data."""
+        return tuple(length or 0 for length in self.shape)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

@@ -13,11 +13,12 @@ from shardwise.core.dtypes import INTEGERS, as_dtype, get_default_dtype
 from shardwise.core.factors import Dim, Factors
 from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
-from shardwise.core.schema import Kind, Schema
-from shardwise.core.solver import Problem, Strategy
-from shardwise.dist.layout import Layout, Tiling
+from shardwise.core.schema import ABSENT, Schema
+from shardwise.core.solver import Problem
+from shardwise.dist.joining import gather_shapes, joined
+from shardwise.dist.layout import Array, Cuts, Layout, Shape, Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
-from shardwise.dist.world import get_world_size
+from shardwise.dist.world import get_rank, get_world_size
 
 _NARROW_INTEGERS = [dtype for dtype in INTEGERS if dtype.itemsize < 8]
 
@@ -30,15 +31,26 @@ class Call:
         self.schema = schema
         self.operands = _operand_specs(list(schema.operands(values)))
         self.mesh = common_mesh([spec.layout for _, spec in self.operands])
+        if not self.operands:
+            raise ValueError("it needs at least one tensor")
+        self.sparse = _sparse_names(list(schema.operands(values)))
         self._infer(infer, values)
         self._widen_integers(infer, values)
         for name, meta in self.outputs:
             if not isinstance(meta, Meta):
                 raise TypeError(f"its infer-meta returned {meta!r} for {name}, not a Meta")
         self.updated = {schema.names[position] for position in schema.updated}
-        self.lists = {parameter.name for parameter in schema.parameters if parameter.kind is Kind.LIST}
-        self.lists |= {name for name, n in zip(schema.outputs, self.lengths or (), strict=False) if n is not None}
+        for name, length in zip(schema.outputs, self.lengths or [None] * len(schema.outputs), strict=True):
+            if length == ABSENT and len(schema.outputs) == 1:
+                raise TypeError(f"its infer-meta returned None for {name}, not a Meta")
+            if length != ABSENT and (length is not None) != (name in schema.lists):
+                raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of the operands and then the outputs."""
+        return [spec.shape for _, spec in self.operands] + [meta.known_shape for _, meta in self.outputs]
 
     def _infer(self, infer: Callable[..., Any], values: Sequence[Any]) -> None:
         self.arguments = self.schema.replace_operands(values, [spec.meta for _, spec in self.operands])
@@ -86,15 +98,12 @@ def make_plan(call: Call, kernel: Kernel, rule: Factors | None) -> Plan:
     """Without a rule, every operand is replicated."""
     if call.mesh is None or rule is None:
         per_rank = any(spec.layout.per_rank for _, spec in call.operands)
-        tilings = [Tiling.of(call.mesh, value.shape, per_rank=per_rank) for _, value in call.operands + call.outputs]
+        tilings = [Tiling.of(call.mesh, shape, per_rank=per_rank) for shape in call.shapes]
         return _plan_under(call, kernel, tilings, [[] for _ in tilings], {}, "sum")
     problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
-    return plan_for(call, kernel, problem, problem.solve())
-
-
-def plan_for(call: Call, kernel: Kernel, problem: Problem, strategy: Strategy) -> Plan:
+    strategy = problem.solve()
     dims = [slot.dims for slot in problem.slots]
-    return _plan_under(call, kernel, strategy.tilings, dims, anchors_of(problem, strategy), problem.rule.combine)
+    return _plan_under(call, kernel, strategy.tilings, dims, anchors_of(problem, strategy), rule.combine)
 
 
 def _plan_under(
@@ -103,7 +112,7 @@ def _plan_under(
     places = [
         Place(
             name,
-            Spec(tiling.layout, value.shape, value.dtype),
+            Spec(tiling.layout, tiling.shape, value.dtype),
             own_dims,
             anchors,
             source=value if isinstance(value, Spec) else None,
@@ -115,14 +124,48 @@ def _plan_under(
     specs = tuple(place.spec for place in outputs)
     # Only a sum can stay pending, and not even that in a scalar, which one rank may want to read alone.
     reductions = tuple(combine if s.layout.partial and (combine != "sum" or not s.shape) else None for s in specs)
+    unknown_dims = tuple(meta.unknown_dims for _, meta in call.outputs)
+    if any(unknown_dims) and not kernel.returns:
+        raise TypeError("the shape of an output depends on data, so its kernel must be declared with returns=True")
     return Plan(
+        unknown_dims=unknown_dims,
+        measure=functools.partial(_measure, specs, unknown_dims) if any(unknown_dims) else None,
         kernel=kernel,
         operand_specs=tuple(spec for _, spec in call.operands),
         output_specs=specs,
         lengths=call.lengths,
         reductions=reductions if any(reductions) else None,
-        bind=functools.partial(bind, operands, outputs, call.lists if kernel.wants_boxes else None),
+        bind=functools.partial(bind, operands, outputs, call.schema.lists if kernel.wants_boxes else None),
     )
+
+
+def _measure(
+    specs: Sequence[Spec], unknown_dims: Sequence[Sequence[int]], buffers: Sequence[Array | None], cuts: Sequence[Cuts]
+) -> tuple[list[Spec], list[Cuts]]:
+    """The true specs and cuts of outputs whose shapes depend on data. Communicates, unless they are replicated."""
+    measured = []
+    for spec, unknown, buffer, own_cuts in zip(specs, unknown_dims, buffers, cuts, strict=True):
+        layout = spec.layout
+        if buffer is None:
+            raise ValueError(
+                f"the shape of its result depends on data, which rank {get_rank()} lacks, being outside {layout.mesh}; "
+                f"call it on that mesh's ranks only, or reshard the operands to a mesh of all ranks"
+            )
+        if not unknown:
+            measured.append(Tiling(layout, spec.shape, own_cuts))
+        elif layout.mesh is None or not (layout.split_axes or layout.partial):
+            measured.append(Tiling(layout, buffer.shape))
+        else:
+            measured.append(joined(gather_shapes(buffer, layout.mesh), layout))
+    pairs = zip(measured, specs, strict=True)
+    return [Spec(tiling.layout, tiling.shape, spec.dtype) for tiling, spec in pairs], [t.cuts for t in measured]
+
+
+def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:
+    kinds = {(name, hasattr(value, "source")): None for name, value in operands}
+    if len(kinds) > len(dict(operands)):
+        raise TypeError("a list must hold only tensors or only SelectedRows")
+    return tuple(name for name, is_sparse in kinds if is_sparse)
 
 
 def _operand_specs(operands: list[tuple[str, Any]]) -> list[tuple[str, Spec]]:

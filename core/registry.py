@@ -1,48 +1,206 @@
-"""Every op by name. pluggy fills the table at the first lookup, so that plugins may be imported in any order."""
+"""Every op by name. The table fills at the first lookup, never during import, so imports may come in any order.
 
-import importlib
+A plugin is installed whole or not at all, and one that fails leaves the others working.
+"""
+
 import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 from typing import Any
 
-import pluggy
+from shardwise.core import discovery
+from shardwise.core.hookspecs import hookimpl
+from shardwise.dist import agreement
 
-from shardwise.core import hookspecs
+
+class PluginWarning(UserWarning):
+    """An installed plugin could not be loaded."""
+
+
+@dataclass(eq=False)
+class Plugin:
+    name: str
+    version: str
+    is_builtin: bool = False
+    hooks: Any = None
+    ops: list[Any] = field(default_factory=list)
+    undo: list[Callable[[], None]] = field(default_factory=list)  # takes back what its `extend_ops` did
 
 
 class Ops:
     """The registered ops, as attributes. Names with a leading underscore are their plugin's own business."""
 
     def __getattr__(self, name: str) -> Any:
-        # Only reached on a miss: a registered op is an ordinary instance attribute.
-        if not name.startswith("__"):
-            _load()
-        if name not in vars(self):
-            raise AttributeError(f"no op is named {name!r}; is the plugin that provides it installed?")
-        return vars(self)[name]
+        # Only reached on a miss: once all plugins have loaded, each op is an ordinary instance attribute.
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return registry.find(name)
 
     def __dir__(self) -> list[str]:
-        _load()
-        return list(vars(self))
+        registry.load()
+        return list(registry.table)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.builtin: list[str] = []  # module names, given by the package that bundles them
+        self.plugins: list[Plugin] = []
+        self.table: dict[str, Any] = {}
+        self.failures: list[str] = []
+        self._waiting: list[EntryPoint] | None = None
+        self._unfinished: list[Plugin] = []
+        self._lock, self._depth, self._complete, self._reported = threading.RLock(), 0, False, 0
+
+    def find(self, name: str) -> Any:
+        self.load()
+        if name not in self.table:
+            hint = "".join(f"\n{failure}" for failure in self.failures) or " Is the plugin that provides it installed?"
+            raise AttributeError(f"no op is named {name!r}.{hint}")
+        return self.table[name]
+
+    def owner(self, name: str) -> Plugin:
+        return next(plugin for plugin in reversed(self.plugins) if self.table[name] in plugin.ops)
+
+    def load(self) -> None:
+        """Load the installed plugins. One may look ops up while it is imported, so this can be entered again."""
+        if self._complete:
+            return
+        with self._lock:
+            self._depth += 1
+            try:
+                self._admit_waiting()
+                if self._depth == 1 and not self._waiting:
+                    self._finish_admitted()
+            finally:
+                self._depth -= 1
+            unreported, self._reported = self.failures[self._reported :], len(self.failures)
+        for failure in unreported:
+            warnings.warn(failure, PluginWarning, stacklevel=2)
+
+    def register(self, provider: Any, name: str) -> None:
+        self.load()
+        plugin = Plugin(name, "")
+        with self._lock:
+            try:
+                with self._all_or_nothing(plugin):
+                    self._admit(plugin, provider)
+                    for stage in self._stages():
+                        stage(plugin)
+            finally:
+                self._publish()
+
+    def describe(self) -> str:
+        """A line for each plugin, for ranks to compare."""
+        self.load()
+        others = [plugin for plugin in self.plugins if not plugin.is_builtin]
+        return "\n".join(f"{p.name}{p.version and ' '}{p.version} ({' '.join(o.name for o in p.ops)})" for p in others)
+
+    def _admit_waiting(self) -> None:
+        if self._waiting is None:
+            self._waiting = discovery.installed(self.builtin)
+        while ready := [e for e in self._waiting if e.value in self.builtin or not discovery.is_being_imported(e)]:
+            entry = ready[0]
+            self._waiting.remove(entry)
+            plugin = Plugin(entry.name, entry.dist.version if entry.dist else "", entry.value in self.builtin)
+            try:
+                with self._surviving(plugin):
+                    self._admit(plugin, entry.load())
+                    self._unfinished.append(plugin)
+            except BaseException:  # such as Ctrl-C in a notebook: the next lookup tries again
+                self._waiting.insert(0, entry)
+                raise
+
+    def _finish_admitted(self) -> None:
+        for stage in self._stages():
+            for plugin in self._unfinished:
+                if plugin in self.plugins:
+                    with self._surviving(plugin):
+                        stage(plugin)
+        self._unfinished, self._complete = [], True
+        self._publish()
+
+    def _stages(self) -> list[Callable[[Plugin], None]]:
+        """Each runs for all plugins before the next, so that their order does not matter."""
+        return [self._override, self._link, self._extend, self._validate]
+
+    def _admit(self, plugin: Plugin, provider: Any) -> None:
+        plugin.hooks = discovery.hooks_of(provider, plugin.name)
+        for provided in plugin.hooks.register_ops():
+            found = list(provided) if isinstance(provided, Iterable) else [None]
+            if not all(hasattr(op, "schema") for op in found):
+                raise TypeError(f"register_ops: it must return a list of ops, and returned {provided!r}")
+            plugin.ops += found
+        self.plugins.append(plugin)
+        for op in plugin.ops:
+            if not op.override and self.table.setdefault(op.name, op) is not op:
+                raise op.schema.error(
+                    "name", f"{self.owner(op.name).name} has taken it; rename it, or set override=True"
+                )
+
+    def _override(self, plugin: Plugin) -> None:
+        for op in plugin.ops:
+            if op.override:
+                if not self._complete and op.name in self.table and self.table[op.name].override:
+                    raise op.schema.error("override", f"{self.owner(op.name).name} overrides it too; uninstall one")
+                self.table[op.name] = op
+
+    def _link(self, plugin: Plugin) -> None:
+        for op in plugin.ops:
+            op.link(self.table)
+
+    def _extend(self, plugin: Plugin) -> None:
+        if plugin.hooks.extend_ops.get_hookimpls():
+            plugin.undo = [op.snapshot() for op in self.table.values()]
+            plugin.hooks.extend_ops(ops=ops)
+
+    def _validate(self, plugin: Plugin) -> None:
+        # Trying their samples would slow every start, and the project's own checks do more than that.
+        for op in plugin.ops if not plugin.is_builtin else ():
+            op.validate()
+
+    @contextmanager
+    def _all_or_nothing(self, plugin: Plugin) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            for restore in plugin.undo:
+                restore()
+            self.plugins = [other for other in self.plugins if other is not plugin]
+            provided = [op for other in self.plugins for op in other.ops]
+            self.table = {op.name: op for op in sorted(provided, key=lambda op: op.override)}
+            raise
+
+    @contextmanager
+    def _surviving(self, plugin: Plugin) -> Iterator[None]:
+        try:
+            with self._all_or_nothing(plugin):
+                yield
+        except (Exception, SystemExit) as error:
+            if plugin.is_builtin:
+                raise
+            self.failures.append(f"plugin {plugin.name} was not loaded: {type(error).__name__}: {error}")
+
+    def _publish(self) -> None:
+        if self._complete:
+            for name in vars(ops).keys() - self.table.keys():
+                delattr(ops, name)
+            vars(ops).update(self.table)
+
+
+def register(*items: Any) -> None:
+    """Register ops, or objects with hooks, from a script or a notebook. Every rank must make the same call."""
+    declared = [item for item in items if hasattr(item, "schema")]
+    if declared:
+        registry.register(SimpleNamespace(register_ops=hookimpl(lambda: declared)), declared[0].__module__)
+    for item in items:
+        if not hasattr(item, "schema"):
+            registry.register(item, getattr(item, "__name__", type(item).__name__))
 
 
 ops = Ops()
-builtin_plugins: list[str] = []  # module names, given by the package that bundles them
-_lock = threading.RLock()
-
-
-def _load() -> None:
-    with _lock:
-        if vars(ops):
-            return
-        manager = pluggy.PluginManager(hookspecs.PROJECT)
-        manager.add_hookspecs(hookspecs)
-        for name in builtin_plugins:
-            manager.register(importlib.import_module(name), name)
-        manager.load_setuptools_entrypoints(hookspecs.PROJECT)
-        manager.check_pending()
-        table: dict[str, Any] = {}
-        for provided in manager.hook.register_ops():
-            for op in provided:
-                if table.setdefault(op.name, op) is not op:
-                    raise RuntimeError(f"{table[op.name].__module__} and {op.__module__} both register op {op.name!r}")
-        vars(ops).update(table)
+registry = Registry()
+agreement.describe_plugins = registry.describe

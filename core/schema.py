@@ -17,6 +17,9 @@ REQUIRED = inspect.Parameter.empty
 MAX_VALUES = 64  # parameters and outputs together: the dispatcher keeps one bit for each
 
 Names = str | Iterable[str]
+# For each output: its length if it is a list, ABSENT, or else None. None as a whole stands for all None.
+Lengths = tuple[int | None, ...] | None
+ABSENT = -1
 
 _NUMBERS: dict[type, Any] = {
     int: (int, np.integer),
@@ -39,43 +42,75 @@ class Parameter(NamedTuple):
     accepts: Callable[[Any], bool]
 
 
-class Schema:
-    """Parameters annotated `operand_type`, or a list of it, are tensors; the rest are attributes.
+class DeclarationError(TypeError):
+    """A fault in how an op is declared."""
 
-    The function returns one value, a list, a NamedTuple of those, or None if the op only updates its arguments.
+
+class Schema:
+    """Parameters annotated `operand_type`, or a list of it, are tensors, and optional with `| None`.
+
+    The rest are attributes. The function returns one value, a list, a NamedTuple of those, or None if the op only
+    updates its arguments. A lone output is named `out`, or `result` if a parameter has that name.
     """
 
     def __init__(self, function: Callable[..., Any], operand_type: type, updates: Names = ()) -> None:
-        self.name = function.__name__
+        self.name, self.module = function.__name__, function.__module__
         self.signature = inspect.signature(function, eval_str=True)
-        declared = self.signature.parameters.values()
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) or p.annotation is REQUIRED for p in declared):
-            raise TypeError(f"op {self.name}: annotate every parameter, and use no *args or **kwargs")
-        self.parameters = tuple(
-            Parameter(p.name, _kind(p.annotation, operand_type), p.annotation, p.default, _acceptor(p.annotation))
-            for p in declared
-        )
+        self.parameters = tuple(self._parameter(p, operand_type) for p in self.signature.parameters.values())
         self.names = tuple(self.signature.parameters)
         self.tensors = tuple(p.name for p in self.parameters if p.kind is not Kind.ATTRIBUTE)
-        self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in declared)
-        self.updated = self.positions(updates, "updates")
+        self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in self.signature.parameters.values())
+        self.updated = tuple(sorted(set(self.positions(updates, "updates"))))
+
         returns = self.signature.return_annotation
-        several = hasattr(returns, "_fields") and returns is not Piece
-        self.outputs: tuple[str, ...] = returns._fields if several else () if returns is None else ("out",)
-        results = [f"{self.names[position]}_out" for position in self.updated] + list(self.outputs)
-        if not results or len(self.names + self.outputs) > MAX_VALUES or {*self.names} & {*self.outputs}:
-            raise TypeError(
-                f"op {self.name}: it needs a result, and at most {MAX_VALUES} distinctly named parameters and outputs"
+        if hasattr(returns, "_fields") and returns is not Piece:
+            outputs = {name: typing.get_type_hints(returns).get(name) for name in returns._fields}
+        elif returns is None or (returns is REQUIRED and self.updated):
+            outputs = {}
+        else:
+            outputs = {"result" if "out" in self.names else "out": returns}
+        self.outputs = tuple(outputs)
+        self.results = tuple(f"{self.names[position]}_out" for position in self.updated) + self.outputs
+        self.lists = {p.name for p in self.parameters if p.kind is Kind.LIST}
+        self.lists |= {name for name, annotation in outputs.items() if _kind(annotation, operand_type) is Kind.LIST}
+        everything = (*self.names, *self.results, "boxes")
+        if not self.results or len(everything) > MAX_VALUES or len(set(everything)) < len(everything):
+            raise self.error(
+                "signature",
+                f"it needs a result, and under {MAX_VALUES} distinct names other than `boxes`: {everything}",
             )
         named_tuple: Any = collections.namedtuple
-        self.result_type = named_tuple(f"{self.name}_result", results) if len(results) > 1 else None
+        self.result_type = named_tuple(f"{self.name}_result", self.results) if len(self.results) > 1 else None
+
+    def error(self, field: str, problem: str) -> DeclarationError:
+        return DeclarationError(f"op {self.name} of {self.module}: {field}: {problem}")
 
     def positions(self, names: Names, field: str) -> tuple[int, ...]:
         """Where the tensor parameters that a declaration's `field` names stand."""
         for name in split_names(names):
             if name not in self.tensors:
-                raise TypeError(f"op {self.name}: {field} names {name!r}, which is not among {self.tensors}")
+                raise self.error(field, f"{name!r} is not one of the tensor parameters, {self.tensors}")
         return tuple(self.names.index(name) for name in split_names(names))
+
+    def require_parameters(self, field: str, function: Any, *accepted: tuple[str, ...]) -> tuple[str, ...]:
+        """The names of the parameters of a function that belongs to this op, once they are known to be right."""
+        if not callable(function):
+            raise self.error(field, f"{function!r} is not a function")
+        # numba's dispatchers, and its CUDA simulator's, keep the function that they compile.
+        found = tuple(inspect.signature(getattr(function, "py_func", getattr(function, "fn", function))).parameters)
+        if found not in accepted:
+            raise self.error(field, f"its parameters must be ({', '.join(accepted[0])}), not ({', '.join(found)})")
+        return found
+
+    def _parameter(self, declared: inspect.Parameter, operand_type: type) -> Parameter:
+        name, annotation, default = declared.name, declared.annotation, declared.default
+        if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD) or annotation is REQUIRED:
+            raise self.error("signature", f"{name} needs a type annotation, and may not be *args or **kwargs")
+        parameter = Parameter(name, _kind(annotation, operand_type), annotation, default, _acceptor(annotation))
+        checkable = default is None or (default is not REQUIRED and parameter.kind is Kind.ATTRIBUTE)
+        if checkable and not parameter.accepts(default):
+            raise self.error("signature", f"the default of {name} is not a {inspect.formatannotation(annotation)}")
+        return parameter
 
     def check_types(self, values: Sequence[Any]) -> None:
         for parameter, value in zip(self.parameters, values, strict=True):
@@ -114,18 +149,24 @@ class Schema:
         by_name = zip(self.names[self.positional :], values[self.positional :], strict=True)
         return function(*values[: self.positional], **dict(by_name))
 
-    def spread(self, returned: Any) -> tuple[list[tuple[str, Any]], tuple[int | None, ...] | None]:
-        """Each returned item with its output's name; and the outputs' lengths, if any of them is a list."""
-        if len(self.outputs) == 1 and not isinstance(returned, list):
+    def spread(self, returned: Any) -> tuple[list[tuple[str, Any]], Lengths]:
+        """Each returned item with its output's name, and how to group them again."""
+        if len(self.outputs) == 1 and returned is not None and not isinstance(returned, list):
             return [(self.outputs[0], returned)], None
-        groups = list(returned) if len(self.outputs) > 1 else [returned][: len(self.outputs)]
-        lengths = tuple(len(group) if isinstance(group, list) else None for group in groups)
+        groups = returned if len(self.outputs) > 1 else [returned][: len(self.outputs)]
+        if not isinstance(groups, tuple | list) or len(groups) != len(self.outputs):
+            raise TypeError(f"it must return a tuple of {self.outputs}, and returned {returned!r}")
         items = [
             (name, item)
             for name, group in zip(self.outputs, groups, strict=True)
-            for item in (group if isinstance(group, list) else [group])
+            for item in (group if isinstance(group, list) else [] if group is None else [group])
         ]
+        lengths = tuple(map(length_of, groups))
         return items, (None if set(lengths) <= {None} else lengths)
+
+
+def length_of(group: Any) -> int | None:
+    return ABSENT if group is None else len(group) if isinstance(group, list) else None
 
 
 def mask_of(positions: Iterable[int]) -> int:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shardwise.core.factors import Dim, Factors, Scaled, declared_name, dims_of
+from shardwise.core.factors import Dim, Factors, Scaled, Term, Window, declared_name, dims_of
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import Schema
 from shardwise.dist.layout import Layout, Tiling, ways
@@ -22,6 +22,7 @@ class Slot(NamedTuple):
     name: str
     meta: Meta
     dims: list[Dim]
+    position: int | None  # in its list
 
     @property
     def factors(self) -> set[str]:
@@ -56,11 +57,17 @@ class Problem:
         self._updated = {schema.names[position] for position in schema.updated}
         terms = rule.terms_for(schema)
         metas = [(name, spec.meta) for name, spec in operands] + list(outputs)
-        self.slots = [Slot(name, meta, dims_of(terms[name], meta.shape)) for name, meta in metas]
+        positions = {name: itertools.count() for name in schema.lists}
+        self.slots = [
+            _slot(name, meta, terms[name], rule, next(positions[name]) if name in positions else None)
+            for name, meta in metas
+        ]
         self.operands, self.outputs = self.slots[: len(operands)], self.slots[len(operands) :]
         self.lengths = _factor_lengths(self.slots)
         self._pinned = {
-            factor: next(self._splits_of(factor)) for factor in self._factors() if declared_name(factor) in rule.pinned
+            factor: next(self._splits_of(factor))
+            for factor in self._factors()
+            if declared_name(factor) in {*rule.pinned, *rule.each} - {*rule.whole}
         }
 
     def solve(self) -> Strategy:
@@ -75,14 +82,13 @@ class Problem:
         }
         partial: list[list[int]] = [[] for _ in self.slots]
         for axis, choice in enumerate(choices):
-            pending = [
-                bool(choice.carries or (choice.splits and output.factors.isdisjoint(choice.splits)))
-                for output in self.outputs
+            pending = [self._is_pending(output, choice) for output in self.outputs]
+            accumulators = [
+                slot for slot in self.operands if slot.name in self._updated and slot.name in self.rule.added
             ]
-            pending_operands = (*choice.carries, *self.rule.added) if any(pending) else ()
-            for axes, is_pending in zip(
-                partial, [s.name in pending_operands for s in self.operands] + pending, strict=True
-            ):
+            sums = choice.carries or any(pending) or any(self._is_pending(slot, choice) for slot in accumulators)
+            pending_operands = [bool(sums) and s.name in (*choice.carries, *self.rule.added) for s in self.operands]
+            for axes, is_pending in zip(partial, pending_operands + pending, strict=True):
                 axes += [axis] * is_pending
         tilings = [
             Tiling.of(self.mesh, slot.meta.shape, [factor_axes[dim.factor] if dim else () for dim in slot.dims], axes)
@@ -90,15 +96,27 @@ class Problem:
         ]
         return Strategy(factor_axes, tilings)
 
+    def choices(self) -> list[Choice]:
+        """All that the rule allows one axis to do, however the operands happen to lie."""
+        splits = [Choice(splits=(f,)) for f in self._factors() if declared_name(f) not in self.rule.whole]
+        return [Choice(), *(Choice(carries=group) for group in self.rule.linear), *splits]
+
+    def _is_pending(self, slot: Slot, choice: Choice) -> bool:
+        # Another entry's factors have nothing to do with this entry.
+        splits = [f for f in choice.splits if slot.position is None or "#" not in f or f.endswith(f"#{slot.position}")]
+        return bool(choice.carries or (splits and slot.factors.isdisjoint(splits)))
+
     def _candidates(self, axis: int) -> list[Choice]:
         if pinned := tuple(factor for factor, axes in self._pinned.items() if axis in axes):
             return [Choice(splits=pinned)]
-        choices = [Choice()] + [Choice(carries=group) for group in self.rule.linear if self._can_carry(group, axis)]
         # An axis that splits no operand stays that way, or replicated inputs would give a split result.
-        if any(axis in layout.split_axes for layout in self.layouts):
-            fixed = (*self.rule.whole, *self.rule.pinned)
-            choices += [Choice(splits=(f,)) for f in self._factors() if declared_name(f) not in fixed]
-        return choices
+        splits = any(axis in layout.split_axes for layout in self.layouts)
+        return [
+            choice
+            for choice in self.choices()
+            if not choice.carries or self._can_carry(choice.carries, axis)
+            if not choice.splits or (splits and choice.splits[0] not in self._pinned)
+        ]
 
     def _can_carry(self, group: Sequence[str], axis: int) -> bool:
         members = [
@@ -108,8 +126,10 @@ class Problem:
         ]
         # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
         pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
-        return pending == {slot.meta.dtype for slot in self.outputs} and not any(
-            axis in layout.split_axes for _, layout in members
+        return (
+            len(pending) == 1
+            and all(slot.meta.dtype in pending for slot in self.outputs)
+            and not any(axis in layout.split_axes for _, layout in members)
         )
 
     def _factors(self) -> list[str]:
@@ -141,6 +161,16 @@ class Problem:
             for factor, length in self.lengths.items()
         )
         return traffic, work, given_up, changed
+
+
+def _slot(name: str, meta: Meta, term: Term, rule: Factors, position: int | None) -> Slot:
+    dims = dims_of(term, meta.shape)
+    for index, dim in enumerate(dims):
+        if dim and position is not None and declared_name(dim.factor) in rule.each:
+            dims[index] = dim = dim._replace(factor=f"{dim.factor}#{position}")
+        if dim and index in meta.unknown_dims:
+            dims[index] = Window(dim.factor, 0, 1)  # split along with the factor, but free of its length
+    return Slot(name, Meta(meta.known_shape, meta.dtype), dims, position)
 
 
 def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:

@@ -1,1 +1,37 @@
-"""Meshes, layouts and communication over raw buffers. Nothing here knows what a Tensor is."""
+"""Meshes, layouts and communication over raw buffers. Nothing here knows what a Tensor is.
+
+What is exported here is all that a plugin's collective op uses, built in or not.
+"""
+
+from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.joining import gather_shapes, joined
+from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
+from shardwise.dist.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
+from shardwise.dist.placements import Partial, Shard, per_axis
+from shardwise.dist.reshard import resolve
+from shardwise.dist.world import get_rank, require_usable
+
+__all__ = [
+    "Array",
+    "Axes",
+    "Box",
+    "Group",
+    "Partial",
+    "Piece",
+    "ProcessMesh",
+    "Shard",
+    "Tiling",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "coordinate_of",
+    "gather_shapes",
+    "get_rank",
+    "group_along",
+    "joined",
+    "per_axis",
+    "reduce_scatter",
+    "require_usable",
+    "resolve",
+    "ways",
+]

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardwise.dist.agreement import require_same_plugins
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.mesh import Group
 from shardwise.dist.tracing import note
-from shardwise.dist.transport import Messages
+from shardwise.dist.transport import Messages, Transport
 from shardwise.dist.world import current_transport
 
 
 def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
-    """The ranks' terms, combined element by element."""
+    """The ranks' terms, combined element by element: `how` is sum, max, min, prod, any or all."""
     if len(group) == 1:
         return term
-    note("all_reduce", term.nbytes, group, subject)
     total = np.empty(term.shape, term.dtype)
-    current_transport.get().all_reduce(term.ravel(), total.ravel(), group, how)
+    _begin("all_reduce", term.nbytes, group, subject).all_reduce(term.ravel(), total.ravel(), group, how)
     return total
 
 
@@ -28,16 +28,14 @@ def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece)
     """The ranks' parts, flat and end to end. `counts` has their sizes."""
     if len(group) == 1:
         return part.ravel()
-    note("all_gather", part.nbytes, group, subject)
     whole = np.empty(sum(counts), part.dtype)
-    current_transport.get().all_gather(part.ravel(), whole, counts, group)
+    _begin("all_gather", part.nbytes, group, subject).all_gather(part.ravel(), whole, counts, group)
     return whole
 
 
 def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece) -> Array:
     """This rank's flat part of the sum of the ranks' terms. `counts` has the parts' sizes."""
-    note("reduce_scatter", term.nbytes, group, subject)
-    transport = current_transport.get()
+    transport = _begin("reduce_scatter", term.nbytes, group, subject)
     part = np.empty(counts[group.index(transport.rank)], term.dtype)
     transport.reduce_scatter(term.ravel(), part, counts, group, "sum")
     return part
@@ -45,8 +43,7 @@ def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Pi
 
 def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece) -> None:
     """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
-    note("all_to_all", sum(buffer.nbytes for _, buffer in sends), group, subject)
-    transport = current_transport.get()
+    transport = _begin("all_to_all", sum([buffer.nbytes for _, buffer in sends]), group, subject)
 
     def needs_copy(peer: int, buffer: Array) -> bool:
         return peer != transport.rank and not buffer.flags.c_contiguous
@@ -61,7 +58,13 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
 
 def barrier() -> None:
     """Wait until every rank of the job has arrived."""
+    everyone = tuple(range(current_transport.get().size))
+    _begin("barrier", 0, everyone, Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))).barrier(everyone)
+
+
+def _begin(kind: str, nbytes: int, group: Group, subject: Piece) -> Transport:
     transport = current_transport.get()
-    everyone = tuple(range(transport.size))
-    note("barrier", 0, everyone, Piece(None, Tiling.of(None, ()), np.dtype(np.uint8)))
-    transport.barrier(everyone)
+    if len(group) > 1:
+        require_same_plugins(transport, group)
+        note(kind, nbytes, group, subject)
+    return transport

@@ -13,6 +13,8 @@ from shardwise.dist.interning import Interned
 from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of
 from shardwise.dist.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
 
+MAX_DIMS = 32
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 Edges = tuple[int, ...]  # piece i of a dimension is edges[i]:edges[i + 1]

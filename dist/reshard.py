@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.dist import collectives
+from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.mesh import Group, coordinate_of, group_along
 from shardwise.dist.planner import Step, plan
@@ -29,7 +29,7 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     """Combine the pieces along the pending axes, by a reduction that need not be a sum. Communicates."""
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
-        array = collectives.all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
+        array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
     return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage)
 
 
@@ -72,14 +72,14 @@ def _to_partial(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
     group = group_along(step.source.layout.mesh, step.axes, rank)
-    return lambda array, subject: collectives.all_reduce(array, group, subject)
+    return lambda array, subject: all_reduce(array, group, subject)
 
 
 def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _parts(step.source, step, rank)
 
     def gather(array: Array, subject: Piece) -> Array:
-        flat = collectives.all_gather(array, counts, group, subject)
+        flat = all_gather(array, counts, group, subject)
         if math.prod(new.shape[:dim]) == 1:
             return flat.reshape(new.shape)
         parts = np.split(flat, np.cumsum(counts[:-1]))
@@ -94,7 +94,7 @@ def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
     def scatter(array: Array, subject: Piece) -> Array:
         if math.prod(old.shape[:dim]) != 1:
             array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
-        return collectives.reduce_scatter(array, counts, group, subject).reshape(new.shape)
+        return reduce_scatter(array, counts, group, subject).reshape(new.shape)
 
     return scatter
 
@@ -132,7 +132,7 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
     def exchange(array: Array, subject: Piece) -> Array | None:
         result = np.empty(new.shape if new else 0, subject.dtype)
         sends = [(peer, array[index]) for peer, index in outgoing]
-        collectives.all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject)
+        all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject)
         return result if new else None
 
     return exchange

@@ -43,9 +43,9 @@ def trace() -> Iterator[Trace]:
 
 
 def note(kind: str, nbytes: int, group: Group, subject: Piece) -> None:
-    """Add a collective to the open traces. A group of one rank communicates nothing, and is left out."""
+    """Add a collective to the open traces."""
     traces = _open_traces.get()
-    if traces and len(group) > 1:
+    if traces:
         entry = Collective(kind, nbytes, group, subject.tiling.shape, subject.dtype.name, _user_line(), subject.lineage)
         for opened in traces:
             opened.collectives.append(entry)

@@ -28,6 +28,7 @@ class Transport(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.agreed: set[Group] = set()  # the groups known to have the same plugins
         self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
 
     @abstractmethod

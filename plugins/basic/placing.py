@@ -1,17 +1,25 @@
 """Changing where a tensor's values are, differentiably."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
-from shardwise.core import ALL_DTYPES, MAX_DIMS, Meta, Tensor, collective, ops, piece_of, tiling_of
-from shardwise.dist import collectives
-from shardwise.dist.layout import Piece, Tiling, ways
-from shardwise.dist.mesh import ProcessMesh, coordinate_of, group_along
-from shardwise.dist.placements import Partial, Placement, per_axis
-from shardwise.dist.reshard import resolve
-from shardwise.dist.world import get_rank, require_usable
+from shardwise.core import Tensor, collective, composite, ops, piece_of, tiling_of
+from shardwise.dist import (
+    Partial,
+    Piece,
+    ProcessMesh,
+    Shard,
+    Tiling,
+    coordinate_of,
+    gather_shapes,
+    get_rank,
+    joined,
+    per_axis,
+    require_usable,
+    resolve,
+    ways,
+)
 
 
 @collective()
@@ -57,7 +65,9 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
     if not require_usable(mesh).contains(get_rank()):
         raise ValueError(f"rank {get_rank()} is outside the mesh, so it has no piece; only the mesh's ranks may call")
     placements = per_axis(mesh, placements)
-    piece = piece_of(local)._replace(tiling=_joined(local, mesh, placements))
+    piece = piece_of(local)
+    shapes = gather_shapes(np.asarray(piece.array), mesh)
+    piece = piece._replace(tiling=joined(shapes, Tiling.placed(mesh, local.shape, placements, local.dtype).layout))
     for axis, placement in enumerate(placements):
         if isinstance(placement, Partial) and placement.reduce_type() != "sum":
             piece = _resolved(piece, axis, placement.reduce_type(), local.requires_grad)
@@ -67,33 +77,6 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
 @dtensor_from_local.grad
 def _(grad: Tensor, out: Tiling) -> Tensor:
     return _gradient_of_piece(grad, out)
-
-
-def _joined(local: Tensor, mesh: ProcessMesh, placements: list[Placement]) -> Tiling:
-    """The tiling that the ranks' pieces make up. All ranks see all shapes, so all of them reject a misfit."""
-    header = np.full(MAX_DIMS + 1, -1)
-    header[: local.ndim + 1] = [ALL_DTYPES.index(local.dtype), *local.shape]
-    gathered = collectives.all_gather(header, [header.size] * mesh.size, tuple(mesh.process_ids), piece_of(local))
-    found = {
-        rank: Meta(tuple(row[1:][row[1:] >= 0]), ALL_DTYPES[row[0]])
-        for rank, row in zip(mesh.process_ids, gathered.reshape(mesh.size, -1), strict=True)
-    }
-    misfit = ValueError(f"the ranks' pieces do not form one tensor: {', '.join(map(str, found.values()))}")
-    if len({(meta.ndim, meta.dtype) for meta in found.values()}) > 1:
-        raise misfit
-    layout = Tiling.placed(mesh, local.shape, placements, local.dtype).layout
-    lines = [group_along(mesh, axes, mesh.process_ids[0]) for axes in layout.splits]
-    edges = [
-        tuple(itertools.accumulate((found[rank].shape[dim] for rank in line), initial=0))
-        for dim, line in enumerate(lines)
-    ]
-    shape = tuple(along[-1] for along in edges)
-    regular = Tiling(layout, shape)
-    cuts = [None if along == regular.edges(dim) else along for dim, along in enumerate(edges)]
-    tiling = Tiling.of(mesh, shape, layout.splits, layout.partial, cuts)
-    if any(tiling.box(coordinate_of(mesh, rank) or ()).shape != meta.shape for rank, meta in found.items()):
-        raise misfit
-    return tiling
 
 
 def _resolved(piece: Piece, axis: int, how: str, requires_grad: bool) -> Piece:
@@ -124,5 +107,23 @@ def _gradient_of_piece(grad: Tensor, tiling: Tiling) -> Tensor:
     here = coordinate_of(tiling.layout.mesh, get_rank()) or ()
     return ops.where(all(here[axis] == 0 for axis in tiling.layout.replicated_axes), local, 0)
 
+
+@composite(samples=[((5, 3),), ((),)])
+def _resharded(x: Tensor) -> Tensor:
+    mesh = x.process_mesh
+    if mesh is None:
+        return x
+    return reshard(x, mesh, [Partial() if axis % 2 or not x.ndim else Shard(-1) for axis in range(mesh.ndim)])
+
+
+@composite(samples=[((5, 3),), ((),)])
+def _through_pieces(x: Tensor) -> Tensor:
+    if x.process_mesh is None:
+        return x
+    return dtensor_from_local(to_local(reshard(x, x.process_mesh, x.placements)), x.process_mesh, x.placements)
+
+
+reshard.checked_through = _resharded
+to_local.checked_through = dtensor_from_local.checked_through = _through_pieces
 
 OPS = [reshard, to_local, dtensor_from_local]

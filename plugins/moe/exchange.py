@@ -3,9 +3,7 @@
 import numpy as np
 
 from shardwise.core import Tensor, collective, piece_of
-from shardwise.dist import collectives
-from shardwise.dist.layout import Array, Piece, Tiling
-from shardwise.dist.world import get_rank
+from shardwise.dist import Array, Piece, Tiling, all_to_all, get_rank
 from shardwise.kernels.cpu import routing
 from shardwise.plugins.moe.route import Route, Spans
 
@@ -46,7 +44,7 @@ def _exchanged(outgoing: Array, sends: Spans, receives: Spans, route: Route, sub
     if len(route.group) == 1:
         return outgoing
     incoming = np.empty((receives[-1][1].stop if receives else 0, outgoing.shape[1]), outgoing.dtype)
-    collectives.all_to_all(
+    all_to_all(
         [(peer, outgoing[span]) for peer, span in sends],
         [(peer, incoming[span]) for peer, span in receives],
         route.group,

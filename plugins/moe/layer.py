@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from shardwise.core import Tensor, common_mesh, composite, ops, tiling_of
-from shardwise.dist.layout import Tiling
+from shardwise.dist import Tiling
 from shardwise.plugins.basic.placing import retile
 from shardwise.plugins.moe.exchange import combine, dispatch
 from shardwise.plugins.moe.grouped import grouped_linear

@@ -15,10 +15,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.core import Tensor, from_piece, piece_of, tiling_of
-from shardwise.dist import collectives
-from shardwise.dist.layout import Array, Piece, Tiling, ways
-from shardwise.dist.mesh import Axes, Group, ProcessMesh, group_along
-from shardwise.dist.world import get_rank
+from shardwise.dist import (
+    Array,
+    Axes,
+    Group,
+    Piece,
+    ProcessMesh,
+    Tiling,
+    all_gather,
+    get_rank,
+    group_along,
+    ways,
+)
 from shardwise.kernels.cpu import routing
 
 Spans = list[tuple[int, slice]]  # (peer's rank, rows), in the order in which messages match
@@ -54,7 +62,7 @@ def plan_route(mesh: ProcessMesh | None, x: Tensor, choices: Tensor, experts: Te
         own_counts, slots = routing.sort_choices(chosen.array, count)
         everyone = group_along(mesh, replica_axes + expert_axes, rank)
         subject = chosen._replace(tiling=Tiling.of(mesh, sent.shape, [replica_axes, expert_axes, ()]))
-        sent = collectives.all_gather(own_counts, [count] * len(everyone), everyone, subject).reshape(sent.shape)
+        sent = all_gather(own_counts, [count] * len(everyone), everyone, subject).reshape(sent.shape)
         group = group_along(mesh, expert_axes, rank)
         replica, place = divmod(everyone.index(rank), len(group))
         destinations = np.repeat(group, np.diff(owners)).tolist()

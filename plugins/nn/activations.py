@@ -61,7 +61,7 @@ def _along(x: Meta, axis: int, operands: int = 1) -> Factors:
     return Factors(([names] * operands, [names]))
 
 
-@op(spmd=_along, samples=[((5, 3),), ((4, 5, 3), 1)])
+@op(spmd=lambda x, axis: _along(x, axis), samples=[((5, 3),), ((4, 5, 3), 1)])
 def softmax(x: Meta, axis: int = -1) -> Meta:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     one_axis(axis, x.ndim)
@@ -78,7 +78,7 @@ softmax.grad(lambda grad, axis, out: _softmax_grad(grad, out, axis))
 _softmax_grad.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
 
 
-@op(spmd=_along, samples=[((5, 3),), ((4, 5, 3), 0)])
+@op(spmd=lambda x, axis: _along(x, axis), samples=[((5, 3),), ((4, 5, 3), 0)])
 def log_softmax(x: Meta, axis: int = -1) -> Meta:
     """The logarithm of `softmax`, without its underflow."""
     one_axis(axis, x.ndim)

@@ -11,7 +11,7 @@ _LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])
 _WEIGHTS = np.array([0.5, 1.0, 2.0, 3.0])
 
 
-@composite(samples=[((3, 3, 4), _LABELS), ((4,), np.array(2))])
+@composite(constant="weight", samples=[((3, 3, 4), _LABELS), ((3, 3, 4), _LABELS, _WEIGHTS), ((4,), np.array(2))])
 def cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | None = None, ignore_index: int = -100) -> Tensor:
     """The mean negative log-likelihood of `targets` under `logits` [..., classes].
 

@@ -1,6 +1,6 @@
 """Train neural networks across MPI ranks: write the model once, and place a few tensors on a mesh."""
 
-from shardwise import nn, optim
+from shardwise import nn, optim, testing
 from shardwise._creation import (
     arange,
     dtensor_from_local,
@@ -56,11 +56,13 @@ from shardwise._math import (
 )
 from shardwise._random import Generator, manual_seed, rand, randn
 from shardwise._shard_layer import shard_layer
-from shardwise.core import Factors, Meta, Tensor, hookimpl, op, ops
+from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
 from shardwise.core._tape import grad
 from shardwise.core.dtypes import get_default_dtype, set_default_dtype
 from shardwise.core.grad_mode import no_grad
-from shardwise.core.registry import builtin_plugins as _builtin_plugins
+from shardwise.core.registry import PluginWarning, register
+from shardwise.core.registry import registry as _registry
+from shardwise.core.sparse import SelectedRows
 from shardwise.dist.collectives import barrier
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import DistAttr, Partial, Replicate, Shard
@@ -68,13 +70,17 @@ from shardwise.dist.tracing import trace
 from shardwise.dist.world import get_rank, get_world_size, init_mesh
 
 __all__ = [
+    "FLOATS",
+    "INTEGERS",
     "DistAttr",
     "Factors",
     "Generator",
     "Meta",
     "Partial",
+    "PluginWarning",
     "ProcessMesh",
     "Replicate",
+    "SelectedRows",
     "Shard",
     "Tensor",
     "abs",
@@ -86,6 +92,8 @@ __all__ = [
     "argmin",
     "barrier",
     "broadcast_to",
+    "collective",
+    "composite",
     "concat",
     "divide",
     "dtensor_from_local",
@@ -118,6 +126,7 @@ __all__ = [
     "power",
     "rand",
     "randn",
+    "register",
     "reshape",
     "reshard",
     "set_default_dtype",
@@ -137,6 +146,7 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "tensor",
+    "testing",
     "topk",
     "trace",
     "transpose",
@@ -146,4 +156,4 @@ __all__ = [
     "zeros_like",
 ]
 
-_builtin_plugins += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim")]
+_registry.builtin += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim")]

@@ -1,0 +1,184 @@
+"""Ops that are made of infer-meta, a rule and kernels. Any plugin may supply any of the three."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from numpy.typing import DTypeLike
+
+from shardwise.core._dispatch import Plan
+from shardwise.core.declaration import Declaration, Differentiable
+from shardwise.core.dtypes import ALL_DTYPES
+from shardwise.core.errors import INPUT_ERRORS
+from shardwise.core.factors import Factors
+from shardwise.core.inference import default_inference, has_body
+from shardwise.core.kernel import Kernel, KernelKey, kernel_keys, select
+from shardwise.core.meta import Meta
+from shardwise.core.planning import Call, make_plan
+from shardwise.core.registry import registry
+from shardwise.core.samples import Sample, with_placeholders
+from shardwise.core.schema import DeclarationError, Names, Schema
+from shardwise.core.solver import Problem
+from shardwise.dist.mesh import ProcessMesh
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Rule = Factors | Callable[..., Factors]
+
+
+def op(
+    *,
+    spmd: Rule | None = None,
+    samples: Sequence[Sample] = (),
+    updates: Names = (),
+    constant: Names = (),
+    dtype_of: str | None = None,
+    backward: str | Declaration | None = None,
+    override: bool = False,
+) -> Callable[[Callable[..., Any]], "Op"]:
+    """Declare an op by its infer-meta function, whose parameters annotated `Meta` are the tensors.
+
+    spmd:     the rule, or a function of the same arguments that returns it. Without one, operands are replicated.
+    samples:  example arguments, on which the op is checked.
+    updates:  the parameters that it overwrites. They come first in the result, as `<name>_out`.
+    constant: the operands that get no gradient.
+    dtype_of: the parameter whose dtype chooses the kernel; by default the first tensor that is present.
+    backward: the op, or the name of the op, that is its gradient. The same as `.grad(that_op)`.
+    override: whether it replaces a registered op of the same name.
+    """
+
+    def declare(function: Callable[..., Any]) -> Op:
+        declared = Op(function, Schema(function, Meta, updates), samples, constant, override, backward, dtype_of)
+        if spmd is not None:
+            declared.rule(spmd)
+        return declared
+
+    return declare
+
+
+class Op(Differentiable):
+    """An op with kernels. Make one with `op`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        schema: Schema,
+        samples: Sequence[Sample],
+        constant: Names,
+        override: bool,
+        backward: str | Declaration | None,
+        dtype_of: str | None,
+    ) -> None:
+        super().__init__(function, schema, samples, constant, override, backward)
+        if not schema.tensors:
+            raise schema.error("signature", "annotate at least one parameter as Meta, or as list[Meta]")
+        if bool(schema.updated) != self.name.endswith("_"):
+            raise schema.error("updates", "a name must end in '_' exactly when the op updates an argument")
+        schema.positions([dtype_of] if dtype_of else [], "dtype_of")
+        self.dtype_of = dtype_of
+        self.infer = function if has_body(function) else default_inference(schema)
+        self.spmd: Rule | None = None
+        self.kernels: dict[KernelKey, Kernel] = {}
+        self.warned = False
+
+    def kernel(
+        self,
+        device: str,
+        *,
+        dtypes: Iterable[DTypeLike] = ALL_DTYPES,
+        sparse: Names = (),
+        strided: bool = False,
+        returns: bool = False,
+        override: bool = False,
+    ) -> Callable[[Function], Function]:
+        """Declare a kernel. It takes the op's arguments, with this rank's arrays for tensors, and fills the outputs.
+
+        sparse:  the parameters that are `SelectedRows`. Each arrives as (rows, value, height) of this rank's block.
+        strided: inputs arrive as they are, and not C-contiguous.
+        returns: it takes no outputs and returns them, as it must if their shapes depend on the data.
+
+        A last parameter named `boxes` gets the `Box` of each operand and output, by name.
+        """
+        keys = kernel_keys(self.schema, device, dtypes, sparse)
+
+        def add(function: Function) -> Function:
+            if not override and (taken := [key for key in keys if key in self.kernels]):
+                raise self.schema.error("kernel", f"there is one for {taken[0]} already; pass override=True")
+            self.kernels |= dict.fromkeys(keys, Kernel.checked(self.schema, function, returns=returns, strided=strided))
+            self.plans.clear()
+            return function
+
+        return add
+
+    def view(self, function: Function) -> Function:
+        """Declare a kernel that returns views of its inputs."""
+        return self.kernel("cpu", strided=True, returns=True)(function)
+
+    def rule(self, rule: Any = None, *, override: bool = False) -> Any:
+        """Declare the SPMD rule: a `Factors`, or a function of the op's arguments that returns one."""
+        if rule is None:
+            return functools.partial(self.rule, override=override)
+        if self.spmd is not None and not override:
+            raise self.schema.error("rule", "there is one already; pass override=True")
+        if isinstance(rule, Factors):
+            rule.terms_for(self.schema)
+        else:
+            self.schema.require_parameters("rule", rule, self.schema.names)
+        self.spmd = rule
+        self.plans.clear()
+        return rule
+
+    def infer_meta(self, function: Any = None, *, override: bool = False) -> Any:
+        """Declare infer-meta, for an op whose own function has no body."""
+        if function is None:
+            return functools.partial(self.infer_meta, override=override)
+        if self.infer is not None and has_body(self.function) and not override:
+            raise self.schema.error("infer-meta", "there is one already; pass override=True")
+        self.schema.require_parameters("infer-meta", function, self.schema.names)
+        self.infer = self.function = function
+        self.plans.clear()
+        return function
+
+    def validate(self) -> None:
+        """Infer-meta and a rule that is a function can only be tried, and the samples are what to try them on."""
+        self._inference()
+        for sample in self.samples:
+            field = "infer-meta"
+            try:
+                call = self.describe(with_placeholders(self.schema, sample))
+                field = "rule"
+                if rule := self.rule_for(call):
+                    Problem(rule, self.schema, ProcessMesh([0]), call.operands, call.outputs)
+            except DeclarationError:
+                raise
+            except INPUT_ERRORS as error:
+                raise self.schema.error(field, f"it fails on the sample {sample}: {error}") from error
+
+    def describe(self, values: Sequence[Any]) -> Call:
+        return Call(self.schema, self._inference(), values)
+
+    def rule_for(self, call: Call) -> Factors | None:
+        if self.spmd is None or isinstance(self.spmd, Factors):
+            return self.spmd
+        rule = self.schema.call(self.spmd, call.arguments)
+        if not isinstance(rule, Factors):
+            raise self.schema.error("rule", f"it returned {rule!r}, not a Factors")
+        return rule
+
+    def kernel_for(self, call: Call) -> Kernel:
+        deciding = [spec for name, spec in call.operands if self.dtype_of in (None, name)] or [call.operands[0][1]]
+        return select(self.kernels, KernelKey(deciding[0].device, deciding[0].dtype, call.sparse))
+
+    def _inference(self) -> Callable[..., Any]:
+        if self.infer is None:
+            raise self.schema.error("infer-meta", "the outputs do not follow from the inputs; return a Meta for each")
+        return self.infer
+
+    def _plan(self, values: list[Any]) -> Plan:
+        registry.load()  # an op that is called directly may still have parts to come from other plugins
+        call = self.describe(values)
+        kernel, rule = self.kernel_for(call), None if call.mesh is None else self.rule_for(call)
+        if call.mesh is not None and rule is None and not self.warned:
+            self.warned = True
+            warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
+        return make_plan(call, kernel, rule)

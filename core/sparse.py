@@ -1,0 +1,85 @@
+"""Tensors of which only some rows are stored, such as the gradient of an embedding."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.core._tensor import Tensor, as_tensor, piece_of
+from shardwise.core.dtypes import DType
+from shardwise.core.errors import naming
+from shardwise.core.meta import checked_shape
+from shardwise.core.planning import common_mesh
+from shardwise.dist.layout import Array, Box, Piece, Shape, Tiling
+from shardwise.dist.mesh import coordinate_of
+from shardwise.dist.world import get_rank
+
+
+class SelectedRows:
+    """A tensor of `height` rows that is zero, but for `value[i]` added to row `rows[i]`. Rows may repeat, in any order.
+
+    `rows` and `value` may be distributed. An op takes one where it has a kernel for that.
+    """
+
+    def __init__(self, rows: Any, value: Any, height: int) -> None:
+        with naming("SelectedRows", rows=rows, value=value, height=height):
+            self.rows, self.value, (self.height,) = as_tensor(rows), as_tensor(value), checked_shape([height])
+            if self.rows.dtype.kind not in "iu":
+                raise TypeError("rows must be integers")
+            if self.rows.ndim != 1 or self.rows.shape != self.value.shape[:1]:
+                raise ValueError("rows must be [n], and value [n, ...]")
+            common_mesh([self.rows._spec.layout, self.value._spec.layout])
+
+    @property
+    def shape(self) -> Shape:
+        return (self.height, *self.value.shape[1:])
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def __repr__(self) -> str:
+        return f"SelectedRows({self.rows.shape[0]} of {self.dtype}{list(self.shape)})"
+
+    def _as_operand(self) -> "SparseOperand":
+        """Communicates: every rank of the mesh gets all the stored rows, and so all of them find a bad one."""
+        if self.value.requires_grad:
+            raise ValueError("no gradient flows through a SelectedRows; detach its value")
+        layouts = [self.rows._spec.layout, self.value._spec.layout]
+        mesh, per_rank = common_mesh(layouts), any(layout.per_rank for layout in layouts)
+        rows, value = (piece_of(tensor, Tiling.of(mesh, tensor.shape)).array for tensor in (self.rows, self.value))
+        local = None
+        if rows is not None and value is not None:
+            if (outside := (rows < 0) | (rows >= self.height)).any():
+                raise IndexError(f"row {rows[outside][0]} is out of range for a height of {self.height}")
+            local = LocalRows(rows.astype(np.int64), np.ascontiguousarray(value), self.height)
+        return SparseOperand(self, local, Tiling.of(mesh, self.shape, per_rank=per_rank))
+
+
+class LocalRows(NamedTuple):
+    """What a kernel gets for a SelectedRows: the rows within its block, counted from the block's start."""
+
+    rows: Array
+    value: Array
+    height: int
+
+    def within(self, box: Box, keep: bool) -> "LocalRows":
+        """Cut the whole down to `box`; without `keep`, to nothing."""
+        rows = self.rows - box.start[0]
+        inside = (rows >= 0) & (rows < box.shape[0]) & keep
+        columns = [slice(start, start + length) for start, length in zip(box.start[1:], box.shape[1:], strict=True)]
+        return LocalRows(rows[inside], np.ascontiguousarray(self.value[inside][:, *columns]), box.shape[0])
+
+
+class SparseOperand(Tensor):
+    """Stands for a SelectedRows in the dispatcher, which sees a replicated tensor that can be sliced."""
+
+    def __init__(self, source: SelectedRows, local: Any, tiling: Tiling) -> None:
+        self.source, self._local = source, local
+        self._hold(Piece(local, tiling, source.dtype, source.value._lineage))
+
+    def _moved(self, tiling: Tiling) -> Tensor:
+        here = coordinate_of(tiling.layout.mesh, get_rank())
+        if here is None:
+            return SparseOperand(self.source, None, tiling)
+        keep = all(here[axis] == 0 for axis in tiling.layout.partial)
+        return SparseOperand(self.source, self._local.within(tiling.box(here), keep), tiling)

@@ -1,0 +1,36 @@
+"""Learning a tensor's global shape from the ranks' pieces."""
+
+import itertools
+
+import numpy as np
+
+from shardwise.dist.collectives import all_gather
+from shardwise.dist.layout import MAX_DIMS, Array, Layout, Piece, Shape, Tiling
+from shardwise.dist.mesh import ProcessMesh, coordinate_of, group_along
+
+
+def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
+    """Each rank's local shape. Communicates. All ranks see all shapes, so all of them reject a misfit."""
+    header = np.full(MAX_DIMS + 1, -1)
+    header[: local.ndim + 1] = [ord(local.dtype.char), *local.shape]
+    subject = Piece(header, Tiling.of(mesh, header.shape), header.dtype)
+    rows = all_gather(header, [header.size] * mesh.size, tuple(mesh.process_ids), subject)
+    found = [(np.dtype(chr(row[0])), [n for n in row[1:] if n >= 0]) for row in rows.reshape(mesh.size, -1).tolist()]
+    if len({(dtype, len(shape)) for dtype, shape in found}) > 1:
+        raise ValueError(f"the ranks' pieces do not form one tensor: {', '.join(f'{d}{s}' for d, s in found)}")
+    return {rank: tuple(shape) for rank, (_, shape) in zip(mesh.process_ids, found, strict=True)}
+
+
+def joined(shapes: dict[int, Shape], layout: Layout) -> Tiling:
+    """The tiling that pieces of these shapes make up, under the splits and pending sums of `layout`."""
+    mesh, first = layout.mesh, next(iter(shapes))
+    edges = [
+        tuple(itertools.accumulate((shapes[rank][dim] for rank in group_along(mesh, axes, first)), initial=0))
+        for dim, axes in enumerate(layout.splits)
+    ]
+    regular = Tiling.of(mesh, tuple(along[-1] for along in edges), layout.splits)
+    cuts = [None if along == regular.edges(dim) else along for dim, along in enumerate(edges)]
+    tiling = Tiling.of(mesh, regular.shape, layout.splits, layout.partial, cuts, layout.per_rank)
+    if any(tiling.box(coordinate_of(mesh, rank) or ()).shape != shape for rank, shape in shapes.items()):
+        raise ValueError(f"the ranks' pieces do not form one tensor: their shapes are {list(shapes.values())}")
+    return tiling

@@ -1,0 +1,166 @@
+"""Running all checks of an op over its samples, and shrinking a sample that fails."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardwise.core.declaration import Declaration
+from shardwise.core.dtypes import FLOATS, DType
+from shardwise.core.grad_mode import recording, setting
+from shardwise.core.kernel import summary
+from shardwise.core.primitive import Op
+from shardwise.core.registry import registry
+from shardwise.core.samples import Sample, sample_values
+from shardwise.core.schema import DeclarationError
+from shardwise.testing._case import TOLERANCES, Case, CheckError, Fault, require_close, under
+from shardwise.testing._gradients import check_gradients
+from shardwise.testing._kernels import KernelCall
+from shardwise.testing._layouts import check_layouts
+from shardwise.testing._strategies import check_strategies
+
+MAX_SAMPLE_ELEMENTS = 100_000
+
+
+@dataclass
+class CheckReport:
+    """What a check that passed has covered."""
+
+    name: str
+    samples: int = 0
+    strategies: int = 0  # forced on the kernels
+    layouts: int = 0  # run through the dispatcher on simulated ranks
+    derivatives: int = 0  # the highest order that the op has, up to 2
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        counts = [
+            f"{getattr(self, what)} {what}" for what in ("samples", "strategies", "layouts") if getattr(self, what)
+        ]
+        order = ("no gradient", "first derivatives", "first and second derivatives")[self.derivatives]
+        return "; ".join([", ".join([*counts, order]), *self.notes])
+
+
+def check_op(op: str | Declaration, samples: Sequence[Sample] | None = None) -> CheckReport:
+    """Check an op, given by name or as itself, on its own samples or on `samples`. Raises `CheckError` if it is wrong.
+
+    Kernels run under every strategy that the rule allows, on meshes of one to three axes, and must give the
+    whole-tensor result. Gradients must equal finite differences, and be the same under random layouts.
+    """
+    registry.load()
+    subject = registry.find(op) if isinstance(op, str) else op
+    if not isinstance(subject, Declaration):
+        raise TypeError(f"check_op: expected an op or its name, got {op!r}")
+    report = CheckReport(subject.name)
+    if samples is None and subject.checked_through is not None:
+        subject = subject.checked_through
+        report.notes.append(f"through {subject.name}")
+    try:
+        subject.link(registry.table)
+        subject.validate()
+        given = [sample_values(subject.schema, sample) for sample in (subject.samples if samples is None else samples)]
+    except DeclarationError as error:
+        raise CheckError(str(error)) from error
+    given.sort(key=lambda values: _size(subject, values))
+    if not given or _size(subject, given[-1]) > MAX_SAMPLE_ELEMENTS:
+        raise CheckError(
+            f"{report.name}: it needs samples, of at most {MAX_SAMPLE_ELEMENTS} elements each: samples=[((5, 3), ...)]"
+        )
+    restore = subject.snapshot()  # an op without a rule warns once, and that is for its user to see
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"), setting(recording, True):
+            warnings.filterwarnings("ignore", "op .* has no SPMD rule")
+            _check_samples(subject, given, report)
+    finally:
+        restore()
+    return report
+
+
+def _check_samples(op: Declaration, samples: list[list[Any]], report: CheckReport) -> None:
+    reached: set[Any] = set()
+    for values in samples:
+        if failure := _failure(op, values, report, reached):
+            case, fault = _shrunk(op, *failure)
+            raise CheckError(
+                "\n".join([f"{report.name}: {fault.kind}", str(case), *fault.details])
+            ) from fault.__cause__
+        report.samples += 1
+    if isinstance(op, Op):
+        if missed := [key for key, kernel in op.kernels.items() if key.device == "cpu" and kernel not in reached]:
+            raise CheckError(f"{report.name}: no sample reaches the kernel for {summary(missed)}; add one that does")
+        if elsewhere := [key for key in op.kernels if key.device != "cpu"]:
+            report.notes.append(f"not run: {summary(elsewhere)}")
+        if op.spmd is None:
+            report.notes.append("no rule, so it replicates")
+
+
+def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: set[Any]) -> tuple[Case, Fault] | None:
+    case = Case.drawn(op, values, np.dtype(np.float64))
+    try:
+        cases = [case]
+        if isinstance(op, Op):
+            runs = _kernel_calls(op, values)
+            cases, reference, checked = [run.case for run in runs], None, set()
+            for run in runs:
+                case, results = run.case, run.whole()
+                if case.dtype in FLOATS:
+                    reference = reference or results
+                    _require_agreement(run, results, reference)
+                with under("in its rule"):
+                    rule = op.rule_for(run.call) if run.kernel not in checked else None
+                report.strategies += check_strategies(run, rule, results) if rule else 0
+                checked.add(run.kernel)
+            reached |= checked
+        case = cases[0]
+        report.derivatives = max(report.derivatives, check_gradients(case))
+        report.layouts += check_layouts(case)
+    except Fault as fault:
+        return case, fault
+    return None
+
+
+def _kernel_calls(op: Op, values: list[Any]) -> list[KernelCall]:
+    """The sample in each float dtype and for each kernel that it can reach; the most precise dense one first."""
+    others: dict[Any, DType] = {kernel: key.dtype for key, kernel in op.kernels.items()}
+    dtypes = [*FLOATS[::-1], *(dtype for dtype in others.values() if dtype not in FLOATS)]
+    calls, errors = [], []
+    for sparse in sorted({key.sparse for key in op.kernels} | {()}):
+        for dtype in dict.fromkeys(dtypes):
+            try:
+                calls.append(KernelCall(op, Case.drawn(op, values, dtype, sparse)))
+            except (TypeError, ValueError, IndexError) as error:
+                errors.append(error)
+    if not calls:
+        raise Fault("it refuses its sample", str(errors[0]))
+    return calls
+
+
+def _require_agreement(run: KernelCall, results: list[Any], reference: list[Any]) -> None:
+    """Between float32 and float64, and between a sparse kernel and the dense one."""
+    tolerance = max((TOLERANCES.get(spec.dtype, 0) for _, spec in run.call.operands), default=0)
+    for index, found, expected in zip(run.results, results, reference, strict=True):
+        require_close("its kernels disagree", run.names[index], found, expected, tolerance * (found.dtype.kind == "f"))
+
+
+def _shrunk(op: Declaration, case: Case, fault: Fault) -> tuple[Case, Fault]:
+    for values in _smaller(op, case.values):
+        failure = _failure(op, values, CheckReport(op.name), set())
+        if failure and failure[1].kind == fault.kind and not fault.kind.startswith(("it raises", "it refuses")):
+            return _shrunk(op, *failure)
+    return case, fault
+
+
+def _smaller(op: Declaration, values: list[Any]) -> Iterator[list[Any]]:
+    """The sample with one length lowered wherever it occurs, so that lengths which must match still do."""
+    operands = [operand for _, operand in op.schema.operands(values)]
+    for length in sorted({n for shape in operands if isinstance(shape, tuple) for n in shape}, reverse=True):
+        for lower in sorted({1, 2, 3, length // 2} & set(range(1, length))):
+            lowered = [tuple(lower if n == length else n for n in x) if isinstance(x, tuple) else x for x in operands]
+            yield op.schema.replace_operands(values, lowered)
+
+
+def _size(op: Declaration, values: list[Any]) -> int:
+    return sum(math.prod(x if isinstance(x, tuple) else np.shape(x)) for _, x in op.schema.operands(values))

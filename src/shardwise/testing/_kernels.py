@@ -1,0 +1,128 @@
+"""Running a kernel under watch: it must fill its outputs, stay within them, and leave its inputs alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.core._tape import regrouped
+from shardwise.core.binding import boxes_by_name
+from shardwise.core.dtypes import DType
+from shardwise.core.primitive import Op
+from shardwise.core.sparse import LocalRows, SelectedRows
+from shardwise.dist.layout import Array, Box, Shape, Tiling
+from shardwise.testing._case import Case, Fault, require_close, show, under
+
+_MARGIN = 512  # bytes on either side of each array, so that a small overrun is seen and not suffered
+_POISONS = (0xFF, 0x55)
+
+
+class KernelCall:
+    """A case, as the op's infer-meta sees it and as its kernel would be called."""
+
+    def __init__(self, op: Op, case: Case) -> None:
+        self.op, self.case = op, case
+        operands = [x._as_operand() if isinstance(x, SelectedRows) else x for x in case.plain()]
+        self.call = op.describe(op.schema.replace_operands(case.values, operands))
+        self.kernel = op.kernel_for(self.call)
+        self.inputs = [
+            operand if isinstance(operand, LocalRows) else np.asarray(operand, spec.dtype)
+            for operand, (_, spec) in zip(case.operands, self.call.operands, strict=True)
+        ]
+        self.names = [name for name, _ in self.call.operands + self.call.outputs]
+        # The updated operands and then the outputs, as positions in `names`.
+        self.results = [i for i, name in enumerate(self.names) if i >= len(self.inputs) or name in self.call.updated]
+
+    def whole(self) -> list[Array]:
+        """The results on unsplit arrays."""
+        boxes = [Tiling.of(None, shape).box(()) for shape in self.call.shapes]
+        with under("on whole arrays"):
+            results = self.run(self.inputs, boxes, twice=True)
+        if self.kernel.strided:
+            with under("on inputs that are not contiguous, which it accepts with strided=True"):
+                for index, found, expected in zip(
+                    self.results, self._once(self.inputs, boxes, 0, True), results, strict=True
+                ):
+                    require_close("its kernel depends on strides", self.names[index], found, expected)
+        return results
+
+    def run(self, inputs: Sequence[Any], boxes: Sequence[Box], twice: bool = False) -> list[Array]:
+        """What is left unwritten, or read before it is written, shows up as a difference between two poisons."""
+        results = self._once(inputs, boxes, _POISONS[0], False)
+        if twice or any(_POISONS[0] in result.tobytes()[:: result.itemsize] for result in results):
+            again = self._once(inputs, boxes, _POISONS[1], False)
+            for index, first, second in zip(self.results, results, again, strict=True):
+                if first.tobytes() != second.tobytes():
+                    raise Fault(
+                        "its kernel leaves an output unwritten, or reads it before writing",
+                        f"{self.names[index]} is {show(first)} in one run, and {show(second)} in the next",
+                    )
+        return results
+
+    def _once(self, inputs: Sequence[Any], boxes: Sequence[Box], poison: int, strided: bool) -> list[Array]:
+        schema, call, memory = self.op.schema, self.call, _Memory(poison)
+        given = [
+            memory.copy(x, name, strided and name not in call.updated)
+            for x, name in zip(inputs, self.names, strict=False)
+        ]
+        wanted = [(name, meta, box.shape) for (name, meta), box in zip(call.outputs, boxes[len(inputs) :], strict=True)]
+        arguments = schema.replace_operands(self.case.values, given)
+        if not self.kernel.returns:
+            outputs = [memory.empty(shape, meta.dtype, name) for name, meta, shape in wanted]
+            arguments += regrouped(outputs, call.lengths)
+        if self.kernel.wants_boxes:
+            arguments.append(boxes_by_name(self.names, boxes, schema.lists))
+        returned = self.kernel.function(*arguments)
+        memory.require_margins_intact()
+        for name, before, after in zip(self.names, inputs, given, strict=False):
+            if name not in call.updated and _bytes(before) != _bytes(after):
+                raise Fault("its kernel modifies an input", f"{name} was {show(before)}", f"and is now {show(after)}")
+        if self.kernel.returns:
+            outputs = [array for _, array in schema.spread(returned)[0]]
+            _require_as_inferred(outputs, wanted)
+        return [(given + outputs)[index] for index in self.results]
+
+
+def _require_as_inferred(outputs: list[Any], wanted: list[Any]) -> None:
+    if len(outputs) != len(wanted):
+        raise Fault("its kernel disagrees with infer-meta", f"it returns {len(outputs)} arrays, not {len(wanted)}")
+    for array, (name, meta, shape) in zip(outputs, wanted, strict=True):
+        known = [None if dim in meta.unknown_dims else length for dim, length in enumerate(shape)]
+        found = isinstance(array, np.ndarray) and [
+            None if d in meta.unknown_dims else n for d, n in enumerate(array.shape)
+        ]
+        if found != known or array.dtype != meta.dtype:
+            got = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
+            raise Fault("its kernel disagrees with infer-meta", f"{name} is {got}, not {meta.dtype}{known}")
+
+
+class _Memory:
+    def __init__(self, poison: int) -> None:
+        self._poison = poison
+        self._blocks: list[tuple[str, Array]] = []
+
+    def empty(self, shape: Shape, dtype: DType, name: str) -> Array:
+        block = np.full(math.prod(shape) * dtype.itemsize + 2 * _MARGIN, self._poison, np.uint8)
+        self._blocks.append((name, block))
+        return block[_MARGIN:-_MARGIN].view(dtype).reshape(shape)
+
+    def copy(self, source: Any, name: str, strided: bool) -> Any:
+        if isinstance(source, LocalRows):
+            return LocalRows(self.copy(source.rows, name, False), self.copy(source.value, name, False), source.height)
+        if strided:
+            array = self.empty((*source.shape[::-1], 2), source.dtype, name)[..., 0].T
+        else:
+            array = self.empty(source.shape, source.dtype, name)
+        array[...] = source
+        return array
+
+    def require_margins_intact(self) -> None:
+        intact = bytes([self._poison]) * _MARGIN
+        for name, block in self._blocks:
+            if block[:_MARGIN].tobytes() != intact or block[-_MARGIN:].tobytes() != intact:
+                raise Fault("its kernel writes out of bounds", f"it wrote just outside {name}; is infer-meta right?")
+
+
+def _bytes(operand: Any) -> bytes:
+    return operand.rows.tobytes() + operand.value.tobytes() if isinstance(operand, LocalRows) else operand.tobytes()

@@ -1,0 +1,77 @@
+"""The op as users call it, forward and backward, with its operands placed at random on simulated ranks."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from shardwise.core._tape import grad
+from shardwise.core._tensor import Tensor, from_piece
+from shardwise.dist.layout import Array, Piece, Tiling, ways
+from shardwise.dist.lineage import next_leaf
+from shardwise.dist.mesh import ProcessMesh, coordinate_of
+from shardwise.dist.placements import Partial, Replicate, Shard
+from shardwise.dist.world import get_rank
+from shardwise.testing._case import Case, require_close, under
+from shardwise.testing._gradients import projection, recorded_call, variables_of, weighted
+from shardwise.testing._pieces import ragged_edges, scattered, simulated_mesh, where
+from shardwise.testing._simulation import simulate
+
+_RANDOM_TRIALS = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
+
+
+def check_layouts(case: Case) -> int:
+    """Returns how many layouts were tried."""
+    with under("in one process"):
+        expected = _outcome(case, case.plain())
+    rng, mesh = np.random.default_rng(0), simulated_mesh(2)
+    # First each dimension of the first operand in turn, with all that can be split alike; then anything at all.
+    ndim = max((x.ndim for x in case.operands[:1] if isinstance(x, np.ndarray)), default=0)
+    trials = [(mesh, [_split_like(x, dim, mesh) for x in case.operands]) for dim in range(ndim)]
+    for shape, count in _RANDOM_TRIALS.items():
+        mesh = simulated_mesh(*shape)
+        trials += [(mesh, [_random_tiling(x, mesh, rng) for x in case.operands]) for _ in range(count)]
+    for mesh, tilings in trials:
+        pieces = [tiling and scattered(x, tiling, rng) for x, tiling in zip(case.operands, tilings, strict=True)]
+        placed = "".join(f"\n  {name} as {where(t)}" for name, t in zip(case.names, tilings, strict=True) if t)
+        with under(f"on a mesh of shape {mesh.shape}, with{placed}"):
+            simulate(mesh.size, functools.partial(_as_rank, case, mesh, tilings, pieces, expected))
+    return len(trials)
+
+
+def _as_rank(case: Case, mesh: ProcessMesh, tilings: list[Any], pieces: list[Any], expected: dict[str, Array]) -> None:
+    here, operands = coordinate_of(mesh, get_rank()), case.plain()
+    for index, (tiling, piece) in enumerate(zip(tilings, pieces, strict=True)):
+        if tiling:
+            operands[index] = from_piece(Piece(piece[here], tiling, piece[here].dtype, next_leaf(mesh)))
+    for what, found in _outcome(case, operands).items():
+        require_close("its result depends on the layout", what, found, expected[what])
+
+
+def _outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
+    variables = variables_of(case)
+    leaves: list[Tensor] = [operands[index].requires_grad_() for index in variables]
+    results = recorded_call(case, operands) if leaves else case.call(operands)
+    outcome = {f"result {index}": result.numpy() for index, result in enumerate(results)}
+    if leaves and (weights := projection(results, leaves[0].dtype)):
+        for index, gradient in zip(variables, grad(weighted(results, weights), leaves), strict=True):
+            outcome[f"the gradient of {case.names[index]} (operand {index})"] = gradient.numpy()
+    return outcome
+
+
+def _split_like(operand: Any, dim: int, mesh: ProcessMesh) -> Tiling | None:
+    if not isinstance(operand, np.ndarray):
+        return None
+    return Tiling.placed(mesh, operand.shape, [Shard(dim) if dim < operand.ndim else Replicate()], operand.dtype)
+
+
+def _random_tiling(operand: Any, mesh: ProcessMesh, rng: np.random.Generator) -> Tiling | None:
+    if not isinstance(operand, np.ndarray):
+        return None
+    options = [Replicate(), *map(Shard, range(operand.ndim)), *[Partial()] * (operand.dtype.kind == "f")]
+    placements = [options[rng.integers(len(options))] for _ in range(mesh.ndim)]
+    tiling = Tiling.placed(mesh, operand.shape, placements, operand.dtype)
+    for dim, axes in enumerate(tiling.layout.splits):
+        if axes and rng.random() < 0.4:
+            tiling = tiling.with_dim(dim, axes, ragged_edges(operand.shape[dim], ways(tiling.layout, axes), rng))
+    return tiling

@@ -1,0 +1,83 @@
+"""Forcing every strategy that a rule allows, whether or not the solver would ever choose it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shardwise.core.factors import Factors
+from shardwise.core.solver import Choice, Problem
+from shardwise.dist.joining import joined
+from shardwise.dist.layout import Array, Edges, Tiling, default_edges, ways
+from shardwise.testing._case import require_close, under
+from shardwise.testing._kernels import KernelCall
+from shardwise.testing._pieces import ragged_edges, replicas, scattered, simulated_mesh, where
+
+# Smallest first. An axis of 6 leaves shards of most samples empty.
+_MESHES = [(2,), (3,), (6,), (2, 3), (2, 2, 2)]
+
+
+def check_strategies(run: KernelCall, rule: Factors, expected: list[Array]) -> int:
+    """Returns how many were tried."""
+    rng, tried = np.random.default_rng(0), 0
+    for shape in _MESHES:
+        problem = Problem(rule, run.op.schema, simulated_mesh(*shape), run.call.operands, run.call.outputs)
+        for choices in _combinations(problem, rng):
+            # On one axis both kinds of cuts are tried; on more, one kind at random.
+            for ragged in (False, True) if len(shape) == 1 else (rng.random() < 0.5,):
+                _check(run, problem, _tilings(problem, choices, ragged, rng), expected, rng)
+                tried += 1
+    return tried
+
+
+def _combinations(problem: Problem, rng: np.random.Generator) -> Iterator[Sequence[Choice]]:
+    present = {slot.name for slot in problem.operands}
+    choices = [choice for choice in problem.choices() if not choice.carries or present & {*choice.carries}]
+    if len(set(problem.mesh.shape)) > 1:
+        return itertools.product(choices, repeat=problem.mesh.ndim)
+    # Axes of one size give kernels the same pieces in whatever order they come.
+    return itertools.combinations_with_replacement(choices, problem.mesh.ndim)
+
+
+def _tilings(problem: Problem, choices: Sequence[Choice], ragged: bool, rng: np.random.Generator) -> list[Tiling]:
+    strategy = problem.strategy(choices)
+    layout = strategy.tilings[0].layout
+    edges: dict[str, Edges] = {
+        factor: ragged_edges(problem.lengths[factor], ways(layout, axes), rng)
+        if ragged
+        else default_edges(problem.lengths[factor], layout.sizes(axes))
+        for factor, axes in strategy.factor_axes.items()
+    }
+    return [
+        Tiling.of(
+            problem.mesh,
+            tiling.shape,
+            tiling.layout.splits,
+            tiling.layout.partial,
+            [dim and dim.edges(edges[dim.factor], length) for dim, length in zip(slot.dims, tiling.shape, strict=True)],
+        )
+        for slot, tiling in zip(problem.slots, strategy.tilings, strict=True)
+    ]
+
+
+def _check(
+    run: KernelCall, problem: Problem, tilings: list[Tiling], expected: list[Array], rng: np.random.Generator
+) -> None:
+    # The solver carries a pending sum only where no conversion comes between its terms and the result.
+    result_dtypes = {result.dtype for result in expected}
+    pieces = [
+        scattered(whole, tiling, rng, mixed={spec.dtype} == result_dtypes)
+        for whole, tiling, (_, spec) in zip(run.inputs, tilings, run.call.operands, strict=False)
+    ]
+    placed = "".join(f"\n  {name} as {where(tiling)}" for name, tiling in zip(run.names, tilings, strict=True))
+    with under(f"on a mesh of shape {problem.mesh.shape}, {problem.rule} allows{placed}"):
+        local = {
+            here: run.run([piece[here] for piece in pieces], [tiling.box(here) for tiling in tilings])
+            for here in np.ndindex(problem.mesh.shape)
+        }
+        for number, index in enumerate(run.results):
+            found, tiling = {here: results[number] for here, results in local.items()}, tilings[index]
+            if index >= len(run.inputs) and run.call.outputs[index - len(run.inputs)][1].unknown_dims:
+                tiling = joined(dict(enumerate(array.shape for array in found.values())), tiling.layout)
+            for replica in replicas(found, tiling, problem.rule.combine):
+                require_close("its rule is wrong", run.names[index], replica, expected[number])
