@@ -14,6 +14,7 @@ from shardwise.core._tensor cimport Tensor, new_tensor
 import numpy as np
 
 from shardwise.core._tensor import as_tensor, from_piece, piece_of
+from shardwise.core.dtypes import default_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
@@ -350,7 +351,7 @@ cdef object add_operand(value, list operands):
     kind = type(value)
     if kind is float or kind is int or kind is bool:
         operands.append(value)
-        return kind
+        return (kind, default_dtype[0]) if kind is float else kind
     if not isinstance(value, Tensor):
         if hasattr(value, "_as_operand"):
             operands.append(value._as_operand())

@@ -20,6 +20,7 @@ from shardwise.core.gradient import gradient_tiling
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
 from shardwise.dist.layout import Tiling
+from shardwise.dist.mesh import same_grid
 
 cnp.import_array()
 
@@ -48,7 +49,7 @@ cdef class Node:
             for leaf in sweep.leaves:
                 if leaf._grad is not None:
                     sweep.receive(leaf, 0, leaf._grad)
-                leaf._grad = sweep.total(leaf, 0)
+                leaf._grad = sweep.total(leaf, 0).alias()  # one term may reach several leaves
 
 
 cdef record(op, list arguments, list outputs, tuple lengths):
@@ -104,7 +105,7 @@ def grad(output, inputs, bint create_graph=False):
     with setting(recording, create_graph), setting(in_backward, True):
         sweep.start(output, None)
         totals = [sweep.total(origin, index) for origin, index in edges]
-    return tuple([total if total.ndim else total._moved(total._tiling.with_partial(())) for total in totals])
+    return tuple([total._moved(total._tiling if total.ndim else total._tiling.with_partial(())) for total in totals])
 
 
 @cython.final
@@ -158,6 +159,8 @@ cdef class Sweep:
                 target = gradient_tiling(term._spec.layout, primal, type(origin) is not Node)
                 if target.layout is not term._spec.layout or target.cuts != term._cuts:
                     term = term._moved(target)
+            if total is not None and spec.layout.mesh is None and on_different_meshes(total, term):
+                term = term._moved(total._tiling)  # a value with no mesh may have been used on several
             total = term if total is None else ops.add(total, term)
         if total is None:
             return filled(spec, cuts, 0, 1)
@@ -265,6 +268,10 @@ cpdef list regrouped(list flat, tuple lengths):
             groups.append(flat[taken] if length is None else flat[taken:taken + length])
             taken += 1 if length is None else length
     return groups
+
+
+cdef bint on_different_meshes(Tensor a, Tensor b) except -1:
+    return a.is_dist() and b.is_dist() and not same_grid(a.process_mesh, b.process_mesh)
 
 
 cdef indices_of(Node node, Py_ssize_t output):

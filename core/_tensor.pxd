@@ -9,6 +9,7 @@ cdef class Tensor:
     cdef readonly uint64_t _lineage  # 0 without a mesh
     cdef readonly uint64_t _version  # counts mutations
     cdef bint _requires_grad
+    cdef bint _from_indexing
     cdef readonly object _origin  # where gradients go: a tape node, or the leaf that this is a moved copy of
     cdef readonly int _index  # which of the node's outputs this is
     cdef Tensor _grad

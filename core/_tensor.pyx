@@ -26,10 +26,16 @@ cnp.import_array()
 cdef extern from *:
     """
     #define references_to(object) Py_REFCNT(object)
+    #if PY_VERSION_HEX >= 0x030E0000
+    #define is_temporary(object) PyUnstable_Object_IsUniqueReferencedTemporary(object)
+    #else
+    #define is_temporary(object) (Py_REFCNT(object) == 1)
+    #endif
     #define has_flags(array, flags) PyArray_CHKFLAGS((PyArrayObject *)(array), flags)
     #define base_of(array) PyArray_BASE((PyArrayObject *)(array))
     """
     Py_ssize_t references_to(PyObject *)
+    bint is_temporary(PyObject *)
     bint has_flags(PyObject *, int)
     PyObject *base_of(PyObject *)
     bint PyArray_CheckExact(PyObject *)
@@ -168,6 +174,8 @@ cdef class Tensor:
 
     def assign(self, value):
         """Overwrite this tensor with `value`, keeping its dtype and layout. A number fills it."""
+        if self._from_indexing and is_temporary(<PyObject *>self):
+            raise TypeError("`x[i].assign(v)` would change only a copy of x[i]; assign to all of x, using where()")
         with naming("assign", tensor=self, value=value):
             if self._origin is not None:
                 raise ValueError("this tensor was computed from others that require gradients; detach it first")
@@ -280,7 +288,7 @@ cdef class Tensor:
 
     def __reduce__(self):
         # Copying keeps this rank's piece as it is. Writes copy a shared buffer first, so sharing is safe.
-        return _rebuild, (type(self), piece_of(self), self._requires_grad)
+        return _rebuild, (type(self), piece_of(self), self._requires_grad, get_rank())
 
     def __deepcopy__(self, memo):
         return _rebuild(*self.__reduce__()[1])
@@ -340,7 +348,7 @@ cdef class Tensor:
 
     def to_local(self):
         """This rank's piece, with no mesh. It cannot be mixed with distributed tensors."""
-        return ops.to_local(self) if self.is_dist() else self
+        return ops.to_local(self) if self.is_dist() else +self
 
     def to(self, device):
         with naming("to", tensor=self, device=device):
@@ -426,7 +434,9 @@ cdef class Tensor:
     # Operators. The in-place forms make a new tensor: `x += y` rebinds x.
 
     def __getitem__(self, index):
-        return ops.getitem(self, index)
+        cdef Tensor part = ops.getitem(self, index)
+        part._from_indexing = True
+        return part
 
     def __setitem__(self, index, value):
         raise TypeError("a tensor is a value, so there is no `x[i] = v`; build one with where(), or use x.assign()")
@@ -438,7 +448,7 @@ cdef class Tensor:
         return ops.negative(self)
 
     def __pos__(self):
-        return self
+        return self._moved(self._tiling)
 
     def __abs__(self):
         return ops.abs(self)
@@ -525,7 +535,10 @@ cdef Tensor rebindable(Tensor tensor):
     return tensor
 
 
-def _rebuild(kind, piece, requires_grad):
+def _rebuild(kind, piece, requires_grad, rank):
+    layout = piece.tiling.layout
+    if rank != get_rank() and layout.mesh is not None:
+        raise ValueError(f"this is rank {rank}'s piece of a distributed tensor; pickle its numpy() to share it")
     cdef Tensor tensor = Tensor.__new__(kind)
     tensor._hold(piece)
     tensor._requires_grad = requires_grad

@@ -1,11 +1,12 @@
 """The dtypes that tensors may have, and how host data gets one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise.dist.layout import Array
+from shardwise.dist.layout import MAX_DIMS, Array
 
 DType = np.dtype[Any]
 
@@ -13,26 +14,25 @@ FLOATS: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)
 
-_default = FLOATS[0]
+default_dtype = [FLOATS[0]]  # in a cell, which the dispatcher reads without a call
 
 
 def get_default_dtype() -> DType:
     """The dtype of Python floats, creators and new parameters: float32 unless it was changed."""
-    return _default
+    return default_dtype[0]
 
 
 def set_default_dtype(dtype: DTypeLike) -> None:
     """Make float32 or float64 the dtype of Python floats, creators and new parameters."""
-    global _default
     if dtype is None or np.dtype(dtype) not in FLOATS:
         raise TypeError(f"set_default_dtype: dtype must be float32 or float64, got {dtype!r}")
-    _default = as_dtype(dtype)
+    default_dtype[0] = as_dtype(dtype)
 
 
 def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` spells; None gives the default."""
     if dtype is None:
-        return _default
+        return default_dtype[0]
     native = np.dtype(dtype).newbyteorder("=")
     if native not in ALL_DTYPES:
         raise TypeError(f"dtype {native} is not supported; convert to bool, an integer type, float32 or float64")
@@ -41,6 +41,8 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
 
 def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     """`data` as an array of a supported dtype, which may share its memory. Arrays keep their dtype."""
+    if isinstance(data, list | tuple):
+        _require_plain_values(data)
     array = np.asarray(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"cannot make a tensor of {type(data).__name__} (dtype {array.dtype}); pass real numbers")
@@ -52,6 +54,16 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
 def require_cpu(device: str | None) -> None:
     if device not in (None, "cpu"):
         raise ValueError(f"device {device!r} is not available; use 'cpu'")
+
+
+def _require_plain_values(items: Sequence[Any], depth: int = 0) -> None:
+    """NumPy would gather the tensors in a list, and drop their gradients, without a word."""
+    if not {*map(type, items)} <= {bool, int, float} and depth <= MAX_DIMS:
+        for item in items:
+            if isinstance(item, list | tuple):
+                _require_plain_values(item, depth + 1)
+            elif hasattr(item, "_spec") and (item.requires_grad or item.is_dist() or item._spec.layout.per_rank):
+                raise TypeError("a list of tensors is not a tensor; join them with stack() or concat()")
 
 
 def _has_dtype(data: Any) -> bool:

@@ -1,5 +1,6 @@
 """Tensors that a module owns and an optimizer trains."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,6 +15,9 @@ Initializer = Callable[[Tensor], Tensor]  # from a placeholder to values of its 
 
 class Parameter(Tensor):
     """A leaf tensor that `nn.Module` counts among its parameters. It starts with the value and layout of `data`."""
+
+    _placed_from: "weakref.ref[Parameter] | None" = None  # if shard_tensor made it from another
+    _superseded = False  # whether a module has dropped it for such a copy
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         with naming("Parameter", data=data):
@@ -37,7 +41,7 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
     else:
         _hold_lazily(tensor, tiling, source.dtype, source._initializer)
     if tensor.grad is not None:
-        tensor.grad = tensor.grad._moved(tiling.with_partial(()))
+        tensor.grad = tensor.grad.astype(tensor.dtype)._moved(tiling.with_partial(()))
 
 
 def convert(parameter: Tensor, dtype: DType) -> None:

@@ -151,6 +151,8 @@ class Schema:
 
     def spread(self, returned: Any) -> tuple[list[tuple[str, Any]], Lengths]:
         """Each returned item with its output's name, and how to group them again."""
+        if len(self.outputs) == 1 and getattr(returned, "_fields", None) == self.outputs:
+            (returned,) = returned
         if len(self.outputs) == 1 and returned is not None and not isinstance(returned, list):
             return [(self.outputs[0], returned)], None
         groups = returned if len(self.outputs) > 1 else [returned][: len(self.outputs)]

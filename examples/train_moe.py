@@ -176,6 +176,8 @@ def fail(message: str) -> NoReturn:
 
 def read_text(path: Path | None, context: int) -> tuple[Bytes, Bytes]:
     """The first 90% of the text, to train on, and the last 10%, to validate on."""
+    if path and path.exists() and not path.is_file():  # every rank reads it, which a pipe would not allow
+        fail(f"{str(path)!r} is not a regular file")
     try:
         data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
     except OSError as error:

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from shardwise.core import Factors, Meta
+
 Axis = int | Sequence[int] | None
 
 
@@ -37,3 +39,9 @@ def term(ndim: int, unsplit: int | None = None) -> list[str]:
     if unsplit is not None:
         names[unsplit] = "_"
     return names
+
+
+def along(x: Meta, axis: int, inputs: int = 1, outputs: int = 1, linear: str = "") -> Factors:
+    """The rule of an op that works on whole lines along `axis`, in tensors that otherwise match `x`."""
+    names = term(x.ndim, unsplit=axis)
+    return Factors(([names] * inputs, [names] * outputs), linear=linear)

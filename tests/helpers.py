@@ -6,6 +6,9 @@ import numpy as np
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
+from shardwise.core.samples import sample_values
+from shardwise.testing._case import Case
+from shardwise.testing._layouts import outcome
 
 RANK, WORLD = sw.get_rank(), sw.get_world_size()
 
@@ -75,3 +78,31 @@ def finite_differences(function, array, step=1e-6):
         nudge[index] = step
         gradient[index] = (function(array + nudge) - function(array - nudge)) / (2 * step)
     return gradient
+
+
+def randomly_placed(array, mesh, rng):
+    if rng.random() < 0.1:
+        return sw.tensor(array)
+    options = all_placements(mesh, array.ndim, partial=array.dtype.kind == "f")
+    placements = options[rng.integers(len(options))]
+    if array.ndim and rng.random() < 0.3:  # cutting rows off the front leaves ragged cuts
+        padded = place(np.concatenate([array, array]), mesh, placements)
+        return padded[len(array) :]
+    return place(array, mesh, placements)
+
+
+def require_one_process_outcome(op, sample):
+    """On real ranks, what the checker does on simulated ones: values and gradients under random placements."""
+    case, rng = Case.drawn(op, sample_values(op.schema, sample), np.dtype(np.float64)), np.random.default_rng(WORLD)
+    expected = outcome(case, case.plain())
+    for mesh in [line()] * 5 + [grid()] * 5:
+        operands = [randomly_placed(x, mesh, rng) if isinstance(x, np.ndarray) else x for x in case.operands]
+        before = [getattr(operand, "placements", None) for operand in operands]
+        found = outcome(case, operands)
+        assert found.keys() == expected.keys()
+        for what, wanted in expected.items():
+            assert found[what].dtype == wanted.dtype
+            assert_close(found[what], wanted)
+        assert [getattr(operand, "placements", None) for operand in operands] == before
+        for result in case.call([x.detach() if isinstance(x, sw.Tensor) else x for x in operands]):
+            assert result.ndim or op.schema.updated or Partial() not in (result.placements or ())

@@ -1,15 +1,14 @@
-"""The plan cache, the buffer pool, and declaring an op."""
+"""The plan cache and the buffer pool."""
 
 import sys
 
-import numba
 import numpy as np
 import pytest
-from helpers import assert_close, line
+from helpers import line
 
 import shardwise as sw
-from shardwise import Factors, Meta, Shard
-from shardwise.core import FLOATS, _dispatch, _pool
+from shardwise import Shard
+from shardwise.core import _dispatch, _pool
 
 
 def misses(work):
@@ -69,53 +68,3 @@ def test_the_pool_is_capped_and_leaves_other_arrays_alone():
     del blocks
     assert 0 < _pool.idle_bytes() <= 2**29
     assert np._core.multiarray.get_handler_name(np.empty(10**6)) == "default_allocator"
-
-
-def declare(**options):
-    @sw.op(**options)
-    def scaled_rows(x: Meta, weight: Meta | None = None, factor: float = 1.0) -> Meta:
-        return x
-
-    @scaled_rows.kernel("cpu", dtypes=FLOATS)
-    @numba.njit
-    def _(x, weight, factor, out):
-        out[...] = x * factor if weight is None else x * weight * factor
-
-    @scaled_rows.grad
-    def _(grad, x, weight, factor):
-        return scaled_rows(grad, weight, factor), grad * x * factor
-
-    return scaled_rows
-
-
-def test_a_declared_op_runs_with_a_numba_kernel_and_a_gradient():
-    scaled_rows = declare(spmd=Factors("... c, c -> ... c"))
-    x = sw.ones((2, 3), mesh=line(), placements=[Shard(1)], requires_grad=True)
-    weight = sw.tensor([1.0, 2.0, 3.0], requires_grad=True)
-    y = scaled_rows(x, weight, factor=2)
-    y.sum().backward()
-    assert y.placements == [Shard(1)]
-    assert_close(x.grad, [[2, 4, 6]] * 2)
-    assert_close(weight.grad, [4, 4, 4])
-
-
-def test_an_op_without_a_rule_replicates_and_warns_once():
-    scaled_rows = declare()
-    with pytest.warns(UserWarning, match="scaled_rows has no SPMD rule") as warned:
-        results = [scaled_rows(sw.ones(length, mesh=line(), placements=[Shard(0)])) for length in (2, 3)]
-    assert len(warned) == 1
-    assert results[0].placements == [sw.Replicate()]
-
-
-@pytest.mark.parametrize(
-    ("equation", "options", "message"),
-    [
-        ("a b", {}, "'->'"),
-        ("a a -> a", {}, "once"),
-        ("a b -> a", {}, "lacks the factor 'b'"),
-        ("a -> a", {"whole": "z"}, "no term has the factor 'z'"),
-    ],
-)
-def test_malformed_rules(equation, options, message):
-    with pytest.raises(ValueError, match=message):
-        Factors(equation, **options)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from helpers import assert_close, finite_differences
-from samples import CASES, PLACING_OPS, Case, projected
 
 import shardwise as sw
 from shardwise.nn import functional as F
@@ -11,58 +10,6 @@ X = np.array([[0.3, -1.2, 0.7], [1.5, 0.4, -0.6]])
 
 def leaf(array=X):
     return sw.tensor(array, requires_grad=True)
-
-
-def test_every_op_declares_samples():
-    assert {name for name in dir(sw.ops) if not getattr(sw.ops, name).samples} == PLACING_OPS
-
-
-def test_only_these_public_ops_give_floats_without_a_gradient():
-    without = set()
-    for op, sample in (case.values for case in CASES):
-        case = Case(op, sample)
-        floats = any(out.dtype.kind == "f" for out in case([sw.tensor(array) for array in case.arrays]))
-        if floats and not any(case.differentiable()) and not op.name.startswith("_"):
-            without.add(op.name)
-    assert without == {"full_like", "sgd_", "momentum_", "adamw_"}
-
-
-@pytest.mark.parametrize(("op", "sample"), [case for case in CASES if any(Case(*case.values).differentiable())])
-def test_gradient_equals_finite_differences(op, sample):
-    case = Case(op, sample)
-    tensors = [sw.tensor(a, requires_grad=d) for a, d in zip(case.arrays, case.differentiable(), strict=True)]
-    outputs = case(tensors)
-    chosen = [index for index, output in enumerate(outputs) if output.requires_grad]
-    if not chosen:
-        assert all(output.dtype.kind != "f" for output in outputs)
-        return
-    variables = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
-    for index, gradient in zip(
-        variables, sw.grad(projected(outputs, chosen), [tensors[i] for i in variables]), strict=True
-    ):
-
-        def value(array, index=index):
-            arrays = [*case.arrays[:index], array, *case.arrays[index + 1 :]]
-            return projected(case([sw.tensor(a) for a in arrays]), chosen).item()
-
-        assert_close(gradient, finite_differences(value, case.arrays[index]), 1e-6)
-
-
-@pytest.mark.parametrize(("op", "sample"), CASES)
-def test_float32_agrees_with_float64(op, sample):
-    case, results = Case(op, sample), []
-    for dtype in (np.float32, np.float64):
-        arrays = [array.astype(dtype) if array.dtype.kind == "f" else array for array in case.arrays]
-        tensors = [sw.tensor(a, requires_grad=d) for a, d in zip(arrays, case.differentiable(), strict=True)]
-        outputs = case(tensors)
-        if chosen := [index for index, output in enumerate(outputs) if output.requires_grad]:
-            variables = [tensor for tensor in tensors if tensor.requires_grad]
-            gradients = sw.grad(projected(outputs, chosen), variables)
-            assert [gradient.dtype for gradient in gradients] == [dtype] * len(variables)
-            outputs += gradients
-        results.append(outputs)
-    for single, double in zip(*results, strict=True):
-        assert_close(single, double, 2e-5)
 
 
 def test_second_derivative():
@@ -161,3 +108,11 @@ def test_a_long_chain_needs_no_deep_stack():
     h.backward()
     del h
     assert x.grad.item() == 1
+
+
+def test_leaves_never_share_a_gradient_object():
+    a, b = leaf(), leaf()
+    ((a + b) * X).sum().backward()
+    for first, second in [(a.grad, b.grad), sw.grad(((a + b) * X).sum(), [a, b])]:
+        first.assign(0)
+        assert_close(second, X)

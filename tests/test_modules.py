@@ -78,3 +78,25 @@ def test_a_deep_copy_is_independent_and_keeps_its_ties():
     assert values(clone) == values(model)
     clone.layers[0].weight.assign(0)
     assert clone.layers[3].weight.abs().sum().item() == 0 < model.layers[3].weight.abs().sum().item()
+
+
+def test_replacing_a_parameter_cannot_stop_its_training_in_silence():
+    layer, mesh = nn.Linear(2, 2), sw.init_mesh(x=-1)
+    optimizer = sw.optim.SGD(layer.parameters(), lr=1)
+    with pytest.raises(TypeError, match="shard_layer"):
+        layer.weight = sw.reshard(layer.weight, mesh, [sw.Shard(0)])
+    layer.weight = sw.shard_tensor(layer.weight, mesh, [sw.Shard(0)])
+    layer(sw.ones(2)).sum().backward()
+    with pytest.raises(ValueError, match="replaced in the model"):
+        optimizer.step()
+
+
+def test_a_shard_function_may_change_the_dtype_and_keep_the_parameter():
+    def as_doubles(name, layer, mesh):
+        layer.weight = sw.shard_tensor(layer.weight, mesh, dtype=np.float64)
+
+    layer = nn.Linear(2, 2, bias=False)
+    weight, optimizer = layer.weight, sw.optim.SGD(layer.parameters(), lr=1)
+    sw.shard_layer(layer, sw.init_mesh(x=-1), as_doubles)
+    optimizer.step()
+    assert layer.weight is weight and weight.dtype == np.float64

@@ -97,4 +97,4 @@ def test_dropout():
     assert abs((y == 0).mean().item() - 0.25) < 0.01
     assert_close(x.grad, y)
     assert_close(F.dropout(x, 1), np.zeros(20_000))
-    assert F.dropout(x, 0.25, training=False) is x
+    assert_close(F.dropout(x, 0.25, training=False), x)

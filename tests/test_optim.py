@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from helpers import assert_close
@@ -75,3 +77,13 @@ def test_clipping():
     assert optim.clip_grad_norm_([a, b, a], 1.0).item() == 5
     assert_close(a.grad, [0.6], 1e-7)
     assert_close(b.grad, 0.8)
+
+
+def test_a_deep_copy_keeps_the_state():
+    first = sw.tensor(START, requires_grad=True)
+    optimizer = optim.AdamW([first])
+    run(optimizer, first, GRADS[:3])
+    second, copied = copy.deepcopy((first, optimizer))
+    run(optimizer, first, GRADS[3:])
+    run(copied, second, GRADS[3:])
+    assert first.tolist() == second.tolist()

@@ -90,3 +90,33 @@ def test_python_protocols():
     assert repr(sw.arange(2)) == "Tensor(int64[2], data=[0 1])"
     restored = pickle.loads(pickle.dumps(sw.nn.Parameter([1.0])))
     assert (type(restored), restored.tolist(), restored.requires_grad) == (sw.nn.Parameter, [1], True)
+
+
+@pytest.mark.parametrize("same", [lambda x: +x, lambda x: x.to_local(), lambda x: sw.nn.functional.dropout(x, 0)])
+def test_an_op_that_changes_nothing_still_gives_a_value_of_its_own(same):
+    x = sw.ones(2)
+    y = same(x)
+    x.assign(0)
+    assert y.tolist() == [1, 1]
+
+
+def test_assigning_to_a_slice_that_is_thrown_away_is_refused():
+    x = sw.ones(4)
+    with pytest.raises(TypeError, match="only a copy"):
+        x[:2].assign(0)
+    part = x[:2]
+    part.assign(0)
+    assert (x.tolist(), part.tolist()) == ([1] * 4, [0] * 2)
+
+
+def test_a_list_cannot_smuggle_tensors_past_the_tape_or_the_mesh():
+    for tensor in (sw.ones((), requires_grad=True), sw.ones((), mesh=sw.init_mesh(x=-1))):
+        with pytest.raises(TypeError, match="stack"):
+            sw.mean([[1.0], [tensor]])
+    assert sw.tensor([sw.ones(()), 2.0]).tolist() == [1, 2]
+
+
+def test_lone_numbers_follow_the_default_dtype():
+    for dtype in (np.float32, np.float64):
+        sw.set_default_dtype(dtype)
+        assert sw.exp(1.0).dtype == sw.where([True], 0, -1e9).dtype == dtype

@@ -5,24 +5,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwise.core import Factors, Meta, Tensor, composite, op, ops
+from shardwise.core import Meta, Tensor, composite, op, ops
 from shardwise.kernels.jit import Array
-from shardwise.plugins.axes import one_axis, resized, term
-
-
-def _rule(x: Meta, axis: int, linear: str) -> Factors:
-    names = term(x.ndim, unsplit=axis)
-    return Factors(([names], [names]), linear=linear)
+from shardwise.plugins.axes import along, one_axis, resized
 
 
 @op(
-    spmd=lambda tensors, axis: _rule(tensors[0], axis, "tensors"),
+    spmd=lambda tensors, axis: along(tensors[0], axis, linear="tensors"),
     samples=[([(2, 3), (5, 3)],), ([(5, 1), (5, 0), (5, 3)], -1)],
 )
 def concat(tensors: list[Meta], axis: int = 0) -> Meta:
     """The tensors end to end along an existing axis."""
     if len({resized(x.shape, axis, 0) for x in tensors}) != 1:
-        raise ValueError(f"it needs one or more tensors, whose shapes differ along axis {axis} only")
+        raise ValueError(f"the shapes may differ along axis {axis} only")
     length = sum(x.shape[axis] for x in tensors)
     return Meta(resized(tensors[0].shape, axis, length), np.result_type(*(x.dtype for x in tensors)))
 
@@ -46,7 +41,7 @@ def _edges(length: int, indices_or_sections: int | Sequence[int]) -> list[int]:
     return [part * (length // indices_or_sections) for part in range(indices_or_sections + 1)]
 
 
-@op(spmd=lambda x, indices_or_sections, axis: _rule(x, axis, "x"), samples=[((5, 6), 3, 1), ((5, 3), [1, 1, 4])])
+@op(spmd=lambda x, indices_or_sections, axis: along(x, axis, linear="x"), samples=[((5, 6), 3, 1), ((5, 3), [1, 1, 4])])
 def split(x: Meta, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Meta]:
     """A list of that many equal parts, or of the parts between those indices."""
     edges = _edges(x.shape[one_axis(axis, x.ndim)], indices_or_sections)

@@ -34,12 +34,12 @@ reshard.grad(lambda grad: grad)  # the engine takes each gradient to the layout 
 
 
 @collective()
-def retile(x: Tensor, tiling: Tiling) -> Piece:
+def _retile(x: Tensor, tiling: Tiling) -> Piece:
     """`reshard`, to a tiling that placements may be unable to spell."""
     return piece_of(x, tiling)
 
 
-retile.grad(lambda grad: grad)
+_retile.grad(lambda grad: grad)
 
 
 @collective()
@@ -103,7 +103,7 @@ _as_piece.grad(lambda grad, tiling: _gradient_of_piece(grad, tiling))
 
 def _gradient_of_piece(grad: Tensor, tiling: Tiling) -> Tensor:
     """This rank's share of the gradient of a tensor made from pieces. Of replicas, the first takes all of it."""
-    local = to_local(retile(grad, tiling.with_partial(())))
+    local = to_local(_retile(grad, tiling.with_partial(())))
     here = coordinate_of(tiling.layout.mesh, get_rank()) or ()
     return ops.where(all(here[axis] == 0 for axis in tiling.layout.replicated_axes), local, 0)
 

@@ -4,18 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op
+from shardwise.core import FLOATS, Meta, Tensor, composite, op
 from shardwise.kernels.cpu import gather, select
 from shardwise.kernels.jit import Array
-from shardwise.plugins.axes import resized, term
+from shardwise.plugins.axes import along, resized
 
 _INDICES = np.array([[2, 0], [1, 1], [-1, 0], [0, 2], [2, 2]])
 _INDEX = np.dtype(np.int64)
-
-
-def _along(x: Meta, axis: int, inputs: int, outputs: int = 1, linear: str = "") -> Factors:
-    names = term(x.ndim, unsplit=axis)
-    return Factors(([names] * inputs, [names] * outputs), linear=linear)
 
 
 class TopK(NamedTuple):
@@ -23,7 +18,7 @@ class TopK(NamedTuple):
     indices: Meta
 
 
-@op(spmd=lambda x, k, axis: _along(x, axis, 1, outputs=2), samples=[((5, 6), 2), ((5, 3, 2), 5, 0)])
+@op(spmd=lambda x, k, axis: along(x, axis, outputs=2), samples=[((5, 6), 2), ((5, 3, 2), 5, 0)])
 def topk(x: Meta, k: int, axis: int = -1) -> TopK:
     """The `k` largest values along `axis`, descending, and their indices. Ties go to the lower index."""
     shape = resized(x.shape, axis, k)
@@ -40,7 +35,7 @@ def _(grad_values: Tensor, x: Meta, axis: int, indices: Tensor) -> Tensor:
     return _add_along_axis(grad_values, indices, axis, x.shape[axis])
 
 
-@op(spmd=lambda x, axis, largest: _along(x, axis, 1), samples=[((5, 3), 0, True)])
+@op(spmd=lambda x, axis, largest: along(x, axis), samples=[((5, 3), 0, True)])
 def _best_index(x: Meta, axis: int, largest: bool) -> Meta:
     shape = resized(x.shape, axis, 1)
     if not x.shape[axis]:
@@ -71,7 +66,7 @@ def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
 
 
 @op(
-    spmd=lambda x, indices, axis: _along(x, axis, 2, linear="x"),
+    spmd=lambda x, indices, axis: along(x, axis, 2, linear="x"),
     constant="indices",
     samples=[((5, 3), _INDICES), ((3, 1), _INDICES, 0), ((5, 3), _INDICES[:1])],
 )
@@ -93,7 +88,7 @@ def _(grad: Tensor, x: Meta, indices: Tensor, axis: int) -> Tensor:
 
 
 @op(
-    spmd=lambda values, indices, axis, length: _along(values, axis, 2, linear="values"),
+    spmd=lambda values, indices, axis, length: along(values, axis, 2, linear="values"),
     constant="indices",
     samples=[((5, 2), _INDICES, 1, 3)],
 )

@@ -6,7 +6,6 @@ import numpy as np
 
 from shardwise.core import Tensor, common_mesh, composite, ops, tiling_of
 from shardwise.dist import Tiling
-from shardwise.plugins.basic.placing import retile
 from shardwise.plugins.moe.exchange import combine, dispatch
 from shardwise.plugins.moe.grouped import grouped_linear
 from shardwise.plugins.moe.route import plan_route
@@ -35,9 +34,9 @@ def _mix_experts(
     rows = ops.relu(rows) if activation == "relu" else ops.gelu(rows, "none" if activation == "gelu" else "tanh")
     rows = grouped_linear(route.counts, rows, down_weight, down_bias)
     y = ops._weighted_sum(combine(rows, route), weights)
-    home = tiling_of(x)
-    if tiling_of(y).layout.splits != home.layout.splits:
-        y = retile(y, Tiling.of(mesh, y.shape, home.layout.splits, cuts=home.cuts))
+    splits = tiling_of(x).layout.splits
+    if tiling_of(y).layout.splits != splits:
+        y = ops.reshard(y, mesh, Tiling.of(mesh, y.shape, splits).layout.placements)
     return y, route.tokens_per_expert
 
 

@@ -6,7 +6,7 @@ from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op, ops
 from shardwise.kernels import scalar
 from shardwise.kernels.cpu import softmax as softmax_kernels
 from shardwise.kernels.cpu.elementwise import binary, unary
-from shardwise.plugins.axes import one_axis, term
+from shardwise.plugins.axes import along, one_axis
 
 Approximation = Literal["none", "tanh"]
 
@@ -56,19 +56,14 @@ def silu(x: Tensor) -> Tensor:
     return x * ops.sigmoid(x)
 
 
-def _along(x: Meta, axis: int, operands: int = 1) -> Factors:
-    names = term(x.ndim, unsplit=axis)
-    return Factors(([names] * operands, [names]))
-
-
-@op(spmd=lambda x, axis: _along(x, axis), samples=[((5, 3),), ((4, 5, 3), 1)])
+@op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 1)])
 def softmax(x: Meta, axis: int = -1) -> Meta:
     """`exp(x)`, scaled to sum to 1 along `axis`."""
     one_axis(axis, x.ndim)
     return x
 
 
-@op(spmd=lambda upstream, probabilities, axis: _along(upstream, axis, 2), samples=[((5, 3), (5, 3), 0)])
+@op(spmd=lambda upstream, probabilities, axis: along(upstream, axis, 2), samples=[((5, 3), (5, 3), 0)])
 def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
     return upstream
 
@@ -78,7 +73,7 @@ softmax.grad(lambda grad, axis, out: _softmax_grad(grad, out, axis))
 _softmax_grad.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
 
 
-@op(spmd=lambda x, axis: _along(x, axis), samples=[((5, 3),), ((4, 5, 3), 0)])
+@op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 0)])
 def log_softmax(x: Meta, axis: int = -1) -> Meta:
     """The logarithm of `softmax`, without its underflow."""
     one_axis(axis, x.ndim)

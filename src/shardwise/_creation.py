@@ -1,6 +1,7 @@
 """Making tensors: from data, and from nothing. Every rank of a mesh makes the same call and keeps only its piece."""
 
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,8 @@ def shard_tensor(
             return ops.reshard(source, mesh, placements)
         result = Tensor.__new__(Parameter if isinstance(data, Parameter) else Tensor)
         hold_copy(result, source, Tiling.placed(mesh, source.shape, placements, source.dtype))
+        if isinstance(result, Parameter):
+            result._placed_from = weakref.ref(data)
         return result.requires_grad_(wants_grad)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
-from shardwise.core._tensor import Tensor
+from shardwise.core._tensor import Tensor, as_tensor
+from shardwise.core.dtypes import get_default_dtype
 from shardwise.core.registry import ops
 
 Operand = Tensor | ArrayLike
@@ -93,6 +94,8 @@ def sigmoid(x: Operand) -> Tensor:
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
+    if {type(x), type(y)} <= {int, float} and float in (type(x), type(y)):
+        x = as_tensor(x, get_default_dtype())  # with no tensor to follow, NumPy's rule would give float64
     return ops.where(condition, x, y)
 
 

@@ -73,6 +73,6 @@ def _apply(layer: Module, mesh: ProcessMesh, shard_fn: ShardFn) -> None:
     finally:
         for module, name, original in originals:
             assigned = getattr(module, name, None)
-            if isinstance(assigned, Tensor) and assigned is not original and assigned._spec.meta == original._spec.meta:
+            if isinstance(assigned, Tensor) and assigned is not original and assigned.shape == original.shape:
                 hold_copy(original, assigned, assigned._tiling)
                 setattr(module, name, original)

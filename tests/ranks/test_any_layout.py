@@ -2,8 +2,18 @@
 
 import numpy as np
 import pytest
-from helpers import RANK, WORLD, all_placements, assert_close, grid, if_parallel, kinds, line, place
-from samples import CASES, Case, projected
+from helpers import (
+    RANK,
+    WORLD,
+    all_placements,
+    assert_close,
+    grid,
+    if_parallel,
+    kinds,
+    line,
+    place,
+    require_one_process_outcome,
+)
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
@@ -12,37 +22,16 @@ from shardwise.nn import functional as F
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 
 
-def results(case, tensors):
-    outputs = case(tensors)
-    if chosen := [index for index, output in enumerate(outputs) if output.requires_grad]:
-        outputs += sw.grad(projected(outputs, chosen), [tensor for tensor in tensors if tensor.requires_grad])
-    return outputs
-
-
-def randomly_placed(array, mesh, rng, requires_grad):
-    if rng.random() < 0.1:
-        return sw.tensor(array, requires_grad=requires_grad)
-    options = all_placements(mesh, array.ndim, partial=array.dtype.kind == "f")
-    placements = options[rng.integers(len(options))]
-    if array.ndim and rng.random() < 0.3:  # cutting rows off the front leaves ragged cuts
-        padded = place(np.concatenate([array, array]), mesh, placements)
-        return padded[len(array) :].requires_grad_(requires_grad)
-    return place(array, mesh, placements, requires_grad)
+CASES = [
+    pytest.param(op, sample, id=f"{op.name}-{index}")
+    for op in (getattr(sw.ops, name) for name in dir(sw.ops))
+    for index, sample in enumerate(op.samples)
+]
 
 
 @pytest.mark.parametrize(("op", "sample"), CASES)
 def test_values_and_gradients_of_every_op(op, sample):
-    case, rng = Case(op, sample), np.random.default_rng(WORLD)
-    pairs = list(zip(case.arrays, case.differentiable(), strict=True))
-    expected = results(case, [sw.tensor(array, requires_grad=wanted) for array, wanted in pairs])
-    for mesh in [line()] * 5 + [grid()] * 5:
-        tensors = [randomly_placed(array, mesh, rng, wanted) for array, wanted in pairs]
-        before = [tensor.placements for tensor in tensors]
-        for found, wanted in zip(results(case, tensors), expected, strict=True):
-            assert found.dtype == wanted.dtype
-            assert_close(found, wanted)
-            assert found.ndim or P not in (found.placements or ())
-        assert [tensor.placements for tensor in tensors] == before
+    require_one_process_outcome(op, sample)
 
 
 def split(array, dim=0, **options):

@@ -169,3 +169,18 @@ def test_lineage_agrees_between_ranks_and_tells_values_apart():
     assert len(set(ids)) == 6 and ids[2] == ids[-1]
     everyone = sw.dtensor_from_local(np.array([ids], np.uint64), line(), [S0]).numpy()
     assert (everyone == everyone[0]).all()
+
+
+def test_a_value_with_no_mesh_collects_gradients_from_several():
+    w = sw.ones(3, requires_grad=True)
+    h = w * 2
+    first, second = ((h * sw.ones(3, mesh=mesh, placements=[S0] * mesh.ndim)).sum() for mesh in (line(), grid()))
+    (first + sw.reshard(second, line(), [R])).backward()
+    assert (w.grad.is_dist(), w.grad.tolist()) == (False, [4, 4, 4])
+
+
+@pytest.mark.skipif(WORLD == 1, reason="needs another rank")
+def test_one_ranks_pickled_piece_is_not_taken_for_anothers():
+    rebuild, (*state, rank) = sw.arange(4, mesh=line(), placements=[S0]).__reduce__()
+    with pytest.raises(ValueError, match="piece of a distributed tensor"):
+        rebuild(*state, (rank + 1) % WORLD)

@@ -63,7 +63,7 @@ def test_backward_works_on_local_shapes(monkeypatch):
             seen.extend(argument.shape for argument in arguments if isinstance(argument, np.ndarray))
             return kernel.function(*arguments)
 
-        return kernel if kernel.is_view else kernel._replace(function=spy)
+        return kernel if kernel.returns else kernel._replace(function=spy)
 
     for op in [getattr(sw.ops, name) for name in dir(sw.ops)]:
         if isinstance(op, Op):

@@ -80,7 +80,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: Gene
         if not 0 <= p <= 1:
             raise ValueError("p must be between 0 and 1")
         if not training or p == 0:
-            return x
+            return +x
         kept = uniform(generator)(like(x)) >= float(p)
         return ops.where(kept, x, 0) * (1 / (1 - float(p)) if p < 1 else 0.0)
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -32,7 +33,7 @@ class Optimizer(ABC):
             self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
             if not self._parameters or len(set(map(id, self._parameters))) < len(self._parameters):
                 raise ValueError("it needs at least one parameter, and each only once")
-        self._slots: dict[int, Slots] = {}
+        self._slots: defaultdict[Tensor, Slots] = defaultdict(dict)  # tensors hash by identity
 
     @property
     def lr(self) -> float:
@@ -51,6 +52,12 @@ class Optimizer(ABC):
         with naming(f"{type(self).__name__}.step"):
             for group in self.param_groups:
                 self._check_options(group)
+            for parameter in self._parameters:
+                if parameter.grad is None and getattr(parameter, "_superseded", False):
+                    raise ValueError(
+                        f"its parameter {parameter._spec} has been replaced in the model by a placed copy; "
+                        f"use shard_layer(), which keeps parameters, or make the optimizer afterwards"
+                    )
         reduce_gradients(self._parameters)
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -110,7 +117,7 @@ class Optimizer(ABC):
 
     def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
         """The parameter's state, made on first use and brought along if it has since been placed or converted."""
-        slots, initial = self._slots.setdefault(id(parameter), {}), self._initial_slots(group)
+        slots, initial = self._slots[parameter], self._initial_slots(group)
         for name, number in initial.items():
             if name not in slots:
                 slots[name] = zeros_like(parameter) if number is None else tensor([number], np.float64)

@@ -23,7 +23,7 @@ _RANDOM_TRIALS = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
 def check_layouts(case: Case) -> int:
     """Returns how many layouts were tried."""
     with under("in one process"):
-        expected = _outcome(case, case.plain())
+        expected = outcome(case, case.plain())
     rng, mesh = np.random.default_rng(0), simulated_mesh(2)
     # First each dimension of the first operand in turn, with all that can be split alike; then anything at all.
     ndim = max((x.ndim for x in case.operands[:1] if isinstance(x, np.ndarray)), default=0)
@@ -44,19 +44,20 @@ def _as_rank(case: Case, mesh: ProcessMesh, tilings: list[Any], pieces: list[Any
     for index, (tiling, piece) in enumerate(zip(tilings, pieces, strict=True)):
         if tiling:
             operands[index] = from_piece(Piece(piece[here], tiling, piece[here].dtype, next_leaf(mesh)))
-    for what, found in _outcome(case, operands).items():
+    for what, found in outcome(case, operands).items():
         require_close("its result depends on the layout", what, found, expected[what])
 
 
-def _outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
+def outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
+    """The global values of the results and of the gradients."""
     variables = variables_of(case)
     leaves: list[Tensor] = [operands[index].requires_grad_() for index in variables]
     results = recorded_call(case, operands) if leaves else case.call(operands)
-    outcome = {f"result {index}": result.numpy() for index, result in enumerate(results)}
+    found = {f"result {index}": result.numpy() for index, result in enumerate(results)}
     if leaves and (weights := projection(results, leaves[0].dtype)):
         for index, gradient in zip(variables, grad(weighted(results, weights), leaves), strict=True):
-            outcome[f"the gradient of {case.names[index]} (operand {index})"] = gradient.numpy()
-    return outcome
+            found[f"the gradient of {case.names[index]} (operand {index})"] = gradient.numpy()
+    return found
 
 
 def _split_like(operand: Any, dim: int, mesh: ProcessMesh) -> Tiling | None:
