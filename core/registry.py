@@ -5,9 +5,9 @@ A plugin is installed whole or not at all, and one that fails leaves the others 
 
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +28,6 @@ class Plugin:
     is_builtin: bool = False
     hooks: Any = None
     ops: list[Any] = field(default_factory=list)
-    undo: list[Callable[[], None]] = field(default_factory=list)  # takes back what its `extend_ops` did
 
 
 class Ops:
@@ -52,7 +51,6 @@ class Registry:
         self.table: dict[str, Any] = {}
         self.failures: list[str] = []
         self._waiting: list[EntryPoint] | None = None
-        self._unfinished: list[Plugin] = []
         self._lock, self._depth, self._complete, self._reported = threading.RLock(), 0, False, 0
 
     def find(self, name: str) -> Any:
@@ -86,10 +84,9 @@ class Registry:
         plugin = Plugin(name, "")
         with self._lock:
             try:
-                with self._all_or_nothing(plugin):
-                    self._admit(plugin, provider)
-                    for stage in self._stages():
-                        stage(plugin)
+                self._admit(plugin, provider)
+                if failure := self._try_finishing([plugin]):
+                    raise failure[1]
             finally:
                 self._publish()
 
@@ -107,82 +104,66 @@ class Registry:
             self._waiting.remove(entry)
             plugin = Plugin(entry.name, entry.dist.version if entry.dist else "", entry.value in self.builtin)
             try:
-                with self._surviving(plugin):
-                    self._admit(plugin, entry.load())
-                    self._unfinished.append(plugin)
-            except BaseException:  # such as Ctrl-C in a notebook: the next lookup tries again
+                self._admit(plugin, entry.load())
+            except KeyboardInterrupt:  # in a notebook, the next lookup tries again
                 self._waiting.insert(0, entry)
                 raise
-
-    def _finish_admitted(self) -> None:
-        for stage in self._stages():
-            for plugin in self._unfinished:
-                if plugin in self.plugins:
-                    with self._surviving(plugin):
-                        stage(plugin)
-        self._unfinished, self._complete = [], True
-        self._publish()
-
-    def _stages(self) -> list[Callable[[Plugin], None]]:
-        """Each runs for all plugins before the next, so that their order does not matter."""
-        return [self._override, self._link, self._extend, self._validate]
+            except (Exception, SystemExit) as error:
+                self._note_failure(plugin, error)
 
     def _admit(self, plugin: Plugin, provider: Any) -> None:
+        """Put a plugin's ops in the table, or raise and change nothing."""
         plugin.hooks = discovery.hooks_of(provider, plugin.name)
         for provided in plugin.hooks.register_ops():
             found = list(provided) if isinstance(provided, Iterable) else [None]
             if not all(hasattr(op, "schema") for op in found):
                 raise TypeError(f"register_ops: it must return a list of ops, and returned {provided!r}")
             plugin.ops += found
-        self.plugins.append(plugin)
-        for op in plugin.ops:
-            if not op.override and self.table.setdefault(op.name, op) is not op:
-                raise op.schema.error(
-                    "name", f"{self.owner(op.name).name} has taken it; rename it, or set override=True"
-                )
+        # One op may replace another. A script may also replace a replacement, as when a notebook's cell runs again.
+        claims: dict[tuple[str, bool], tuple[Any, Plugin]] = {}
+        for owner in [*self.plugins, plugin]:
+            for op in owner.ops:
+                rival, holder = claims.setdefault((op.name, op.override), (op, owner))
+                if rival is not op and owner is plugin and not (op.override and self._complete):
+                    remedy = "only one plugin may override it" if op.override else "rename it, or set override=True"
+                    raise op.schema.error("name", f"{holder.name} has taken it; {remedy}")
+        self._set_plugins([*self.plugins, plugin])
 
-    def _override(self, plugin: Plugin) -> None:
-        for op in plugin.ops:
-            if op.override:
-                if not self._complete and op.name in self.table and self.table[op.name].override:
-                    raise op.schema.error("override", f"{self.owner(op.name).name} overrides it too; uninstall one")
-                self.table[op.name] = op
+    def _finish_admitted(self) -> None:
+        while failure := self._try_finishing(self.plugins):
+            self._note_failure(*failure)
+        self._complete = True
+        self._publish()
 
-    def _link(self, plugin: Plugin) -> None:
-        for op in plugin.ops:
-            op.link(self.table)
+    def _try_finishing(self, plugins: list[Plugin]) -> tuple[Plugin, Exception] | None:
+        """Link, extend and validate, each for all plugins before the next, so that their order does not matter.
 
-    def _extend(self, plugin: Plugin) -> None:
-        if plugin.hooks.extend_ops.get_hookimpls():
-            plugin.undo = [op.snapshot() for op in self.table.values()]
-            plugin.hooks.extend_ops(ops=ops)
+        If one fails, it is dropped and all of this is undone, since others may have built on what it did.
+        """
+        # Trying the built-in ops on their samples would slow every start, and the project's checks do more.
+        outside = [plugin for plugin in plugins if not plugin.is_builtin]
+        undo = [op.snapshot() for plugin in self.plugins for op in plugin.ops] if outside else []
+        steps = [(plugin, partial(op.link, self.table)) for plugin in plugins for op in plugin.ops]
+        steps += [(plugin, partial(plugin.hooks.extend_ops, ops=ops)) for plugin in plugins]
+        steps += [(plugin, op.validate) for plugin in outside for op in plugin.ops]
+        for plugin, step in steps:
+            try:
+                step()
+            except Exception as error:
+                for restore in undo:
+                    restore()
+                self._set_plugins([other for other in self.plugins if other is not plugin])
+                return plugin, error
+        return None
 
-    def _validate(self, plugin: Plugin) -> None:
-        # Trying their samples would slow every start, and the project's own checks do more than that.
-        for op in plugin.ops if not plugin.is_builtin else ():
-            op.validate()
+    def _set_plugins(self, plugins: list[Plugin]) -> None:
+        provided = [op for plugin in plugins for op in plugin.ops]
+        self.plugins, self.table = plugins, {op.name: op for op in sorted(provided, key=lambda op: op.override)}
 
-    @contextmanager
-    def _all_or_nothing(self, plugin: Plugin) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            for restore in plugin.undo:
-                restore()
-            self.plugins = [other for other in self.plugins if other is not plugin]
-            provided = [op for other in self.plugins for op in other.ops]
-            self.table = {op.name: op for op in sorted(provided, key=lambda op: op.override)}
-            raise
-
-    @contextmanager
-    def _surviving(self, plugin: Plugin) -> Iterator[None]:
-        try:
-            with self._all_or_nothing(plugin):
-                yield
-        except (Exception, SystemExit) as error:
-            if plugin.is_builtin:
-                raise
-            self.failures.append(f"plugin {plugin.name} was not loaded: {type(error).__name__}: {error}")
+    def _note_failure(self, plugin: Plugin, error: BaseException) -> None:
+        self.failures.append(f"plugin {plugin.name} was not loaded: {type(error).__name__}: {error}")
+        if plugin.is_builtin:
+            raise error
 
     def _publish(self) -> None:
         if self._complete:

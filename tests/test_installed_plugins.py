@@ -38,7 +38,19 @@ def install(folder, **plugins):
 def test_faulty_plugins_are_named_and_the_rest_work(tmp_path):
     env = install(
         tmp_path,
+        a_bad_sample=provides("'unsound', 0")
+        + """
+@sw.hookimpl
+def extend_ops(ops):
+    ops.unsound.rule(sw.Factors("a b -> a b"), override=True)
+    ops.good.kernel("cpu", dtypes=["float32"], override=True)(lambda x, out: out.fill(-1))
+""",
         a_good=provides("'good', 1"),
+        b_extender="""
+            @sw.hookimpl
+            def extend_ops(ops):
+                ops.good.kernel("cpu", dtypes=["int64"], override=True)(lambda x, out: out.fill(2))
+        """,
         broken="import a_library_that_is_missing",
         clashing=provides("'lost', 2", "'good', 2"),
         dangling=provides("'dangles', 3, backward='nowhere'"),
@@ -48,12 +60,15 @@ def test_faulty_plugins_are_named_and_the_rest_work(tmp_path):
         wrong_argument="@sw.hookimpl\ndef extend_ops(registry): pass",
         wrong_kernel="constant('bad', 4).kernel('cuda')(lambda y, out: None)",
     )
-    program = (
-        "import shardwise as sw; print(sw.ops.good(1.0).item(), {'lost', 'dangles'} & set(dir(sw.ops))); sw.ops.bad"
-    )
+    program = """
+import shardwise as sw
+print(sw.ops.good(1.0).item(), sw.ops.good(1).item(), {"lost", "dangles"} & set(dir(sw.ops)))
+sw.ops.bad
+"""
     result = run_python("-c", program, env=env)
-    assert result.stdout == "1.0 set()\n"
+    assert result.stdout == "1.0 2 set()\n"
     for message in (
+        "plugin a_bad_sample was not loaded: DeclarationError: op unsound of a_bad_sample: rule: it fails",
         "plugin broken was not loaded: ModuleNotFoundError",
         "plugin clashing was not loaded: DeclarationError: op good of clashing: name: a_good has taken it",
         "plugin dangling was not loaded: DeclarationError: op dangles of dangling: backward: no op is named 'nowhere'",
