@@ -14,7 +14,7 @@ def matmul(x: Array, y: Array, out: Array) -> None:
     x, y = _for_blas(x, out), _for_blas(y, out)
     if x.ndim > 2 and y.ndim == 2:
         x, out = rows(x), rows(out)  # one large product is faster than many small ones
-    np.matmul(x, y, out=out)
+    np.matmul(x, y, out)
 
 
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
@@ -30,13 +30,17 @@ def outer_sum(x: Array, y: Array, out: Array) -> None:
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`."""
+    x, weight = _for_blas(x, out), _for_blas(weight, out)
     for group, span in _groups(counts, len(x)):
-        linear(x[span], weight[group], None if bias is None else bias[group], out[span])
+        result = out[span]
+        np.matmul(x[span], weight[group], result)
+        if bias is not None:
+            _add_to_rows(result, np.ascontiguousarray(bias[group]))
 
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
     for group, span in _groups(counts, len(x)):
-        outer_sum(x[span], y[span], out[group])
+        np.matmul(x[span].T, y[span], out[group])
 
 
 def grouped_sum(counts: Array, x: Array, out: Array) -> None:

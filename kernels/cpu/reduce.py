@@ -11,7 +11,7 @@ from shardwise.kernels.jit import Array, Function, compiled, summing
 
 
 def total(x: Array, axes: Sequence[int], out: Array) -> None:
-    """Floats are added in float64, so that how a dimension is split barely shows in the result."""
+    """Long sums of floats are kept in float64, so that how a dimension is split barely shows in the result."""
     _reduce(_add, np.float64(0) if out.dtype.kind == "f" else out.dtype.type(0), x, axes, out)
 
 
@@ -60,7 +60,13 @@ def _folding(combine: Function, fold_line: Function) -> Function:
             for i in range(out.size // after):
                 for k in range(after):
                     running[k] = identity
-                for j in range(length):
+                # Four rows at a time, since widening each term to the running dtype is most of the cost.
+                for j in range(0, length - 3, 4):
+                    a = x[(i * length + j) * after :]
+                    b, c, d = a[after:], a[2 * after :], a[3 * after :]
+                    for k in range(after):
+                        running[k] = combine(running[k], combine(combine(a[k], b[k]), combine(c[k], d[k])))
+                for j in range(length - length % 4, length):
                     line = x[(i * length + j) * after :]
                     for k in range(after):
                         running[k] = combine(running[k], line[k])
