@@ -217,6 +217,8 @@ cdef class Dispatcher:
     cdef run_in_place(self, Plan plan, Binding binding, list values, list placed, uint64_t lineage, bint needs_grad):
         cdef Tensor original, working
         cdef list originals = self.targets(values), copies = self.targets(self.grouped(values, placed)), before = None
+        if len({id(operand) for operand in placed}) < len(placed) or binding.moves is not None:
+            placed = self.unaliased(values, placed, originals, copies)
         if needs_grad and self.gradients and is_recording():
             if any([original._requires_grad and original._origin is None for original in originals]):
                 raise ValueError("it would overwrite a leaf that requires a gradient; call it under no_grad()")
@@ -243,6 +245,17 @@ cdef class Dispatcher:
             lengths += plan.lengths or [None] * len(outputs)
             record(self, self.grouped(values, before), originals + outputs, tuple(lengths))
         return self.packed(results + regrouped(outputs, plan.lengths))
+
+    cdef list unaliased(self, list values, list placed, list originals, list copies):
+        """A kernel must see a tensor that it both reads and writes as two, whether or not the layout made a copy."""
+        if len(set(originals)) < len(originals):
+            raise ValueError("one tensor is given twice to be updated; pass each once")
+        cdef Tensor operand
+        cdef list result = []
+        written, targets = {self.names[position] for position in self.updated}, set(copies)
+        for (name, _), operand in zip(self.schema.operands(values), placed):
+            result.append(operand._moved(operand._tiling) if operand in targets and name not in written else operand)
+        return result
 
     cdef list launch(self, Plan plan, Binding binding, list values, list operands, uint64_t lineage):
         cdef Tensor operand

@@ -1,5 +1,6 @@
 """Ops that are made of infer-meta, a rule and kernels. Any plugin may supply any of the three."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.core._dispatch import Plan
 from shardwise.core.declaration import Declaration, Differentiable
-from shardwise.core.dtypes import ALL_DTYPES
+from shardwise.core.dtypes import ALL_DTYPES, FLOATS
 from shardwise.core.errors import INPUT_ERRORS
 from shardwise.core.factors import Factors
 from shardwise.core.inference import default_inference, has_body
@@ -145,14 +146,21 @@ class Op(Differentiable):
         for sample in self.samples:
             field = "infer-meta"
             try:
-                call = self.describe(with_placeholders(self.schema, sample))
+                call = self.describe_sample(sample)
                 field = "rule"
                 if rule := self.rule_for(call):
                     Problem(rule, self.schema, ProcessMesh([0]), call.operands, call.outputs)
             except DeclarationError:
                 raise
-            except INPUT_ERRORS as error:
-                raise self.schema.error(field, f"it fails on the sample {sample}: {error}") from error
+            except Exception as error:
+                raise self.schema.error(field, f"it fails on the sample {sample}: {error!r}") from error
+
+    def describe_sample(self, sample: Sample) -> Call:
+        """In float64, or if infer-meta refuses that, in a dtype that has a kernel."""
+        for dtype in dict.fromkeys([FLOATS[1], *(key.dtype for key in self.kernels)]):
+            with contextlib.suppress(*INPUT_ERRORS):
+                return self.describe(with_placeholders(self.schema, sample, dtype))
+        return self.describe(with_placeholders(self.schema, sample, FLOATS[1]))
 
     def describe(self, values: Sequence[Any]) -> Call:
         return Call(self.schema, self._inference(), values)
@@ -165,9 +173,9 @@ class Op(Differentiable):
             raise self.schema.error("rule", f"it returned {rule!r}, not a Factors")
         return rule
 
-    def kernel_for(self, call: Call) -> Kernel:
+    def kernel_key(self, call: Call) -> KernelKey:
         deciding = [spec for name, spec in call.operands if self.dtype_of in (None, name)] or [call.operands[0][1]]
-        return select(self.kernels, KernelKey(deciding[0].device, deciding[0].dtype, call.sparse))
+        return KernelKey(deciding[0].device, deciding[0].dtype, call.sparse)
 
     def _inference(self) -> Callable[..., Any]:
         if self.infer is None:
@@ -177,7 +185,7 @@ class Op(Differentiable):
     def _plan(self, values: list[Any]) -> Plan:
         registry.load()  # an op that is called directly may still have parts to come from other plugins
         call = self.describe(values)
-        kernel, rule = self.kernel_for(call), None if call.mesh is None else self.rule_for(call)
+        kernel, rule = select(self.kernels, self.kernel_key(call)), None if call.mesh is None else self.rule_for(call)
         if call.mesh is not None and rule is None and not self.warned:
             self.warned = True
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)

@@ -144,7 +144,7 @@ class Registry:
         outside = [plugin for plugin in plugins if not plugin.is_builtin]
         undo = [op.snapshot() for plugin in self.plugins for op in plugin.ops] if outside else []
         steps = [(plugin, partial(op.link, self.table)) for plugin in plugins for op in plugin.ops]
-        steps += [(plugin, partial(plugin.hooks.extend_ops, ops=ops)) for plugin in plugins]
+        steps += [(plugin, partial(self._extend, plugin)) for plugin in plugins]
         steps += [(plugin, op.validate) for plugin in outside for op in plugin.ops]
         for plugin, step in steps:
             try:
@@ -155,6 +155,18 @@ class Registry:
                 self._set_plugins([other for other in self.plugins if other is not plugin])
                 return plugin, error
         return None
+
+    def _extend(self, plugin: Plugin) -> None:
+        """Try out the rules and infer-meta that a plugin supplies at once, while it is clear whose they are."""
+
+        def parts(op: Any) -> tuple[Any, Any]:
+            return getattr(op, "infer", None), getattr(op, "spmd", None)
+
+        before = {op: parts(op) for op in self.table.values()}
+        plugin.hooks.extend_ops(ops=ops)
+        for op, earlier in before.items():
+            if parts(op) != earlier and op.infer is not None:
+                op.validate()
 
     def _set_plugins(self, plugins: list[Plugin]) -> None:
         provided = [op for plugin in plugins for op in plugin.ops]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core._tensor import as_tensor, placeholder
-from shardwise.core.dtypes import as_dtype
+from shardwise.core._tensor import placeholder
+from shardwise.core.dtypes import DType
 from shardwise.core.schema import Schema
 from shardwise.dist.layout import Tiling
 
@@ -32,13 +32,15 @@ def sample_values(schema: Schema, sample: Sample) -> list[Any]:
     return values
 
 
-def with_placeholders(schema: Schema, sample: Sample) -> list[Any]:
+def with_placeholders(schema: Schema, sample: Sample, dtype: DType) -> list[Any]:
     """The sample's values, with tensors that are good enough for infer-meta."""
 
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, tuple):
-            return placeholder(Tiling.of(None, operand), as_dtype(np.float64))
-        return as_tensor(operand) if isinstance(operand, np.ndarray) else operand
+            return placeholder(Tiling.of(None, operand), dtype)
+        if isinstance(operand, np.ndarray):
+            return placeholder(Tiling.of(None, operand.shape), dtype if operand.dtype.kind == "f" else operand.dtype)
+        return operand
 
     values = sample_values(schema, sample)
     return schema.replace_operands(values, [stand_in(operand) for _, operand in schema.operands(values)])

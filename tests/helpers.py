@@ -7,7 +7,7 @@ import numpy as np
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.core.samples import sample_values
-from shardwise.testing._case import Case
+from shardwise.testing._case import Case, Draw
 from shardwise.testing._layouts import outcome
 
 RANK, WORLD = sw.get_rank(), sw.get_world_size()
@@ -93,7 +93,7 @@ def randomly_placed(array, mesh, rng):
 
 def require_one_process_outcome(op, sample):
     """On real ranks, what the checker does on simulated ones: values and gradients under random placements."""
-    case, rng = Case.drawn(op, sample_values(op.schema, sample), np.dtype(np.float64)), np.random.default_rng(WORLD)
+    case, rng = Case.drawn(op, sample_values(op.schema, sample), Draw()), np.random.default_rng(WORLD)
     expected = outcome(case, case.plain())
     for mesh in [line()] * 5 + [grid()] * 5:
         operands = [randomly_placed(x, mesh, rng) if isinstance(x, np.ndarray) else x for x in case.operands]

@@ -35,7 +35,7 @@ def unary(kernel, rule="n c -> n c", infer=lambda x: x, grad=None, kernel_option
     def suspect(x: Meta) -> Meta:
         return infer(x)
 
-    suspect.kernel("cpu", dtypes=sw.FLOATS, **kernel_options or {})(kernel)
+    suspect.kernel("cpu", **{"dtypes": sw.FLOATS} | (kernel_options or {}))(kernel)
     if grad:
         suspect.grad(grad)
     return suspect
@@ -47,6 +47,16 @@ def writing(function):
 
 def column(x):
     return Meta(x.shape[1:], x.dtype)
+
+
+def scalar(x):
+    return Meta((), x.dtype)
+
+
+def only_float32(x):
+    if x.dtype != np.float32:
+        raise TypeError("x must be float32")
+    return x
 
 
 def affine(rule):
@@ -155,6 +165,31 @@ WRONG = {
         "depends on the layout|raises",
         lambda: unary(writing(lambda x: 5 * x), grad=lambda grad, x: grad * x.to_local().shape[0]),
     ),
+    "a collective op modifies its input": (
+        "modifies an input",
+        lambda: as_collective(lambda piece: piece._replace(array=np.multiply(piece.array, 2, piece.array))),
+    ),
+    "NaN would hide any gradient": ("gives NaN", lambda: unary(writing(np.sqrt), grad=lambda grad: 1000 * grad)),
+    "a mask would hide the rule": (
+        "rule is wrong",
+        lambda: unary(writing(lambda x: np.where(x > 0.3, -1e12, x.cumsum(1)))),
+    ),
+    "rows that are not listed stay unwritten": (
+        "unwritten",
+        lambda: with_second_kernel(
+            lambda x, out: (out.__setitem__(x.rows, 0), np.add.at(out, x.rows, 2 * x.value)),
+            sparse="x",
+            dtypes=sw.FLOATS,
+        ),
+    ),
+    "halving integers is linear": (
+        "rule is wrong",
+        lambda: unary(writing(lambda x: x / 2), linear="x", kernel_options={"dtypes": [*sw.FLOATS, np.int64]}),
+    ),
+    "the max of nothing is zero": (
+        "rule is wrong",
+        lambda: unary(writing(lambda x: x.max() if x.size else 0), "n c -> ", scalar, summed="n c", combine="max"),
+    ),
     "a collective op forgets the other ranks": (
         "depends on the layout",
         lambda: as_collective(lambda piece: piece._replace(array=piece.array.cumsum())),
@@ -176,6 +211,19 @@ def test_the_same_ops_pass_once_they_are_right():
     assert check_op(unary(writing(lambda x: x.cumsum(1)), whole="c")).strategies
     assert check_op(affine(Factors("m k, k n, n -> m n", summed="k", added="b", linear="x | w"))).strategies
     assert check_op(unary(writing(np.exp), grad=lambda grad, out: grad * out)).derivatives == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: unary(writing(lambda x: x + 1e5), grad=lambda grad: grad),
+        lambda: unary(writing(lambda x: np.where(x > 0, x, -np.inf)), grad=lambda grad, x: sw.where(x > 0, grad, 0)),
+        lambda: unary(writing(np.exp), infer=only_float32, grad=lambda grad, out: grad * out),
+    ],
+    ids=["a large offset", "an infinite mask", "float32 only"],
+)
+def test_no_false_alarm(make):
+    assert check_op(make()).derivatives == 2
 
 
 def test_the_counterexample_is_the_smallest():

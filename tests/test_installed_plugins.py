@@ -51,6 +51,11 @@ def extend_ops(ops):
             def extend_ops(ops):
                 ops.good.kernel("cpu", dtypes=["int64"], override=True)(lambda x, out: out.fill(2))
         """,
+        bad_rule="""
+            @sw.hookimpl
+            def extend_ops(ops):
+                ops.good.rule(lambda x: x.shap, override=True)
+        """,
         broken="import a_library_that_is_missing",
         clashing=provides("'lost', 2", "'good', 2"),
         dangling=provides("'dangles', 3, backward='nowhere'"),
@@ -69,6 +74,7 @@ sw.ops.bad
     assert result.stdout == "1.0 2 set()\n"
     for message in (
         "plugin a_bad_sample was not loaded: DeclarationError: op unsound of a_bad_sample: rule: it fails",
+        "plugin bad_rule was not loaded: DeclarationError: op good of a_good: rule: it fails",
         "plugin broken was not loaded: ModuleNotFoundError",
         "plugin clashing was not loaded: DeclarationError: op good of clashing: name: a_good has taken it",
         "plugin dangling was not loaded: DeclarationError: op dangles of dangling: backward: no op is named 'nowhere'",

@@ -13,7 +13,6 @@ from shardwise.core.factors import Factors
 from shardwise.core.kernel import summary
 from shardwise.core.primitive import Op
 from shardwise.core.registry import PluginWarning, registry
-from shardwise.core.samples import with_placeholders
 from shardwise.testing import CheckError, check_op
 
 
@@ -63,7 +62,7 @@ def _kernels_and_rule(op: Declaration) -> tuple[str, str]:
     elif isinstance(op.spmd, Factors):
         rule = repr(op.spmd)
     elif op.samples:
-        rule = f"by arguments, such as {op.rule_for(op.describe(with_placeholders(op.schema, op.samples[0])))}"
+        rule = f"by arguments, such as {op.rule_for(op.describe_sample(op.samples[0]))}"
     else:
         rule = f"by arguments: {inspect.unwrap(op.spmd).__qualname__}"
     return summary(op.kernels) or "none", rule

@@ -133,3 +133,12 @@ def test_attributes_are_typed_and_meshes_must_agree():
         forms.rms_norm(X, eps="small")
     with pytest.raises(ValueError, match=r"lists\(.*different meshes"):
         forms.lists([sw.shard_tensor(X, line())], [sw.shard_tensor(X, grid())])
+
+
+@pytest.mark.parametrize("placement", [R, P, S0])
+def test_a_tensor_that_is_read_and_written_is_read_as_it_was(placement):
+    x, shadow = (place(X, line(), [placement]) for _ in range(2))
+    forms.multiply_(x, shadow, shadow)  # the kernel changes `shadow` before it reads `y`
+    assert_close(x, X * X)
+    with pytest.raises(ValueError, match="given twice"):
+        forms.unscale_([x, x], None, 2.0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.declaration import Declaration
-from shardwise.core.dtypes import DType
+from shardwise.core.dtypes import FLOATS, DType
 from shardwise.core.errors import describe
 from shardwise.core.sparse import LocalRows, SelectedRows
 from shardwise.dist.layout import Array
@@ -38,25 +38,38 @@ def under(circumstance: str) -> Iterator[None]:
         raise Fault(f"it raises {type(error).__name__}", circumstance, str(error)) from error
 
 
+class Draw(NamedTuple):
+    """How to fill a sample in. Whatever the float dtype, the values are the same up to rounding."""
+
+    dtype: DType = FLOATS[1]
+    sparse: tuple[str, ...] = ()
+    listed: float = 1  # the share of a sparse operand's rows that it lists
+    sign: int = 0  # of all random values, unless it is 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all such draws of a sample must give one result. Even a lazy kernel does, with all rows listed."""
+        return self.dtype in FLOATS and self.listed == 1 and not self.sign
+
+
 class Case(NamedTuple):
     op: Declaration
     values: list[Any]  # the sample: one value for each parameter
     operands: list[Any]  # arrays, LocalRows and Python numbers
-    dtype: DType  # of the sample's floats
+    draw: Draw
 
     @staticmethod
-    def drawn(op: Declaration, values: list[Any], dtype: DType, sparse: Sequence[str] = ()) -> "Case":
-        """The sample with its floats in `dtype`. Whatever the dtype, the draws are the same up to rounding."""
-        operands = []
+    def drawn(op: Declaration, values: list[Any], draw: Draw) -> "Case":
+        operands, is_float = [], draw.dtype.kind == "f"
         for position, (name, operand) in enumerate(op.schema.operands(values)):
             rng = np.random.default_rng(position)
             if isinstance(operand, tuple):
-                operand = np.asarray(rng.standard_normal(operand) if dtype.kind == "f" else rng.integers(0, 4, operand))
-                operand = operand.astype(dtype)
+                operand = rng.standard_normal(operand) if is_float else rng.integers(0, 4, operand)
+                operand = np.asarray(draw.sign * abs(operand) if draw.sign else operand).astype(draw.dtype)
             elif isinstance(operand, np.ndarray) and operand.dtype.kind == "f":
-                operand = operand.astype(dtype)
-            operands.append(_as_rows(np.asarray(operand), rng) if name in sparse else operand)
-        return Case(op, values, operands, dtype)
+                operand = np.asarray(operand if is_float else np.ceil(operand)).astype(draw.dtype)
+            operands.append(_as_rows(np.asarray(operand), draw.listed, rng) if name in draw.sparse else operand)
+        return Case(op, values, operands, draw)
 
     @property
     def names(self) -> list[str]:
@@ -91,29 +104,41 @@ def show(value: Any) -> str:
     return " ".join(np.array2string(np.asarray(value), precision=5, threshold=40, separator=", ").split())
 
 
-def require_close(kind: str, what: str, found: Array, expected: Array, tolerance: float | None = None) -> None:
-    """`tolerance` is relative to the largest expected value; by default it suits the dtype."""
+def require_close(
+    kind: str, what: str, found: Array, expected: Array, tolerance: float | None = None, noise: Any = 0
+) -> None:
+    """`tolerance` is relative, and by default suits the dtype. `noise` is a known error in `expected`."""
     tolerance = TOLERANCES.get(found.dtype, 0) if tolerance is None else tolerance
     if found.shape != expected.shape:
-        close = False
-    elif not tolerance:
-        close = np.array_equal(found, expected)
-    else:
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
-        close = np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
-    if not close:
-        raise Fault(kind, f"{what} is {show(found)}", f"but should be {show(expected)}")
+        raise Fault(kind, f"{what} has shape {found.shape}, but should have {expected.shape}")
+    close = found == expected
+    if tolerance:
+        # An entry near zero may be a difference of typical ones; but a few huge ones, as of a mask, are not typical.
+        sizes = np.sort(np.abs(expected[np.isfinite(expected)]), axis=None)
+        typical = max(np.clip(sizes[-1], 1e-2, 10), sizes[sizes.size // 8]) if sizes.size else 0
+        close = np.isclose(found, expected, rtol=tolerance, atol=tolerance * typical + noise, equal_nan=True)
+    if not close.all():
+        index = tuple(np.argwhere(~close)[0].tolist())
+        first = f"first at {list(index)}: {found[index].item():.9g} for {expected[index].item():.9g}"
+        raise Fault(kind, f"{what} is {show(found)}", f"but should be {show(expected)}", first)
 
 
-def _as_rows(dense: Array, rng: np.random.Generator) -> LocalRows:
-    """`dense` with its rows shuffled and repeated. All are listed, so that a lazy kernel equals the dense one."""
-    height = len(dense)
-    twice = rng.permutation(height)[: (height + 1) // 2]
+def require_defined(case: Case, results: Sequence[Array]) -> None:
+    """NaN equals NaN under any rule and any gradient, so it would prove nothing."""
+    given = [x for x in case.operands if isinstance(x, np.ndarray | float)]
+    if any((result != result).any() for result in results) and not any(np.any(x != x) for x in given):
+        raise Fault("its sample gives NaN", "if random values are outside its domain, put an array in the sample")
+
+
+def _as_rows(dense: Array, listed: float, rng: np.random.Generator) -> LocalRows:
+    """Some or all rows of `dense`, shuffled, and with half of them in two parts."""
+    once = rng.permutation(len(dense))[: int(listed * len(dense))]
+    twice = once[::2]
     part = rng.integers(0, 3, dense[twice].shape).astype(dense.dtype)
-    rest = dense.copy()
-    rest[twice] -= part
-    order = rng.permutation(height + len(twice))
-    return LocalRows(np.concatenate([np.arange(height), twice])[order], np.concatenate([rest, part])[order], height)
+    rest = dense[once]
+    rest[::2] -= part
+    order = rng.permutation(len(once) + len(twice))
+    return LocalRows(np.concatenate([once, twice])[order], np.concatenate([rest, part])[order], len(dense))
 
 
 def _flat(result: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Running all checks of an op over its samples, and shrinking a sample that fails."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from shardwise.core.declaration import Declaration
-from shardwise.core.dtypes import FLOATS, DType
+from shardwise.core.dtypes import FLOATS, as_dtype
 from shardwise.core.grad_mode import recording, setting
 from shardwise.core.kernel import summary
 from shardwise.core.primitive import Op
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample, sample_values
 from shardwise.core.schema import DeclarationError
-from shardwise.testing._case import TOLERANCES, Case, CheckError, Fault, require_close, under
+from shardwise.testing._case import TOLERANCES, Case, CheckError, Draw, Fault, require_close, require_defined, under
 from shardwise.testing._gradients import check_gradients
 from shardwise.testing._kernels import KernelCall
-from shardwise.testing._layouts import check_layouts
+from shardwise.testing._layouts import check_layouts, outcome
 from shardwise.testing._strategies import check_strategies
 
 MAX_SAMPLE_ELEMENTS = 100_000
@@ -98,43 +99,55 @@ def _check_samples(op: Declaration, samples: list[list[Any]], report: CheckRepor
 
 
 def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: set[Any]) -> tuple[Case, Fault] | None:
-    case = Case.drawn(op, values, np.dtype(np.float64))
+    case = Case.drawn(op, values, Draw())
     try:
-        cases = [case]
-        if isinstance(op, Op):
-            runs = _kernel_calls(op, values)
-            cases, reference, checked = [run.case for run in runs], None, set()
-            for run in runs:
-                case, results = run.case, run.whole()
-                if case.dtype in FLOATS:
-                    reference = reference or results
-                    _require_agreement(run, results, reference)
-                with under("in its rule"):
-                    rule = op.rule_for(run.call) if run.kernel not in checked else None
-                report.strategies += check_strategies(run, rule, results) if rule else 0
-                checked.add(run.kernel)
-            reached |= checked
-        case = cases[0]
-        report.derivatives = max(report.derivatives, check_gradients(case))
-        report.layouts += check_layouts(case)
+        # The most precise case for each set of sparse operands.
+        by_kind: dict[tuple[str, ...], Case] = {} if isinstance(op, Op) else {(): case}
+        reference, forced = None, set()
+        for run in _kernel_calls(op, values) if isinstance(op, Op) else ():
+            case, draw = run.case, run.case.draw
+            results = run.whole()
+            if draw.is_plain:
+                require_defined(case, results)
+                reference = reference or results
+                _require_agreement(run, results, reference)
+            # One function, in float32 and in float64, is taken to split alike.
+            variant = (run.kernel, draw.dtype.kind, draw.listed, draw.sign)
+            if run.rule is not None and variant not in forced:
+                report.strategies += check_strategies(run, run.rule, results)
+            forced.add(variant)
+            reached.add(run.kernel)
+            by_kind.setdefault(draw.sparse, case)
+        for case in by_kind.values():
+            with under("in one process"):
+                expected = outcome(case, case.plain())
+            require_defined(case, [value for what, value in expected.items() if what.startswith("result")])
+            report.derivatives = max(report.derivatives, check_gradients(case))
+            report.layouts += check_layouts(case, expected)
     except Fault as fault:
         return case, fault
     return None
 
 
 def _kernel_calls(op: Op, values: list[Any]) -> list[KernelCall]:
-    """The sample in each float dtype and for each kernel that it can reach; the most precise dense one first."""
-    others: dict[Any, DType] = {kernel: key.dtype for key, kernel in op.kernels.items()}
-    dtypes = [*FLOATS[::-1], *(dtype for dtype in others.values() if dtype not in FLOATS)]
+    """The sample, drawn in each way that reaches a kernel; the most precise dense one first."""
+    one_each = {kernel: key.dtype for key, kernel in op.kernels.items()}
+    dtypes = dict.fromkeys([*FLOATS[::-1], as_dtype(int), *one_each.values()])
     calls, errors = [], []
     for sparse in sorted({key.sparse for key in op.kernels} | {()}):
-        for dtype in dict.fromkeys(dtypes):
+        for dtype, listed in itertools.product(dtypes, (1, 0.5, 0) if sparse else (1,)):
             try:
-                calls.append(KernelCall(op, Case.drawn(op, values, dtype, sparse)))
+                call = KernelCall(op, Case.drawn(op, values, Draw(dtype, sparse, listed)))
             except (TypeError, ValueError, IndexError) as error:
                 errors.append(error)
+                continue
+            # Other dtypes are tried only for a kernel's sake, and so only if they choose it.
+            if dtype in FLOATS or call.key.dtype == dtype:
+                calls.append(call)
     if not calls:
-        raise Fault("it refuses its sample", str(errors[0]))
+        raise Fault("it refuses its sample", str(errors[0] if errors else "no kernel takes it"))
+    if calls[0].rule is not None and calls[0].rule.combine != "sum":  # a wrong identity shows with one sign only
+        calls += [KernelCall(op, Case.drawn(op, values, calls[0].case.draw._replace(sign=sign))) for sign in (-1, 1)]
     return calls
 
 

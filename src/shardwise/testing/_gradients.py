@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise.core._tape import grad
 from shardwise.core._tensor import Tensor, as_tensor
+from shardwise.core.registry import ops
 from shardwise.dist.layout import Array
 from shardwise.testing._case import Case, require_close, under
 
@@ -39,7 +40,16 @@ def projection(results: Sequence[Tensor], dtype: Any) -> dict[int, Array]:
 
 
 def weighted(results: Sequence[Tensor], weights: dict[int, Any]) -> Any:
-    return sum((results[index] * weight).sum() for index, weight in weights.items())
+    return _total(_terms(results, weights))
+
+
+def _terms(results: Sequence[Tensor], weights: dict[int, Any]) -> list[Tensor]:
+    """Infinite entries, as of a mask, have no slope and are left out."""
+    return [ops.where(abs(results[i].detach()) < np.inf, results[i], 0) * weight for i, weight in weights.items()]
+
+
+def _total(terms: Sequence[Tensor]) -> Any:
+    return sum(term.sum() for term in terms)
 
 
 def check_gradients(case: Case) -> int:
@@ -61,15 +71,15 @@ def check_gradients(case: Case) -> int:
         if not weights:
             return 0
         names = [case.names[index] for index in variables]
-        _compare("its gradient is wrong", lambda leaves: weighted(results(leaves), weights), arrays, names)
+        _compare("its gradient is wrong", lambda leaves: _terms(results(leaves), weights), arrays, names)
 
     # The weights are what backward receives, and a second derivative is taken with respect to them too.
     directions = [np.asarray(np.random.default_rng(200).standard_normal(x.shape), dtype) for x in arrays]
 
-    def slope(leaves: Sequence[Tensor]) -> Any:
+    def slope(leaves: Sequence[Tensor]) -> list[Tensor]:
         value = weighted(results(leaves), dict(zip(weights, leaves[len(arrays) :], strict=True)))
         first = grad(value, leaves[: len(arrays)], create_graph=True)
-        return weighted(first, dict(enumerate(directions))) + 0 * leaves[0].sum()  # recorded, even if constant
+        return [*_terms(first, dict(enumerate(directions))), 0 * leaves[0]]  # recorded, even if constant
 
     with under("in the backward of its backward"):
         try:
@@ -82,25 +92,27 @@ def check_gradients(case: Case) -> int:
 
 def _compare(
     kind: str,
-    function: Callable[[Sequence[Tensor]], Tensor],
+    function: Callable[[Sequence[Tensor]], list[Tensor]],
     arrays: list[Array],
     names: list[str],
     limit: int = _MAX_ELEMENTS,
 ) -> None:
+    """`function` returns the terms of a sum. They are differenced one by one, so those that do not change cancel."""
     leaves = _leaves(arrays)
-    for position, gradient in enumerate(grad(function(leaves), leaves)):
+    for position, gradient in enumerate(grad(_total(function(leaves)), leaves)):
         array, found = arrays[position], gradient.numpy()
         step, tolerance = _DIFFERENCES[array.dtype]
-        expected = found.copy()
+        expected, noise = found.copy(), np.full(found.shape, tolerance)
         for element in np.random.default_rng(position).permutation(array.size)[:limit]:
-            values = []
+            sides = []
             for sign in (1, -1):
                 nudged = array.copy()
                 nudged.flat[element] += sign * step
-                values.append(function([*leaves[:position], *_leaves([nudged]), *leaves[position + 1 :]]).item())
-            expected.flat[element] = (values[0] - values[1]) / (2 * step)
-        scale = max(1, 1 / max(np.abs(expected[np.isfinite(expected)]).max(initial=0), 1e-2))  # rounding is absolute
-        require_close(kind, f"for {names[position]} it", found, expected, tolerance * scale)
+                terms = function([*leaves[:position], *_leaves([nudged]), *leaves[position + 1 :]])
+                sides.append(np.concatenate([term.numpy() for term in terms], axis=None, dtype=np.float64))
+            expected.flat[element] = (sides[0] - sides[1]).sum() / (2 * step)
+            noise.flat[element] += np.finfo(array.dtype).eps * np.abs(sides[0][sides[0] != sides[1]]).sum() / step
+        require_close(kind, f"for {names[position]} it", found, expected, tolerance, noise)
 
 
 def _leaves(arrays: Sequence[Array]) -> list[Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 from shardwise.core._tape import regrouped
 from shardwise.core.binding import boxes_by_name
 from shardwise.core.dtypes import DType
+from shardwise.core.kernel import select
 from shardwise.core.primitive import Op
 from shardwise.core.sparse import LocalRows, SelectedRows
 from shardwise.dist.layout import Array, Box, Shape, Tiling
@@ -25,7 +26,8 @@ class KernelCall:
         self.op, self.case = op, case
         operands = [x._as_operand() if isinstance(x, SelectedRows) else x for x in case.plain()]
         self.call = op.describe(op.schema.replace_operands(case.values, operands))
-        self.kernel = op.kernel_for(self.call)
+        self.key = op.kernel_key(self.call)
+        self.kernel, self.rule = select(op.kernels, self.key), op.rule_for(self.call)
         self.inputs = [
             operand if isinstance(operand, LocalRows) else np.asarray(operand, spec.dtype)
             for operand, (_, spec) in zip(case.operands, self.call.operands, strict=True)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from shardwise.core._tape import grad
-from shardwise.core._tensor import Tensor, from_piece
+from shardwise.core._tensor import Tensor, from_piece, piece_of
 from shardwise.dist.layout import Array, Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh, coordinate_of
 from shardwise.dist.placements import Partial, Replicate, Shard
 from shardwise.dist.world import get_rank
-from shardwise.testing._case import Case, require_close, under
+from shardwise.testing._case import Case, Fault, require_close, under
 from shardwise.testing._gradients import projection, recorded_call, variables_of, weighted
 from shardwise.testing._pieces import ragged_edges, scattered, simulated_mesh, where
 from shardwise.testing._simulation import simulate
@@ -20,10 +20,8 @@ from shardwise.testing._simulation import simulate
 _RANDOM_TRIALS = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
 
 
-def check_layouts(case: Case) -> int:
+def check_layouts(case: Case, expected: dict[str, Array]) -> int:
     """Returns how many layouts were tried."""
-    with under("in one process"):
-        expected = outcome(case, case.plain())
     rng, mesh = np.random.default_rng(0), simulated_mesh(2)
     # First each dimension of the first operand in turn, with all that can be split alike; then anything at all.
     ndim = max((x.ndim for x in case.operands[:1] if isinstance(x, np.ndarray)), default=0)
@@ -52,7 +50,13 @@ def outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
     """The global values of the results and of the gradients."""
     variables = variables_of(case)
     leaves: list[Tensor] = [operands[index].requires_grad_() for index in variables]
+    updated = [case.op.schema.names[position] for position in case.op.schema.updated]
+    read = [(n, x) for n, x in zip(case.names, operands, strict=True) if isinstance(x, Tensor) and n not in updated]
+    before = [np.asarray(piece_of(x).array).tobytes() for _, x in read]
     results = recorded_call(case, operands) if leaves else case.call(operands)
+    for (name, x), content in zip(read, before, strict=True):
+        if np.asarray(piece_of(x).array).tobytes() != content:
+            raise Fault("it modifies an input", f"{name} has changed")
     found = {f"result {index}": result.numpy() for index, result in enumerate(results)}
     if leaves and (weights := projection(results, leaves[0].dtype)):
         for index, gradient in zip(variables, grad(weighted(results, weights), leaves), strict=True):

@@ -22,7 +22,7 @@ def check_strategies(run: KernelCall, rule: Factors, expected: list[Array]) -> i
     rng, tried = np.random.default_rng(0), 0
     for shape in _MESHES:
         problem = Problem(rule, run.op.schema, simulated_mesh(*shape), run.call.operands, run.call.outputs)
-        for choices in _combinations(problem, rng):
+        for choices in _combinations(problem):
             # On one axis both kinds of cuts are tried; on more, one kind at random.
             for ragged in (False, True) if len(shape) == 1 else (rng.random() < 0.5,):
                 _check(run, problem, _tilings(problem, choices, ragged, rng), expected, rng)
@@ -30,9 +30,10 @@ def check_strategies(run: KernelCall, rule: Factors, expected: list[Array]) -> i
     return tried
 
 
-def _combinations(problem: Problem, rng: np.random.Generator) -> Iterator[Sequence[Choice]]:
-    present = {slot.name for slot in problem.operands}
-    choices = [choice for choice in problem.choices() if not choice.carries or present & {*choice.carries}]
+def _combinations(problem: Problem) -> Iterator[Sequence[Choice]]:
+    # The solver carries a pending sum only where no conversion comes between its terms and the result.
+    able = {s.name for s in problem.operands if all(s.meta.dtype == out.meta.dtype for out in problem.outputs)}
+    choices = [choice for choice in problem.choices() if not choice.carries or able & {*choice.carries}]
     if len(set(problem.mesh.shape)) > 1:
         return itertools.product(choices, repeat=problem.mesh.ndim)
     # Axes of one size give kernels the same pieces in whatever order they come.
@@ -63,7 +64,6 @@ def _tilings(problem: Problem, choices: Sequence[Choice], ragged: bool, rng: np.
 def _check(
     run: KernelCall, problem: Problem, tilings: list[Tiling], expected: list[Array], rng: np.random.Generator
 ) -> None:
-    # The solver carries a pending sum only where no conversion comes between its terms and the result.
     result_dtypes = {result.dtype for result in expected}
     pieces = [
         scattered(whole, tiling, rng, mixed={spec.dtype} == result_dtypes)
