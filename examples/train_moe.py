@@ -205,7 +205,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
     parser.add_argument("--size", choices=SIZES, default="small", help="the model's size (default: %(default)s)")
-    parser.add_argument("--steps", type=int, default=500, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=400, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="for weights, batches and sample (default: %(default)s)")
     parser.add_argument("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss, and then val_loss")
     arguments = parser.parse_args()

@@ -36,8 +36,14 @@ def test_installed_from_git_the_example_runs_outside_the_checkout(tmp_path):
         subprocess.run(["git", *command.split()], cwd=repository, check=True, timeout=60)
     python = tmp_path / "venv" / "bin" / "python"
     succeeds("-m", "venv", python.parents[1])
+    # The pip that comes with Python 3.11 rejects a file URL that names no host.
     succeeds(
-        "-m", "pip", "install", f"shardwise[mpich,examples] @ git+{repository.as_uri()}", python=python, timeout=1200
+        "-m",
+        "pip",
+        "install",
+        f"shardwise[mpich,examples] @ git+file://localhost{repository}",
+        python=python,
+        timeout=1200,
     )
     elsewhere.mkdir()
     shutil.copy(ROOT / "examples" / "train_moe.py", elsewhere)
