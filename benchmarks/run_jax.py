@@ -4,13 +4,17 @@ XLA needs static shapes, so `moe` gives every expert exactly its even share of r
 matrix work as dropless routing, on an easier problem.
 """
 
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import measure
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from measure import EXPERTS, MOE_SIZES, RANKS, TOP_K, VOCABULARY
+from measure import EXPERTS, MOE_SIZES, RANKS, TOP_K, VOCABULARY, Figures
 
 jax.config.update("jax_num_cpu_devices", RANKS)
 mesh = Mesh(np.array(jax.devices()), ("x",))
@@ -18,16 +22,16 @@ REPLICATED = P()
 rng = np.random.default_rng(0)
 
 
-def normal(*shape, spec=REPLICATED, scale=0.02):
+def normal(*shape: int, spec: P = REPLICATED, scale: float = 0.02) -> jax.Array:
     return jax.device_put(scale * rng.standard_normal(shape, np.float32), NamedSharding(mesh, spec))
 
 
-def median_seconds(work, calls):
+def median_seconds(work: Callable[[], object], calls: int) -> float:
     return measure.median_seconds(work, calls, after=jax.block_until_ready)
 
 
-def trainer(loss, params):
-    def update(state, *batch):
+def trainer(loss: Callable[..., jax.Array], params: Any) -> Callable[..., None]:
+    def update(state: Any, *batch: Any) -> Any:
         p, m, v = state
         g = jax.grad(loss)(p, *batch)
         m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
@@ -37,20 +41,20 @@ def trainer(loss, params):
     state = params, jax.tree.map(jnp.zeros_like, params), jax.tree.map(jnp.zeros_like, params)
     compiled = jax.jit(update, donate_argnums=0, out_shardings=jax.tree.map(lambda a: a.sharding, state))
 
-    def step(*batch):
+    def step(*batch: Any) -> None:
         nonlocal state
         state = jax.block_until_ready(compiled(state, *batch))
 
     return step
 
 
-def dispatch(args):
+def dispatch(args: Namespace) -> Figures:
     a, b = normal(8, 8, spec=P("x")), normal(8, 8, spec=P("x"))
     return {"add_us": 1e6 * median_seconds(lambda: a + b, 2000)}
 
 
-def tp_mlp(args):
-    def loss(weights, h):
+def tp_mlp(args: Namespace) -> Figures:
+    def loss(weights: Any, h: jax.Array) -> jax.Array:
         for up, down in weights:
             h = h + jax.nn.gelu(h @ up) @ down
         return (h * h).mean()
@@ -63,11 +67,11 @@ def tp_mlp(args):
     return {"step_ms": 1e3 * median_seconds(lambda: step(x), 10)}
 
 
-def norm(x, p):
+def norm(x: jax.Array, p: jax.Array) -> jax.Array:
     return jax.nn.standardize(x, epsilon=1e-5) * (1 + p[0]) + p[1]
 
 
-def experts(p, x):
+def experts(p: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     tokens = x.reshape(-1, x.shape[-1])
     room = len(tokens) * TOP_K // EXPERTS
     probs = jax.nn.softmax(tokens @ p["gate"])
@@ -84,10 +88,10 @@ def experts(p, x):
     return mixed.reshape(x.shape), EXPERTS * (probs.mean(0) * chosen.mean(0)).sum()
 
 
-def moe(args):
+def moe(args: Namespace) -> Figures:
     width, heads, hidden, layers, context, batch = MOE_SIZES[args.size].values()
 
-    def local_loss(p, ids):
+    def local_loss(p: Any, ids: jax.Array) -> jax.Array:
         x, balance = p["token"][ids[:, :-1]] + p["position"], 0.0
         for b in p["blocks"]:
             qkv = (norm(x, b["norm1"]) @ b["qkv"] + b["qkv_bias"]).reshape(len(x), context, 3, heads, -1)
@@ -98,7 +102,7 @@ def moe(args):
         scores = jax.nn.log_softmax(norm(x, p["norm"]) @ p["head"])
         return jax.lax.pmean(0.01 * balance - jnp.take_along_axis(scores, ids[:, 1:, None], -1).mean(), "x")
 
-    def block():
+    def block() -> dict[str, jax.Array]:
         shared = {
             "norm1": (2, width),
             "norm2": (2, width),

@@ -3,25 +3,27 @@
 import os
 import tempfile
 import warnings
+from argparse import Namespace
+from collections.abc import Callable
 
 import measure
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as dist_fn
 import torch.nn.functional as F
-from measure import EXPERTS, MOE_SIZES, TOP_K, VOCABULARY
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from measure import EXPERTS, MOE_SIZES, TOP_K, VOCABULARY, Figures
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 warnings.filterwarnings("ignore", category=FutureWarning)
 
 
-def median_seconds(work, calls):
+def median_seconds(work: Callable[[], object], calls: int) -> float:
     return measure.median_seconds(work, calls, dist.barrier)
 
 
-def dispatch(mesh, args):
+def dispatch(mesh: DeviceMesh, args: Namespace) -> Figures:
     a, b = (distribute_tensor(torch.randn(8, 8), mesh, [Shard(0)]) for _ in range(2))
     w = distribute_tensor(torch.randn(8, 8), mesh, [Replicate()])
     leaf = a.clone().requires_grad_()
@@ -33,7 +35,7 @@ def dispatch(mesh, args):
     return {name: 1e6 * median_seconds(work, 2000) for name, work in cases.items()}
 
 
-def reshard(mesh, args):
+def reshard(mesh: DeviceMesh, args: Namespace) -> Figures:
     moves = {
         "s_to_r": (Shard(0), Replicate()),
         "p_to_r": (Partial(), Replicate()),
@@ -51,7 +53,7 @@ def reshard(mesh, args):
     return result
 
 
-def tp_mlp(mesh, args):
+def tp_mlp(mesh: DeviceMesh, args: Namespace) -> Figures:
     width, hidden, batch, blocks = measure.TP_WIDTH, measure.TP_HIDDEN, measure.TP_BATCH, measure.TP_BLOCKS
     weights = []
     for _ in range(blocks):
@@ -60,7 +62,7 @@ def tp_mlp(mesh, args):
     x = distribute_tensor(torch.randn(batch, width), mesh, [Replicate()])
     optimizer = torch.optim.AdamW(weights, lr=1e-3, fused=True)
 
-    def step():
+    def step() -> None:
         h = x
         for up, down in zip(weights[::2], weights[1::2], strict=True):
             h = h + (F.gelu(h @ up, approximate="tanh") @ down).redistribute(mesh, [Replicate()])
@@ -74,7 +76,7 @@ def tp_mlp(mesh, args):
 class Experts(nn.Module):
     """Dropless top-2 routing; each rank owns EXPERTS / ranks experts."""
 
-    def __init__(self, width, hidden):
+    def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.ranks = dist.get_world_size()
         self.owned = EXPERTS // self.ranks
@@ -84,12 +86,12 @@ class Experts(nn.Module):
             for _ in range(self.owned)
         )
 
-    def exchange(self, rows, sent, received):
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         if self.ranks == 1:
             return rows
         return dist_fn.all_to_all_single(rows.new_empty(sum(received), rows.shape[1]), rows, received, sent)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = x.flatten(0, 1)
         probs = self.gate(tokens).softmax(-1)
         weight, choice = probs.topk(TOP_K)
@@ -111,14 +113,14 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width, heads, hidden):
+    def __init__(self, width: int, heads: int, hidden: int) -> None:
         super().__init__()
         self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.moe = Experts(width, hidden)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         mixed, balance = self.moe(self.norm2(x))
@@ -126,13 +128,13 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, width, heads, hidden, layers, context):
+    def __init__(self, width: int, heads: int, hidden: int, layers: int, context: int) -> None:
         super().__init__()
         self.token, self.position = nn.Embedding(VOCABULARY, width), nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads, hidden) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
 
-    def forward(self, ids, targets):
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         x, balance = self.token(ids) + self.position.weight, 0.0
         for block in self.blocks:
             x, term = block(x)
@@ -140,7 +142,7 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten()) + 0.01 * balance
 
 
-def moe(mesh, args):
+def moe(mesh: DeviceMesh, args: Namespace) -> Figures:
     size = dict(MOE_SIZES[args.size])
     batch, ranks = size.pop("batch"), mesh.size()
     model = LanguageModel(**size)
@@ -148,7 +150,7 @@ def moe(mesh, args):
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
     torch.manual_seed(1 + dist.get_rank())
 
-    def step():
+    def step() -> None:
         ids = torch.randint(VOCABULARY, (batch // ranks, size["context"] + 1))
         (model(ids[:, :-1], ids[:, 1:]) / ranks).backward()
         if ranks > 1:
@@ -165,7 +167,7 @@ def moe(mesh, args):
 WORKLOADS = {work.__name__: work for work in (dispatch, reshard, tp_mlp, moe)}
 
 
-def run(rank, args, store):
+def run(rank: int, args: Namespace, store: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
