@@ -21,8 +21,11 @@ def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
     return {rank: tuple(shape) for rank, (_, shape) in zip(mesh.process_ids, found, strict=True)}
 
 
-def joined(shapes: dict[int, Shape], layout: Layout) -> Tiling:
-    """The tiling that pieces of these shapes make up, under the splits and pending sums of `layout`."""
+def joined(shapes: dict[int, Shape], layout: Layout, dtype: object = "") -> Tiling:
+    """The tiling that pieces of these shapes make up, under the splits and pending sums of `layout`.
+
+    `dtype` only goes into the message, if they make up none.
+    """
     mesh, first = layout.mesh, next(iter(shapes))
     edges = [
         tuple(itertools.accumulate((shapes[rank][dim] for rank in group_along(mesh, axes, first)), initial=0))
@@ -32,5 +35,6 @@ def joined(shapes: dict[int, Shape], layout: Layout) -> Tiling:
     cuts = [None if along == regular.edges(dim) else along for dim, along in enumerate(edges)]
     tiling = Tiling.of(mesh, regular.shape, layout.splits, layout.partial, cuts, layout.per_rank)
     if any(tiling.box(coordinate_of(mesh, rank) or ()).shape != shape for rank, shape in shapes.items()):
-        raise ValueError(f"the ranks' pieces do not form one tensor: their shapes are {list(shapes.values())}")
+        found = ", ".join(f"{dtype}{list(shape)}" for shape in shapes.values())
+        raise ValueError(f"the ranks' pieces do not form one tensor: {found}")
     return tiling

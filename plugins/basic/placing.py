@@ -67,7 +67,8 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
     placements = per_axis(mesh, placements)
     piece = piece_of(local)
     shapes = gather_shapes(np.asarray(piece.array), mesh)
-    piece = piece._replace(tiling=joined(shapes, Tiling.placed(mesh, local.shape, placements, local.dtype).layout))
+    layout = Tiling.placed(mesh, local.shape, placements, local.dtype).layout
+    piece = piece._replace(tiling=joined(shapes, layout, local.dtype))
     for axis, placement in enumerate(placements):
         if isinstance(placement, Partial) and placement.reduce_type() != "sum":
             piece = _resolved(piece, axis, placement.reduce_type(), local.requires_grad)
