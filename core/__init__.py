@@ -3,10 +3,21 @@
 What is exported here is all that a plugin uses, built in or not.
 """
 
-from shardwise.core._tensor import Tensor, from_piece, piece_of, tiling_of
+from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder, tiling_of
 from shardwise.core.composition import collective, composite
-from shardwise.core.dtypes import ALL_DTYPES, FLOATS, INTEGERS, as_dtype
+from shardwise.core.dtypes import (
+    ALL_DTYPES,
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    arithmetic_dtype,
+    as_dtype,
+    is_float,
+    result_type,
+)
 from shardwise.core.factors import Factors, Scaled, Window
+from shardwise.core.grad_mode import is_grad_enabled
+from shardwise.core.halves import widening
 from shardwise.core.hookspecs import hookimpl
 from shardwise.core.meta import Meta
 from shardwise.core.planning import common_mesh
@@ -16,6 +27,7 @@ from shardwise.core.registry import ops
 __all__ = [
     "ALL_DTYPES",
     "FLOATS",
+    "HALVES",
     "INTEGERS",
     "Factors",
     "Meta",
@@ -23,14 +35,21 @@ __all__ = [
     "Scaled",
     "Tensor",
     "Window",
+    "arithmetic_dtype",
     "as_dtype",
+    "as_tensor",
     "collective",
     "common_mesh",
     "composite",
     "from_piece",
     "hookimpl",
+    "is_float",
+    "is_grad_enabled",
     "op",
     "ops",
     "piece_of",
+    "placeholder",
+    "result_type",
     "tiling_of",
+    "widening",
 ]

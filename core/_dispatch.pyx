@@ -119,7 +119,10 @@ cdef class Dispatcher:
                 if len(self.plans) >= MAX_PLANS_PER_OP:
                     self.plans.pop(next(iter(self.plans)), None)
                 self.plans[key] = plan
-            return self.run(<Plan>plan, values, operands)
+            if type(plan) is Plan:
+                return self.run(<Plan>plan, values, operands)
+            result = self.schema.call(plan, self.grouped(values, operands))  # the op's `when_split` form
+            return result if self.result_type is None else self.packed(list(result))
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.names, values)) from None
 
@@ -139,14 +142,16 @@ cdef class Dispatcher:
             self.schema.reject_call(args, kwargs)
         return values
 
-    def _with_tensors(self, list values):
+    def _with_tensors(self, list values, bint gathers):
         """`values` with every operand made a tensor, and those operands."""
         cdef list operands = []
         for position in range(len(values)):
             kind, value = self.kinds[position], values[position]
             if kind is not ATTRIBUTE and value is not None:
                 for item in self.checked_list(position, value) if kind is LIST else (value,):
-                    operands.append(item if isinstance(item, Tensor) else as_tensor(item))
+                    if not isinstance(item, Tensor):
+                        item = as_tensor(item)
+                    operands.append((<Tensor>item).gathered() if gathers else item)
         return self.grouped(values, operands), operands
 
     cdef checked_list(self, position, value):
@@ -166,9 +171,9 @@ cdef class Dispatcher:
             elif kind is LIST:
                 key.append(len(self.checked_list(position, value)))
                 for item in value:
-                    key.append(add_operand(item, operands))
+                    key.append(add_operand(item, operands, not self.updated))
             else:
-                key.append(add_operand(value, operands))
+                key.append(add_operand(value, operands, not self.updated))
         return tuple(key)
 
     cdef list grouped(self, list values, list flat):
@@ -210,9 +215,17 @@ cdef class Dispatcher:
         finally:
             if allocator is not None:
                 leave_pool(allocator)
+        if (<Tensor>operands[0])._recipe is not None and plan.returns and plan.lengths is None:
+            self.pass_recipe(values, operands, outputs)
         if needs_grad and is_recording():
             record(self, self.grouped(values, placed), outputs, plan.lengths)
         return self.packed(regrouped(outputs, plan.lengths))
+
+    cdef pass_recipe(self, list values, list operands, list outputs):
+        """A view of a gathered parameter, such as a tied weight's transpose, would keep all of it alive."""
+        if len(operands) == len(outputs) == 1 and is_recording():
+            recipe, blank = (<Tensor>operands[0])._recipe, self.grouped(values, [MISSING])
+            (<Tensor>outputs[0])._recipe = recipe.then(lambda x: self.schema.call(self, self.grouped(blank, [x])))
 
     cdef run_in_place(self, Plan plan, Binding binding, list values, list placed, uint64_t lineage, bint needs_grad):
         cdef Tensor original, working
@@ -359,7 +372,7 @@ cdef object tagged(value):
     return type(value), value
 
 
-cdef object add_operand(value, list operands):
+cdef object add_operand(value, list operands, bint gathers):
     """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
     kind = type(value)
     if kind is float or kind is int or kind is bool:
@@ -370,6 +383,8 @@ cdef object add_operand(value, list operands):
             operands.append(value._as_operand())
             return kind, operands[-1]._spec
         value = as_tensor(value)
+    elif (<Tensor>value)._sharding is not None and gathers:
+        value = (<Tensor>value).gathered()
     operands.append(value)
     return (<Tensor>value)._spec
 

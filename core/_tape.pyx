@@ -13,10 +13,13 @@ from shardwise.core._tensor cimport Tensor
 
 from heapq import heappop, heappush
 
+from shardwise.core import grad_mode
 from shardwise.core._tensor import placeholder
+from shardwise.core.dtypes import BFLOAT16
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import in_backward, recording, setting
 from shardwise.core.gradient import gradient_tiling
+from shardwise.core.meta import Spec
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
 from shardwise.dist.layout import Tiling
@@ -25,6 +28,7 @@ from shardwise.dist.mesh import same_grid
 cnp.import_array()
 
 cdef uint64_t nodes_made = 0
+cdef object current_region = grad_mode.region.get
 
 
 @cython.final
@@ -37,19 +41,27 @@ cdef class Node:
     cdef list edges  # for each parameter: None, an edge, or a list of those
     cdef list outputs  # (spec, cuts) of each result
     cdef tuple lengths  # see `regrouped`
-    cdef list saved  # the arguments and then the outputs; (spec, cuts) for a tensor that backward does not read
+    # The arguments and then the outputs. A tensor that backward does not read leaves only (spec, cuts), and one that
+    # can be made again (spec, cuts, recipe).
+    cdef list saved
     cdef list versions  # (tensor, its version then) for each argument that was saved
+    cdef object restore  # within `recompute`, what gives back `saved` and `versions`
 
     def backward(self, Tensor root, Tensor seed, bint retain_graph):
         """Add to `.grad` of every leaf behind `root`, which is one of this node's outputs."""
-        cdef Tensor leaf
-        cdef Sweep sweep = Sweep(None, retain_graph)
-        with setting(recording, False), setting(in_backward, True):
-            sweep.start(root, seed)
-            for leaf in sweep.leaves:
-                if leaf._grad is not None:
-                    sweep.receive(leaf, 0, leaf._grad)
-                leaf._grad = sweep.total(leaf, 0).alias()  # one term may reach several leaves
+        backward([root], [seed], retain_graph)
+
+
+def backward(list roots, list seeds, bint retain_graph=False):
+    """One pass from several roots at once, each of which requires a gradient. A seed of None stands for ones."""
+    cdef Tensor leaf
+    cdef Sweep sweep = Sweep(None, retain_graph)
+    with setting(recording, False), setting(in_backward, True):
+        sweep.start(roots, seeds)
+        for leaf in sweep.leaves:
+            if leaf._grad is not None:
+                sweep.receive(leaf, 0, leaf._grad)
+            leaf._grad = sweep.total(leaf, 0).alias()  # one term may reach several leaves
 
 
 cdef record(op, list arguments, list outputs, tuple lengths):
@@ -88,6 +100,12 @@ cdef record(op, list arguments, list outputs, tuple lengths):
             index += 1
         count += 1
     node.saved = arguments
+    region = current_region()
+    if region is not None:
+        leaves = [edge[0] for entry in edges for edge in listed(entry) if edge and type(edge[0]) is not Node]
+        node.restore = region.take((op, node.outputs), (node.saved, node.versions), leaves)
+        if node.restore is not None:
+            node.saved = node.versions = None
 
 
 def grad(output, inputs, bint create_graph=False):
@@ -103,7 +121,7 @@ def grad(output, inputs, bint create_graph=False):
     cdef list edges = edge_to(wanted) or []
     cdef Sweep sweep = Sweep(edges, create_graph)
     with setting(recording, create_graph), setting(in_backward, True):
-        sweep.start(output, None)
+        sweep.start([output], [None])
         totals = [sweep.total(origin, index) for origin, index in edges]
     return tuple([total._moved(total._tiling if total.ndim else total._tiling.with_partial(())) for total in totals])
 
@@ -125,16 +143,20 @@ cdef class Sweep:
             self.targets = {(id(origin), index) for origin, index in targets}
         self.retain_graph, self.terms, self.queue, self.seen, self.leaves = retain_graph, {}, [], set(), []
 
-    cdef start(self, Tensor root, Tensor seed):
-        origin, index = edge_to(root)
+    cdef start(self, list roots, list seeds):
+        cdef Tensor root
         if self.targets is not None:
-            self.find_paths(origin)
-        self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
+            self.find_paths([edge_to(root)[0] for root in roots])
+        for root, seed in zip(roots, seeds):
+            origin, index = edge_to(root)
+            self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
         while self.queue:  # latest first: the order is the tape's, and so the same on every rank
             self.run(heappop(self.queue)[1])
 
     cdef receive(self, origin, int index, Tensor term):
         cdef Tensor earlier
+        if is_scattered(origin):  # at once, so that whole gradients never pile up
+            term = term._moved(gradient_tiling(term._spec.layout, (<Tensor>origin)._sharding.split, True))
         cdef list terms = self.terms.setdefault((id(origin), index), [])
         for position, earlier in enumerate(terms):
             if earlier._spec is term._spec and earlier._cuts == term._cuts:
@@ -151,6 +173,9 @@ cdef class Sweep:
     cdef Tensor total(self, origin, int index):
         """The sum of all that an edge has received, laid out as a gradient of its value."""
         spec, cuts = described(origin, index)
+        if is_scattered(origin):
+            split = (<Tensor>origin)._sharding.split
+            spec, cuts = Spec(split.layout, split.shape, spec.dtype), split.cuts
         key = (id(origin), index)
         cdef Tensor term, total = None
         for term in self.terms.pop(key, ()):
@@ -168,9 +193,8 @@ cdef class Sweep:
             self.terms[key] = [total]
         return total
 
-    cdef find_paths(self, root):
+    cdef find_paths(self, list stack):
         cdef dict nodes = {}
-        cdef list stack = [root]
         cdef Node node
         while stack:
             origin = stack.pop()
@@ -198,6 +222,9 @@ cdef class Sweep:
             wanted |= <uint64_t>self.wants(node.edges[position]) << position
         if not wanted:
             return
+        if node.restore is not None:
+            node.saved, node.versions = node.restore()
+            node.restore = None
         check_runnable(node, wanted)
         cdef dict totals = {}
         for function, of, mask, sources in node.op.gradients:
@@ -238,7 +265,9 @@ cdef class Sweep:
         value = node.saved[position]
         if form is not None:
             return description(value, form)
-        if output >= 0 and recording.get():
+        if output < 0 and <uint64_t>node.op.tensor_mask >> <int>position & 1:
+            value = remade(value)
+        elif output >= 0 and recording.get():
             # The tape keeps outputs without their history, which a second derivative needs back.
             value = aliased(value)
             for tensor, index in zip(listed(value), listed(indices_of(node, output))):
@@ -270,6 +299,13 @@ cpdef list regrouped(list flat, tuple lengths):
     return groups
 
 
+cdef bint is_scattered(origin) except -1:
+    """Whether it is a parameter whose gradient ZeRO keeps split."""
+    if type(origin) is Node or (<Tensor>origin)._sharding is None:
+        return False
+    return (<Tensor>origin)._sharding.stage > 1 and (<Tensor>origin)._sharding.divides
+
+
 cdef bint on_different_meshes(Tensor a, Tensor b) except -1:
     return a.is_dist() and b.is_dist() and not same_grid(a.process_mesh, b.process_mesh)
 
@@ -283,7 +319,7 @@ cdef list listed(value):
 
 
 cdef attach(Tensor output, Node node, int index):
-    if (<cnp.dtype>output._spec.dtype).kind == b"f":
+    if (<cnp.dtype>output._spec.dtype).kind == b"f" or output._spec.dtype == BFLOAT16:
         output._requires_grad, output._origin, output._index = True, node, index
 
 
@@ -316,15 +352,25 @@ cdef kept(value, bint whole, list versions):
         return [kept(item, whole, versions) for item in value]
     if not whole:
         return described(value, 0)
+    recipe = (<Tensor>value)._recipe
+    if recipe is not None and recipe.source._version == recipe.version:
+        versions.append((recipe.source, recipe.version))
+        return (*described(value, 0), recipe)
     versions.append((value, (<Tensor>value)._version))
     return value
+
+
+cdef remade(saved):
+    if type(saved) is list:
+        return [remade(item) for item in saved]
+    return saved[2].make() if type(saved) is tuple else saved
 
 
 cdef description(saved, form):
     """The Meta or the Tiling of what the tape kept of an operand."""
     if saved is None or type(saved) is list:
         return saved and [description(item, form) for item in saved]
-    spec, cuts = saved if type(saved) is tuple else described(saved, 0)
+    spec, cuts = saved[:2] if type(saved) is tuple else described(saved, 0)
     return Tiling(spec.layout, spec.shape, cuts) if form is Tiling else spec.meta
 
 

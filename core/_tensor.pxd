@@ -1,7 +1,9 @@
 from libc.stdint cimport uint64_t
 
+from shardwise.core._methods cimport Methods
 
-cdef class Tensor:
+
+cdef class Tensor(Methods):
     cdef readonly object _spec
     cdef readonly object _cuts
     cdef object _buffer  # this rank's piece; None outside the mesh, and until `_initializer` has run
@@ -14,11 +16,14 @@ cdef class Tensor:
     cdef readonly int _index  # which of the node's outputs this is
     cdef Tensor _grad
     cdef dict _copies  # implicit reshards by tiling, shared by this tensor's consumers
+    cdef public object _sharding  # for a parameter under ZeRO
+    cdef object _recipe  # for a gathered copy of one, or a view of that
     cdef object __weakref__
 
     cdef object local(self)
     cdef bint is_dense(self) except -1
     cdef Tensor alias(self)
+    cdef Tensor gathered(self)
     cdef Tensor moved_once(self, tiling)
     cdef prepare_write(self)
     cpdef Tensor _moved(self, tiling)

@@ -5,18 +5,22 @@ cimport numpy as cnp
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
+from shardwise.core._methods cimport Methods
 from shardwise.core._pool cimport pooled
 
 import math
+from operator import methodcaller
 
 import numpy as np
 
-from shardwise.core.dtypes import as_array, require_cpu
+from shardwise.core._dlpack import exported
+from shardwise.core.dtypes import as_array, is_float, require_cpu
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording, setting
 from shardwise.core.meta import Spec
+from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
-from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.reshard import move
 from shardwise.dist.world import get_rank
@@ -39,8 +43,6 @@ cdef extern from *:
     bint has_flags(PyObject *, int)
     PyObject *base_of(PyObject *)
     bint PyArray_CheckExact(PyObject *)
-
-cdef tuple OPERAND_TYPES = (Tensor, int, float, np.ndarray, np.generic, list, tuple)
 
 
 cdef Tensor new_tensor(buffer, spec, cuts, uint64_t lineage):
@@ -110,7 +112,7 @@ cdef bint is_exclusive(PyObject *array) noexcept:
 
 
 @cython.auto_pickle(False)
-cdef class Tensor:
+cdef class Tensor(Methods):
     """An n-dimensional value, on a mesh or without one. Make one with `tensor`, `shard_tensor` or a creator."""
 
     # Makes `array + tensor` the tensor's op, rather than a silent gather by NumPy.
@@ -136,11 +138,12 @@ cdef class Tensor:
         tiling = piece.tiling
         self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype), tiling.cuts
         self._buffer, self._lineage, self._initializer, self._copies = piece.array, piece.lineage, None, None
+        self._recipe = None
         self._version += 1
 
     cdef prepare_write(self):
         """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
-        self._copies = None
+        self._copies = self._recipe = None
         self._version += 1
         self.local()
         if self._buffer is not None and not is_exclusive(<PyObject *>self._buffer):
@@ -155,7 +158,17 @@ cdef class Tensor:
         if self._requires_grad:
             moved._requires_grad, moved._index = True, self._index
             moved._origin = self if self._origin is None else self._origin
+        if self._recipe is not None:
+            moved._recipe = self._recipe.then(methodcaller("_moved", tiling))
         return moved
+
+    cdef Tensor gathered(self):
+        """What ops get for a parameter under ZeRO stage 3: a whole copy, which the tape will not keep."""
+        if self._sharding is None or self._sharding.stage < 3 or not self._sharding.divides:
+            return self
+        cdef Tensor whole = self._moved(self._sharding.declared)
+        whole._recipe = Recipe(self, self._version, (methodcaller("_moved", self._sharding.declared),))
+        return whole
 
     cdef Tensor moved_once(self, tiling):
         # The copy lives exactly as long as this tensor: were it evicted on one rank only, the job would hang.
@@ -234,9 +247,6 @@ cdef class Tensor:
             raise TypeError("a 0-d tensor has no length; read it with item()")
         return self._spec.shape[0]
 
-    def __hash__(self):
-        return id(self) >> 4
-
     def __repr__(self):
         parts = [str(self._spec)]
         if self.is_dist():
@@ -274,6 +284,17 @@ cdef class Tensor:
             raise ValueError("a Tensor becomes an array only by a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, **options):
+        layout = self._spec.layout
+        if self._requires_grad:
+            raise BufferError(f"DLPack: no gradient would reach this {self._spec}; detach() it first")
+        if self.local() is None or ways(layout, layout.split_axes + layout.partial) > 1:
+            raise BufferError(f"DLPack: this rank lacks part of this {self._spec}; use to_local(), or reshard it")
+        return exported(self._buffer, options)
+
+    def __dlpack_device__(self):
+        return 1, 0  # DLPack's name for the CPU
+
     def __bool__(self):
         return bool(self.item())
 
@@ -303,7 +324,7 @@ cdef class Tensor:
     def requires_grad(self, bint required):
         if self._origin is not None and not required:
             raise ValueError(f"requires_grad: this {self._spec} is the result of an op; use detach()")
-        if required and self.dtype.kind != "f":
+        if required and not is_float(self.dtype):
             raise TypeError(f"requires_grad: a {self._spec} cannot have a gradient; convert it to a float dtype")
         self._requires_grad, self._copies = required, None
 
@@ -355,84 +376,6 @@ cdef class Tensor:
             require_cpu(device)
         return self
 
-    def astype(self, dtype):
-        return ops.astype(self, dtype)
-
-    def reshape(self, *shape):
-        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def flatten(self):
-        return ops.reshape(self, -1)
-
-    def transpose(self, *axes):
-        """Permute the dimensions as NumPy does; `swapaxes` exchanges two."""
-        if len(axes) == 1 and not hasattr(axes[0], "__index__"):
-            return ops.transpose(self, axes[0])
-        return ops.transpose(self, axes or None)
-
-    @property
-    def T(self):
-        return ops.transpose(self)
-
-    def swapaxes(self, axis1, axis2):
-        return ops.swapaxes(self, axis1, axis2)
-
-    def squeeze(self, axis=None):
-        return ops.squeeze(self, axis)
-
-    def sum(self, axis=None, keepdims=False):
-        return ops.sum(self, axis, keepdims)
-
-    def mean(self, axis=None, keepdims=False):
-        return ops.mean(self, axis, keepdims)
-
-    def max(self, axis=None, keepdims=False):
-        return ops.max(self, axis, keepdims)
-
-    def min(self, axis=None, keepdims=False):
-        return ops.min(self, axis, keepdims)
-
-    def any(self, axis=None, keepdims=False):
-        return ops.any(self, axis, keepdims)
-
-    def all(self, axis=None, keepdims=False):
-        return ops.all(self, axis, keepdims)
-
-    def argmax(self, axis=None, keepdims=False):
-        return ops.argmax(self, axis, keepdims)
-
-    def argmin(self, axis=None, keepdims=False):
-        return ops.argmin(self, axis, keepdims)
-
-    def var(self, axis=None, keepdims=False, *, ddof=0):
-        return ops.var(self, axis, keepdims, ddof=ddof)
-
-    def std(self, axis=None, keepdims=False, *, ddof=0):
-        return ops.std(self, axis, keepdims, ddof=ddof)
-
-    def topk(self, k, axis=-1):
-        return ops.topk(self, k, axis)
-
-    def abs(self):
-        return ops.abs(self)
-
-    def exp(self):
-        return ops.exp(self)
-
-    def log(self):
-        return ops.log(self)
-
-    def sqrt(self):
-        return ops.sqrt(self)
-
-    def square(self):
-        return ops.square(self)
-
-    def tanh(self):
-        return ops.tanh(self)
-
-    # Operators. The in-place forms make a new tensor: `x += y` rebinds x.
-
     def __getitem__(self, index):
         cdef Tensor part = ops.getitem(self, index)
         part._from_indexing = True
@@ -444,95 +387,8 @@ cdef class Tensor:
     def __iter__(self):
         return map(self.__getitem__, range(len(self)))
 
-    def __neg__(self):
-        return ops.negative(self)
-
     def __pos__(self):
         return self._moved(self._tiling)
-
-    def __abs__(self):
-        return ops.abs(self)
-
-    def __add__(self, other):
-        return ops.add(self, other)
-
-    def __radd__(self, other):
-        return ops.add(other, self)
-
-    def __iadd__(self, other):
-        return ops.add(rebindable(self), other)
-
-    def __sub__(self, other):
-        return ops.subtract(self, other)
-
-    def __rsub__(self, other):
-        return ops.subtract(other, self)
-
-    def __isub__(self, other):
-        return ops.subtract(rebindable(self), other)
-
-    def __mul__(self, other):
-        return ops.multiply(self, other)
-
-    def __rmul__(self, other):
-        return ops.multiply(other, self)
-
-    def __imul__(self, other):
-        return ops.multiply(rebindable(self), other)
-
-    def __truediv__(self, other):
-        return ops.divide(self, other)
-
-    def __rtruediv__(self, other):
-        return ops.divide(other, self)
-
-    def __itruediv__(self, other):
-        return ops.divide(rebindable(self), other)
-
-    def __pow__(self, other):
-        return ops.power(self, other)
-
-    def __rpow__(self, other):
-        return ops.power(other, self)
-
-    def __ipow__(self, other):
-        return ops.power(rebindable(self), other)
-
-    def __matmul__(self, other):
-        return ops.matmul(self, other)
-
-    def __rmatmul__(self, other):
-        return ops.matmul(other, self)
-
-    def __imatmul__(self, other):
-        return ops.matmul(rebindable(self), other)
-
-    def __eq__(self, other):
-        return ops.equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
-
-    def __ne__(self, other):
-        return ops.not_equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
-
-    def __lt__(self, other):
-        return ops.less(self, other)
-
-    def __le__(self, other):
-        return ops.less_equal(self, other)
-
-    def __gt__(self, other):
-        return ops.greater(self, other)
-
-    def __ge__(self, other):
-        return ops.greater_equal(self, other)
-
-
-cdef Tensor rebindable(Tensor tensor):
-    if tensor._requires_grad and tensor._origin is None:
-        raise TypeError(
-            f"`p -= g` and the like would rebind the name and leave this leaf ({tensor._spec}) unchanged; "
-            f"write p.assign(p - g)"
-        )
-    return tensor
 
 
 def _rebuild(kind, piece, requires_grad, rank):

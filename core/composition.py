@@ -38,11 +38,13 @@ def collective(
 
 
 class CompositeOp(Declaration):
+    _gathers = True  # whether a ZeRO stage 3 parameter arrives as it was placed, and not as it is stored
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = self._arguments(args, kwargs)
         try:
             self.schema.check_types(values)
-            return self._run(*self._with_tensors(values))
+            return self._run(*self._with_tensors(values, self._gathers))
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.schema.names, values, strict=True)) from None
 
@@ -51,6 +53,8 @@ class CompositeOp(Declaration):
 
 
 class CollectiveOp(CompositeOp, Differentiable):
+    _gathers = False
+
     def _run(self, values: list[Any], operands: list[Tensor]) -> Any:
         registry.load()
         if len(operands) > 1:

@@ -1,8 +1,9 @@
 """The dtypes that tensors may have, and how host data gets one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -12,7 +13,9 @@ DType = np.dtype[Any]
 
 FLOATS: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)
+ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)  # all that kernels compute in
+FLOAT16, BFLOAT16 = HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))  # for storage only
+_SUPPORTED = {dtype: dtype for dtype in (*ALL_DTYPES, *HALVES)}
 
 default_dtype = [FLOATS[0]]  # in a cell, which the dispatcher reads without a call
 
@@ -33,10 +36,32 @@ def as_dtype(dtype: DTypeLike | None) -> DType:
     """The supported dtype that `dtype` spells; None gives the default."""
     if dtype is None:
         return default_dtype[0]
-    native = np.dtype(dtype).newbyteorder("=")
-    if native not in ALL_DTYPES:
-        raise TypeError(f"dtype {native} is not supported; convert to bool, an integer type, float32 or float64")
-    return ALL_DTYPES[ALL_DTYPES.index(native)]
+    native = np.dtype(dtype)
+    if not native.isnative:
+        native = native.newbyteorder("=")
+    if native not in _SUPPORTED:
+        raise TypeError(f"dtype {native} is not supported; convert to bool, integers, or floats of 16 to 64 bits")
+    return _SUPPORTED[native]
+
+
+def is_float(dtype: DType) -> bool:
+    """Unlike a test of `kind`, this counts bfloat16."""
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """float32 for the 16-bit floats, and otherwise `dtype`."""
+    return FLOATS[0] if dtype in HALVES else dtype
+
+
+def result_type(*items: Any, by: Callable[..., DType] = np.result_type) -> DType:
+    """NumPy's promotion of dtypes and Python numbers, in which bfloat16 ranks as float16; the two give float32."""
+    halves = {item for item in items if isinstance(item, np.dtype) and item in HALVES}
+    if BFLOAT16 not in halves:
+        return as_dtype(by(*items))
+    stand_in = FLOAT16 if len(halves) == 1 else FLOATS[0]
+    result = by(*(stand_in if item in halves else item for item in items))
+    return BFLOAT16 if result == FLOAT16 else as_dtype(result)
 
 
 def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
@@ -44,7 +69,7 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     if isinstance(data, list | tuple):
         _require_plain_values(data)
     array = np.asarray(data)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} (dtype {array.dtype}); pass real numbers")
     if dtype is None and (array.dtype.kind != "f" or _has_dtype(data)):
         dtype = array.dtype

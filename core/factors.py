@@ -48,7 +48,8 @@ class Factors:
     lists of terms may stand for the string. Factors are free to be split unless they are named here:
 
     whole:   never split.
-    summed:  splitting one leaves the outputs that lack it Partial; or with `combine` "max" or "min", all-reduced.
+    summed:  splitting one leaves the outputs that lack it Partial; or with `combine` "max", "min" or "prod",
+             all-reduced.
     pinned:  stays split exactly as in the first operand that has it. Several may share a mesh axis.
     each:    separate for each position in the lists, whose entries may then differ in shape and keep their layouts.
 
@@ -121,8 +122,8 @@ class Factors:
                 return (
                     f"{name} would add up entries that are split differently; make it a list, or combine by max or min"
                 )
-        if self.combine not in ("sum", "max", "min") or (self.combine != "sum" and (self.linear or self.added)):
-            return "combine must be 'sum', or without `linear` and `added`, 'max' or 'min'"
+        if self.combine not in ("sum", "max", "min", "prod") or (self.combine != "sum" and (self.linear or self.added)):
+            return "combine must be 'sum', or without `linear` and `added`, 'max', 'min' or 'prod'"
         return None
 
 

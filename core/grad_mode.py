@@ -2,17 +2,19 @@
 
 from contextlib import ContextDecorator
 from contextvars import ContextVar
+from typing import Any
 
 recording = ContextVar("recording", default=True)
 in_backward = ContextVar("in_backward", default=False)
+region: ContextVar[Any] = ContextVar("region", default=None)  # the innermost `recompute`, which the tape reports to
 
 
 class setting(ContextDecorator):
-    """Give a flag a value within a block or a decorated function."""
+    """Give a context variable a value within a block or a decorated function."""
 
-    def __init__(self, flag: ContextVar[bool], value: bool) -> None:
+    def __init__(self, flag: ContextVar[Any], value: Any) -> None:
         self._flag, self._value = flag, value
-        self._previous: list[bool] = []
+        self._previous: list[Any] = []
 
     def __enter__(self) -> None:
         self._previous.append(self._flag.get())
@@ -28,3 +30,8 @@ class setting(ContextDecorator):
 def no_grad() -> setting:
     """Run a block, or a decorated function, without recording it for backward."""
     return setting(recording, False)
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops are being recorded. In a gradient function: whether its result may be differentiated again."""
+    return recording.get()

@@ -83,6 +83,11 @@ def gradient_tiling(have: Layout, primal: Tiling, is_leaf: bool) -> Tiling:
     communication off, for parameters until the gradient buckets.
     """
     layout = primal.layout
+    if have.per_rank and layout.mesh is not None:
+        raise ValueError(
+            "backward: a distributed tensor was made whole and then mixed with per-rank ones, so its gradient differs "
+            "between ranks; use reshard() and to_local() in place of unshard_dtensor()"
+        )
     if have.mesh is None:
         return Tiling.of(None, primal.shape, per_rank=have.per_rank) if layout.mesh is None else primal.with_partial(())
     if layout.mesh is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from shardwise.core.dtypes import ALL_DTYPES, DType, as_dtype
+from shardwise.core.dtypes import ALL_DTYPES, HALVES, DType, arithmetic_dtype, as_dtype
 from shardwise.core.schema import Names, Schema
 
 DEVICES = ("cpu", "cuda")
@@ -25,12 +25,15 @@ class Kernel(NamedTuple):
     returns: bool  # it returns its outputs instead of filling them
     strided: bool  # it takes inputs as they are, where others get them C-contiguous
     wants_boxes: bool
+    takes_halves: bool  # it gets 16-bit floats as they are, where others get float32 copies
 
     @staticmethod
-    def checked(schema: Schema, function: Callable[..., Any], *, returns: bool, strided: bool) -> "Kernel":
+    def checked(
+        schema: Schema, function: Callable[..., Any], keys: list[KernelKey], *, returns: bool, strided: bool
+    ) -> "Kernel":
         expected = schema.names + (() if returns else schema.outputs)
         found = schema.require_parameters("kernel", function, expected, (*expected, "boxes"))
-        return Kernel(function, returns, strided, wants_boxes=found != expected)
+        return Kernel(function, returns, strided, found != expected, any(key.dtype in HALVES for key in keys))
 
 
 def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse: Names) -> list[KernelKey]:
@@ -46,9 +49,10 @@ def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse
 
 
 def select(kernels: Mapping[KernelKey, Kernel], key: KernelKey) -> Kernel:
-    if key not in kernels:
+    kernel = kernels.get(key) or kernels.get(key._replace(dtype=arithmetic_dtype(key.dtype)))
+    if kernel is None:
         raise TypeError(f"it has no kernel for {key}; convert the operands to fit one of: {summary(kernels) or 'none'}")
-    return kernels[key]
+    return kernel
 
 
 def summary(keys: Iterable[KernelKey]) -> str:
@@ -57,7 +61,7 @@ def summary(keys: Iterable[KernelKey]) -> str:
     for key in keys:
         dtypes.setdefault((key.device, key.sparse), []).append(key.dtype)
     return "; ".join(
-        f"{device} {'any dtype' if {*found} == {*ALL_DTYPES} else ' '.join(map(str, found))}"
+        f"{device} {'any dtype' if {*found} >= {*ALL_DTYPES} else ' '.join(map(str, found))}"
         + (f" with sparse {' '.join(sparse)}" if sparse else "")
         for (device, sparse), found in dtypes.items()
     )

@@ -7,6 +7,7 @@ from typing import Any, Self
 from shardwise.core._tensor import Tensor, as_tensor, piece_of, placed_copy
 from shardwise.core.dtypes import DType
 from shardwise.core.errors import naming
+from shardwise.core.sharding import Sharding
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 
@@ -22,7 +23,7 @@ class Parameter(Tensor):
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         with naming("Parameter", data=data):
             source = as_tensor(data)
-            hold_copy(self, source, source._tiling)
+            hold_copy(self, source, declared_tiling(source))
             self.requires_grad = requires_grad
 
     @classmethod
@@ -36,12 +37,20 @@ class Parameter(Tensor):
 
 def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
     """Give `tensor` the value of `source`, which may be itself, under `tiling`. A lazy value stays lazy."""
+    if tensor._sharding is not None:
+        tensor._sharding = Sharding.of(tiling, tensor._sharding.stage, tensor._sharding.axis_name)
+        tiling = tensor._sharding.stored
     if source._initializer is None:
         tensor._hold(placed_copy(piece_of(source), tiling))
     else:
         _hold_lazily(tensor, tiling, source.dtype, source._initializer)
     if tensor.grad is not None:
         tensor.grad = tensor.grad.astype(tensor.dtype)._moved(tiling.with_partial(()))
+
+
+def declared_tiling(parameter: Tensor) -> Tiling:
+    """The layout that the user gave it, though ZeRO may store it split further."""
+    return parameter._tiling if parameter._sharding is None else parameter._sharding.declared
 
 
 def convert(parameter: Tensor, dtype: DType) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 from shardwise.core._dispatch import Plan
 from shardwise.core._tensor import Tensor
 from shardwise.core.binding import Anchor, Place, anchors_of, bind
-from shardwise.core.dtypes import INTEGERS, as_dtype, get_default_dtype
-from shardwise.core.factors import Dim, Factors
+from shardwise.core.dtypes import INTEGERS, arithmetic_dtype, as_dtype, get_default_dtype, is_float, result_type
+from shardwise.core.factors import Dim, Factors, declared_name
 from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import ABSENT, Schema
 from shardwise.core.solver import Problem
 from shardwise.dist.joining import gather_shapes, joined
-from shardwise.dist.layout import Array, Cuts, Layout, Shape, Tiling
+from shardwise.dist.layout import Array, Cuts, Layout, Shape, Tiling, ways
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.dist.world import get_rank, get_world_size
 
@@ -46,6 +46,12 @@ class Call:
             if length != ABSENT and (length is not None) != (name in schema.lists):
                 raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
+        if all(is_float(meta.dtype) for _, meta in self.outputs):
+            # Arithmetic on 16-bit floats runs in float32, so a Python number need not lose its digits first.
+            self.operands = [
+                (name, spec if isinstance(value, Tensor) else Spec(spec.layout, (), arithmetic_dtype(spec.dtype)))
+                for (name, spec), (_, value) in zip(self.operands, schema.operands(values), strict=True)
+            ]
 
     @property
     def shapes(self) -> list[Shape]:
@@ -92,6 +98,19 @@ def common_mesh(layouts: Sequence[Layout]) -> ProcessMesh | None:
     if meshes and any(layout.per_rank for layout in layouts):
         raise ValueError("a per-rank tensor cannot meet a distributed one; join its pieces with dtensor_from_local")
     return meshes[0] if meshes else None
+
+
+def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
+    """Whether the first tensor parameter arrives split along a dimension that the rule needs whole."""
+    if call.mesh is None:
+        return False
+    problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
+    return any(
+        (dim is None or declared_name(dim.factor) in rule.whole) and length > 1 and ways(layout, axes) > 1
+        for slot, layout in zip(problem.operands, problem.layouts, strict=True)
+        if slot.name == call.schema.tensors[0]
+        for dim, length, axes in zip(slot.dims, slot.meta.shape, layout.splits, strict=True)
+    )
 
 
 def make_plan(call: Call, kernel: Kernel, rule: Factors | None) -> Plan:
@@ -176,6 +195,6 @@ def _operand_specs(operands: list[tuple[str, Any]]) -> list[tuple[str, Spec]]:
         if isinstance(value, Tensor):
             return value._spec
         alone = get_default_dtype() if isinstance(value, float) else np.dtype(type(value))
-        return Spec(Tiling.of(None, ()).layout, (), np.result_type(*dtypes, type(value)()) if dtypes else alone)
+        return Spec(Tiling.of(None, ()).layout, (), result_type(*dtypes, type(value)()) if dtypes else alone)
 
     return [(name, spec(value)) for name, value in operands]

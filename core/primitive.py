@@ -10,13 +10,14 @@ from numpy.typing import DTypeLike
 
 from shardwise.core._dispatch import Plan
 from shardwise.core.declaration import Declaration, Differentiable
-from shardwise.core.dtypes import ALL_DTYPES, FLOATS
+from shardwise.core.dtypes import ALL_DTYPES, FLOATS, HALVES
 from shardwise.core.errors import INPUT_ERRORS
 from shardwise.core.factors import Factors
+from shardwise.core.halves import adapted
 from shardwise.core.inference import default_inference, has_body
 from shardwise.core.kernel import Kernel, KernelKey, kernel_keys, select
 from shardwise.core.meta import Meta
-from shardwise.core.planning import Call, make_plan
+from shardwise.core.planning import Call, make_plan, splits_a_whole_dimension
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample, with_placeholders
 from shardwise.core.schema import DeclarationError, Names, Schema
@@ -80,6 +81,7 @@ class Op(Differentiable):
         self.infer = function if has_body(function) else default_inference(schema)
         self.spmd: Rule | None = None
         self.kernels: dict[KernelKey, Kernel] = {}
+        self.split_form: Callable[..., Any] | None = None
         self.warned = False
 
     def kernel(
@@ -105,7 +107,8 @@ class Op(Differentiable):
         def add(function: Function) -> Function:
             if not override and (taken := [key for key in keys if key in self.kernels]):
                 raise self.schema.error("kernel", f"there is one for {taken[0]} already; pass override=True")
-            self.kernels |= dict.fromkeys(keys, Kernel.checked(self.schema, function, returns=returns, strided=strided))
+            kernel = Kernel.checked(self.schema, function, keys, returns=returns, strided=strided)
+            self.kernels |= dict.fromkeys(keys, kernel)
             self.plans.clear()
             return function
 
@@ -113,7 +116,7 @@ class Op(Differentiable):
 
     def view(self, function: Function) -> Function:
         """Declare a kernel that returns views of its inputs."""
-        return self.kernel("cpu", strided=True, returns=True)(function)
+        return self.kernel("cpu", dtypes=ALL_DTYPES + HALVES, strided=True, returns=True)(function)
 
     def rule(self, rule: Any = None, *, override: bool = False) -> Any:
         """Declare the SPMD rule: a `Factors`, or a function of the op's arguments that returns one."""
@@ -128,6 +131,16 @@ class Op(Differentiable):
         self.spmd = rule
         self.plans.clear()
         return rule
+
+    def when_split(self, function: Function) -> Function:
+        """Declare the op again, in other ops, for when its first tensor is split where the rule needs it whole.
+
+        That is how a softmax over a split dimension exchanges two numbers a row, and not the row.
+        """
+        self.schema.require_parameters("when_split", function, self.schema.names)
+        self.split_form = function
+        self.plans.clear()
+        return function
 
     def infer_meta(self, function: Any = None, *, override: bool = False) -> Any:
         """Declare infer-meta, for an op whose own function has no body."""
@@ -182,11 +195,13 @@ class Op(Differentiable):
             raise self.schema.error("infer-meta", "the outputs do not follow from the inputs; return a Meta for each")
         return self.infer
 
-    def _plan(self, values: list[Any]) -> Plan:
+    def _plan(self, values: list[Any]) -> Plan | Callable[..., Any]:
         registry.load()  # an op that is called directly may still have parts to come from other plugins
         call = self.describe(values)
         kernel, rule = select(self.kernels, self.kernel_key(call)), None if call.mesh is None else self.rule_for(call)
         if call.mesh is not None and rule is None and not self.warned:
             self.warned = True
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
-        return make_plan(call, kernel, rule)
+        if self.split_form and rule and not call.sparse and splits_a_whole_dimension(call, rule):
+            return self.split_form
+        return make_plan(call, adapted(kernel, call), rule)

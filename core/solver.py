@@ -109,14 +109,17 @@ class Problem:
     def _candidates(self, axis: int) -> list[Choice]:
         if pinned := tuple(factor for factor, axes in self._pinned.items() if axis in axes):
             return [Choice(splits=pinned)]
-        # An axis that splits no operand stays that way, or replicated inputs would give a split result.
-        splits = any(axis in layout.split_axes for layout in self.layouts)
-        return [
-            choice
-            for choice in self.choices()
-            if not choice.carries or self._can_carry(choice.carries, axis)
-            if not choice.splits or (splits and choice.splits[0] not in self._pinned)
+        present = [
+            dim and dim.factor
+            for slot, layout in zip(self.operands, self.layouts, strict=True)
+            for dim, axes in zip(slot.dims, layout.splits, strict=True)
+            if axis in axes
         ]
+        if not present:  # no split appears from nowhere, or replicated inputs would give a split result
+            return [c for c in self.choices() if not c.splits and (not c.carries or self._can_carry(c.carries, axis))]
+        # A split stays where an operand has it, if it can: a cheap move now would undo the placements further on.
+        splits = [choice for choice in self.choices() if choice.splits and choice.splits[0] not in self._pinned]
+        return [Choice(), *([choice for choice in splits if choice.splits[0] in present] or splits)]
 
     def _can_carry(self, group: Sequence[str], axis: int) -> bool:
         members = [
@@ -126,11 +129,7 @@ class Problem:
         ]
         # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
         pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
-        return (
-            len(pending) == 1
-            and all(slot.meta.dtype in pending for slot in self.outputs)
-            and not any(axis in layout.split_axes for _, layout in members)
-        )
+        return len(pending) == 1 and all(slot.meta.dtype in pending for slot in self.outputs)
 
     def _factors(self) -> list[str]:
         return list(dict.fromkeys(dim.factor for slot in self.operands for dim in slot.dims if dim))

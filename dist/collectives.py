@@ -3,7 +3,9 @@
 Every rank of `group` must make the call. `subject` is the value that the collective is about.
 """
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from shardwise.dist.mesh import Group
 from shardwise.dist.tracing import note
 from shardwise.dist.transport import Messages, Transport
 from shardwise.dist.world import current_transport
+
+_NOTHING = Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))
 
 
 def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
@@ -56,10 +60,23 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
             target[...] = arrived
 
 
+def broadcast(description: Any, root: int, group: Group) -> Any:
+    """What `root` passes, which must be JSON: how ranks learn the shape of something that only others have seen."""
+    text = np.frombuffer(json.dumps(description).encode(), np.uint8).copy()
+    transport, length = _begin("broadcast", text.size, group, _NOTHING), np.array([text.size])
+    if transport.rank == root:
+        transport.exchange([(peer, part) for peer in group if peer != root for part in (length, text)], [])
+    else:
+        transport.exchange([], [(root, length)])
+        text = np.empty(length[0], np.uint8)
+        transport.exchange([], [(root, text)])
+    return json.loads(text.tobytes())
+
+
 def barrier() -> None:
     """Wait until every rank of the job has arrived."""
     everyone = tuple(range(current_transport.get().size))
-    _begin("barrier", 0, everyone, Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))).barrier(everyone)
+    _begin("barrier", 0, everyone, _NOTHING).barrier(everyone)
 
 
 def _begin(kind: str, nbytes: int, group: Group, subject: Piece) -> Transport:

@@ -12,10 +12,13 @@ from shardwise.dist.mesh import ProcessMesh, coordinate_of, group_along
 def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
     """Each rank's local shape. Communicates. All ranks see all shapes, so all of them reject a misfit."""
     header = np.full(MAX_DIMS + 1, -1)
-    header[: local.ndim + 1] = [ord(local.dtype.char), *local.shape]
+    header[: local.ndim + 1] = [int.from_bytes(local.dtype.name.encode().ljust(8)), *local.shape]
     subject = Piece(header, Tiling.of(mesh, header.shape), header.dtype)
     rows = all_gather(header, [header.size] * mesh.size, tuple(mesh.process_ids), subject)
-    found = [(np.dtype(chr(row[0])), [n for n in row[1:] if n >= 0]) for row in rows.reshape(mesh.size, -1).tolist()]
+    found = [
+        (dtype.to_bytes(8).decode().strip(), [length for length in lengths if length >= 0])
+        for dtype, *lengths in rows.reshape(mesh.size, -1).tolist()
+    ]
     if len({(dtype, len(shape)) for dtype, shape in found}) > 1:
         raise ValueError(f"the ranks' pieces do not form one tensor: {', '.join(f'{d}{s}' for d, s in found)}")
     return {rank: tuple(shape) for rank, (_, shape) in zip(mesh.process_ids, found, strict=True)}

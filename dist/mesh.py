@@ -1,7 +1,7 @@
 """A grid of ranks with named axes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 Axes = tuple[int, ...]
 Coordinate = tuple[int, ...]
 Group = tuple[int, ...]
+
+calling_rank: Callable[[], int] = int  # the module that knows the job supplies it
 
 
 class ProcessMesh:
@@ -55,6 +57,40 @@ class ProcessMesh:
     def get_dim_size(self, dim: str | int) -> int:
         """The length of an axis, given by name or number."""
         return self.shape[axis_number(self, dim)]
+
+    def get_rank_by_dim_and_process_id(self, dim: str | int, process_id: int) -> int:
+        """A rank's coordinate along an axis, or -1 outside the mesh."""
+        axis, place = axis_number(self, dim), self._coordinates.get(process_id)
+        return -1 if place is None else place[axis]
+
+    def get_mesh_with_dim(self, dim_name: str, index: int | None = None) -> "ProcessMesh":
+        """The mesh with that axis moved to the front; or with an `index`, the sub-mesh at that coordinate."""
+        axis = axis_number(self, dim_name)
+        names = [self._names[axis], *self._names[:axis], *self._names[axis + 1 :]]
+        moved = ProcessMesh(np.moveaxis(self._grid, axis, 0), names)
+        return moved if index is None else moved[index]
+
+    def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh | None":
+        """The line along that axis through the calling rank, or None outside the mesh."""
+        axis_number(self, dim_name)
+        return self[dim_name] if self.contains(calling_rank()) else None
+
+    def __getitem__(self, index: Any) -> "ProcessMesh":
+        """A sub-mesh: by integers and slices as in NumPy, or by axis names, the one through the calling rank."""
+        entries = index if isinstance(index, tuple) else (index,)
+        if entries and all(isinstance(entry, str) for entry in entries):
+            axes = tuple(axis_number(self, name) for name in entries)
+            if len(set(axes)) < len(axes) or not self.contains(rank := calling_rank()):
+                raise ValueError(f"{self}[{index!r}]: name each axis once, and only on the mesh's own ranks")
+            return ProcessMesh(np.reshape(group_along(self, axes, rank), [self.shape[a] for a in axes]), entries)
+        if not all(isinstance(entry, int | np.integer | slice) and not isinstance(entry, bool) for entry in entries):
+            raise TypeError(f"{self}[{index!r}]: index a mesh by integers and slices, or by axis names")
+        try:
+            ranks = self._grid[entries]
+        except IndexError as error:
+            raise IndexError(f"{self}[{index!r}]: {error}") from None
+        kept = [name for name, entry in itertools.zip_longest(self._names, entries) if not hasattr(entry, "__index__")]
+        return ProcessMesh(ranks, kept) if kept else ProcessMesh([ranks], self._names[-1:])
 
     def __eq__(self, other: object) -> bool:
         return self is other or (

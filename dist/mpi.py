@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import Group
-from shardwise.dist.transport import Messages, Transport
+from shardwise.dist.transport import Messages, Transport, is_half
 
 
 class MpiTransport(Transport):
@@ -43,7 +43,7 @@ class MpiTransport(Transport):
         if whole.nbytes > self.max_bytes:
             super().all_gather(part, whole, counts, group)
         else:
-            self._communicator(group).Allgatherv(part, (whole, counts))
+            self._communicator(group).Allgatherv(_bits(part), (_bits(whole), counts))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
         if self._mpi_can_reduce(whole, how):
@@ -62,15 +62,15 @@ class MpiTransport(Transport):
 
     def _mpi_can_reduce(self, term: Array, how: str) -> bool:
         # MPI's MAX and MIN give different ranks different answers when a term is NaN.
-        return how == "sum" and term.nbytes <= self.max_bytes
+        return how == "sum" and term.nbytes <= self.max_bytes and not is_half(term)
 
     def _chunks(self, messages: Messages) -> Messages:
         chunks = []
         for peer, buffer in messages:
             if buffer.nbytes <= self.max_bytes:
-                chunks.append((peer, buffer))
+                chunks.append((peer, _bits(buffer)))
             else:
-                flat, length = buffer.reshape(-1), self.max_bytes // buffer.itemsize
+                flat, length = _bits(buffer).reshape(-1), self.max_bytes // buffer.itemsize
                 chunks += [(peer, flat[start : start + length]) for start in range(0, flat.size, length)]
         return chunks
 
@@ -82,3 +82,7 @@ class MpiTransport(Transport):
             members.Free()
             everyone.Free()
         return self._communicators[group]
+
+
+def _bits(buffer: Array) -> Array:
+    return buffer.view(np.uint16) if is_half(buffer) else buffer

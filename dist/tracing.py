@@ -14,7 +14,7 @@ from shardwise.dist.mesh import Group
 class Collective:
     """One collective, as this rank saw it."""
 
-    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all or barrier
+    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or barrier
     nbytes: int  # the size of this rank's input
     ranks: Group
     shape: Shape  # the global shape of the value

@@ -49,7 +49,7 @@ class Transport(ABC):
         terms = np.empty((len(group), part.size), part.dtype)
         self.all_to_all(_by_peer(whole, counts, group), list(zip(group, terms, strict=True)))
         with np.errstate(all="ignore"):
-            part[...] = REDUCERS[how].reduce(terms, axis=0)
+            part[...] = REDUCERS[how].reduce(terms.astype(np.float32) if is_half(terms) else terms, axis=0)
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
         counts = np.diff(default_edges(term.size, (len(group),))).tolist()
@@ -70,6 +70,11 @@ class Alone(Transport):
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:
             raise RuntimeError("this job has one rank, so there is nobody to exchange with; start it with mpiexec")
+
+
+def is_half(array: Array) -> bool:
+    """Whether it holds 16-bit floats, which travel as plain bits and are added up in float32."""
+    return array.itemsize == 2 and array.dtype.kind not in "iu"
 
 
 def _by_peer(whole: Array, counts: Sequence[int], group: Group) -> Messages:

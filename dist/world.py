@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from shardwise.dist import mesh as meshes
 from shardwise.dist.launch import connect
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.transport import Transport
@@ -28,6 +29,9 @@ def use_transport(transport: Transport) -> Iterator[None]:
 def get_rank() -> int:
     """This process's rank; 0 without a launcher."""
     return current_transport.get().rank
+
+
+meshes.calling_rank = get_rank
 
 
 def get_world_size() -> int:

@@ -1,0 +1,6 @@
+from typing import Any
+
+from shardwise.dist.layout import Array
+
+def exported(array: Array, options: dict[str, Any]) -> Any: ...
+def imported(source: Any) -> Array: ...

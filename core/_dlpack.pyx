@@ -1,0 +1,70 @@
+"""DLPack through NumPy, which lacks bfloat16: that crosses as uint16, and the capsule's type code is rewritten."""
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+import numpy as np
+
+from shardwise.core.dtypes import BFLOAT16
+
+cdef enum:
+    UNSIGNED = 1
+    BRAIN_FLOAT = 4
+
+# The leading fields of dlpack.h's DLTensor and DLManagedTensorVersioned.
+cdef struct Description:
+    void *data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+
+cdef struct Versioned:
+    uint32_t major
+    uint32_t minor
+    void *context
+    void *deleter
+    uint64_t flags
+    Description description
+
+
+def exported(array, options):
+    """A capsule that shares the memory of `array`."""
+    if array.dtype != BFLOAT16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    description_in(capsule).code = BRAIN_FLOAT
+    return capsule
+
+
+def imported(source):
+    """An array that shares the memory of `source`."""
+    disguise = Disguise(source)
+    array = np.from_dlpack(disguise)
+    return array.view(BFLOAT16) if disguise.was_bfloat16 else array
+
+
+class Disguise:
+    def __init__(self, source):
+        self.source, self.was_bfloat16 = source, False
+
+    def __dlpack_device__(self):
+        return self.source.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        capsule = self.source.__dlpack__(**options)
+        cdef Description *description = description_in(capsule)
+        if description.code == BRAIN_FLOAT and description.bits == 16:
+            description.code, self.was_bfloat16 = UNSIGNED, True
+        return capsule
+
+
+cdef Description *description_in(capsule) except NULL:
+    if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
+        return <Description *>PyCapsule_GetPointer(capsule, "dltensor")
+    cdef Versioned *versioned = <Versioned *>PyCapsule_GetPointer(capsule, "dltensor_versioned")
+    if versioned.major != 1:
+        raise BufferError(f"DLPack version {versioned.major} is not supported")
+    return &versioned.description

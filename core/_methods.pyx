@@ -1,0 +1,277 @@
+"""Tensor's methods and operators that are no more than a call of an op."""
+
+cimport cython
+
+import numpy as np
+
+from shardwise.core.registry import ops
+
+cdef tuple OPERAND_TYPES = (Methods, int, float, np.ndarray, np.generic, list, tuple)
+
+
+@cython.auto_pickle(False)
+cdef class Methods:
+    def astype(self, dtype):
+        return ops.astype(self, dtype)
+
+    def reshape(self, *shape):
+        return ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def flatten(self):
+        return ops.reshape(self, -1)
+
+    def transpose(self, *axes):
+        """Permute the dimensions as NumPy does; `swapaxes` exchanges two."""
+        if len(axes) == 1 and not hasattr(axes[0], "__index__"):
+            return ops.transpose(self, axes[0])
+        return ops.transpose(self, axes or None)
+
+    @property
+    def T(self):
+        return ops.transpose(self)
+
+    @property
+    def mT(self):
+        return ops.swapaxes(self, -1, -2)
+
+    def swapaxes(self, axis1, axis2):
+        return ops.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis=None):
+        return ops.squeeze(self, axis)
+
+    def sum(self, axis=None, keepdims=False):
+        return ops.sum(self, axis, keepdims)
+
+    def mean(self, axis=None, keepdims=False):
+        return ops.mean(self, axis, keepdims)
+
+    def max(self, axis=None, keepdims=False):
+        return ops.max(self, axis, keepdims)
+
+    def min(self, axis=None, keepdims=False):
+        return ops.min(self, axis, keepdims)
+
+    def any(self, axis=None, keepdims=False):
+        return ops.any(self, axis, keepdims)
+
+    def all(self, axis=None, keepdims=False):
+        return ops.all(self, axis, keepdims)
+
+    def argmax(self, axis=None, keepdims=False):
+        return ops.argmax(self, axis, keepdims)
+
+    def argmin(self, axis=None, keepdims=False):
+        return ops.argmin(self, axis, keepdims)
+
+    def var(self, axis=None, keepdims=False, *, ddof=0):
+        return ops.var(self, axis, keepdims, ddof=ddof)
+
+    def std(self, axis=None, keepdims=False, *, ddof=0):
+        return ops.std(self, axis, keepdims, ddof=ddof)
+
+    def topk(self, k, axis=-1):
+        return ops.topk(self, k, axis)
+
+    def abs(self):
+        return ops.abs(self)
+
+    def exp(self):
+        return ops.exp(self)
+
+    def log(self):
+        return ops.log(self)
+
+    def sqrt(self):
+        return ops.sqrt(self)
+
+    def square(self):
+        return ops.square(self)
+
+    def tanh(self):
+        return ops.tanh(self)
+
+    def prod(self, axis=None, keepdims=False):
+        return ops.prod(self, axis, keepdims)
+
+    def logsumexp(self, axis=None, keepdims=False):
+        return ops.logsumexp(self, axis, keepdims)
+
+    def norm(self, ord=None, axis=None, keepdims=False):
+        return ops.norm(self, ord, axis, keepdims)
+
+    def cumsum(self, axis=None):
+        return ops.cumsum(self, axis)
+
+    def argsort(self, axis=-1):
+        return ops.argsort(self, axis)
+
+    def take(self, indices, axis=None):
+        return ops.take(self, indices, axis)
+
+    def repeat(self, repeats, axis=None):
+        return ops.repeat(self, repeats, axis)
+
+    def split(self, indices_or_sections, axis=0):
+        return ops.split(self, indices_or_sections, axis)
+
+    def unbind(self, axis=0):
+        return ops.unbind(self, axis)
+
+    def clip(self, min=None, max=None):
+        return ops.clip(self, min, max)
+
+    def round(self, decimals=0):
+        return ops.round(self, decimals)
+
+    def nonzero(self):
+        return ops.nonzero(self)
+
+    def sigmoid(self):
+        return ops.sigmoid(self)
+
+    def rsqrt(self):
+        return ops.rsqrt(self)
+
+    def sin(self):
+        return ops.sin(self)
+
+    def cos(self):
+        return ops.cos(self)
+
+    def isnan(self):
+        return ops.isnan(self)
+
+    def isfinite(self):
+        return ops.isfinite(self)
+
+    # Operators. The in-place forms make a new tensor: `x += y` rebinds x.
+
+    def __neg__(self):
+        return ops.negative(self)
+
+    def __abs__(self):
+        return ops.abs(self)
+
+    def __add__(self, other):
+        return ops.add(self, other)
+
+    def __radd__(self, other):
+        return ops.add(other, self)
+
+    def __iadd__(self, other):
+        return ops.add(rebindable(self), other)
+
+    def __sub__(self, other):
+        return ops.subtract(self, other)
+
+    def __rsub__(self, other):
+        return ops.subtract(other, self)
+
+    def __isub__(self, other):
+        return ops.subtract(rebindable(self), other)
+
+    def __mul__(self, other):
+        return ops.multiply(self, other)
+
+    def __rmul__(self, other):
+        return ops.multiply(other, self)
+
+    def __imul__(self, other):
+        return ops.multiply(rebindable(self), other)
+
+    def __truediv__(self, other):
+        return ops.divide(self, other)
+
+    def __rtruediv__(self, other):
+        return ops.divide(other, self)
+
+    def __itruediv__(self, other):
+        return ops.divide(rebindable(self), other)
+
+    def __pow__(self, other):
+        return ops.power(self, other)
+
+    def __rpow__(self, other):
+        return ops.power(other, self)
+
+    def __ipow__(self, other):
+        return ops.power(rebindable(self), other)
+
+    def __matmul__(self, other):
+        return ops.matmul(self, other)
+
+    def __rmatmul__(self, other):
+        return ops.matmul(other, self)
+
+    def __imatmul__(self, other):
+        return ops.matmul(rebindable(self), other)
+
+    def __invert__(self):
+        return ops.invert(self)
+
+    def __floordiv__(self, other):
+        return ops.floor_divide(self, other)
+
+    def __rfloordiv__(self, other):
+        return ops.floor_divide(other, self)
+
+    def __ifloordiv__(self, other):
+        return ops.floor_divide(rebindable(self), other)
+
+    def __mod__(self, other):
+        return ops.remainder(self, other)
+
+    def __rmod__(self, other):
+        return ops.remainder(other, self)
+
+    def __imod__(self, other):
+        return ops.remainder(rebindable(self), other)
+
+    def __and__(self, other):
+        return ops.bitwise_and(self, other)
+
+    def __rand__(self, other):
+        return ops.bitwise_and(other, self)
+
+    def __or__(self, other):
+        return ops.bitwise_or(self, other)
+
+    def __ror__(self, other):
+        return ops.bitwise_or(other, self)
+
+    def __xor__(self, other):
+        return ops.bitwise_xor(self, other)
+
+    def __rxor__(self, other):
+        return ops.bitwise_xor(other, self)
+
+    def __hash__(self):
+        return id(self) >> 4
+
+    def __eq__(self, other):
+        return ops.equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
+
+    def __ne__(self, other):
+        return ops.not_equal(self, other) if isinstance(other, OPERAND_TYPES) else NotImplemented
+
+    def __lt__(self, other):
+        return ops.less(self, other)
+
+    def __le__(self, other):
+        return ops.less_equal(self, other)
+
+    def __gt__(self, other):
+        return ops.greater(self, other)
+
+    def __ge__(self, other):
+        return ops.greater_equal(self, other)
+
+
+cdef rebindable(tensor):
+    if tensor.requires_grad and tensor.is_leaf:
+        raise TypeError(
+            f"`p -= g` and the like would rebind the name and leave this leaf ({tensor._spec}) unchanged; "
+            f"write p.assign(p - g)"
+        )
+    return tensor
