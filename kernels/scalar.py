@@ -9,8 +9,8 @@ from typing import Any
 from shardwise.kernels.jit import inlined
 from shardwise.kernels.transcendental import flushed_exp, normal_cdf
 
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_SLOPE
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_SLOPE
 
 
 @inlined
@@ -104,6 +104,16 @@ def sqrt(x: Any) -> Any:
 
 
 @inlined
+def rsqrt(x: Any) -> Any:
+    return type(x)(1) / math.sqrt(x)
+
+
+@inlined
+def erf(x: Any) -> Any:
+    return math.erf(x)
+
+
+@inlined
 def sigmoid(x: Any) -> Any:
     return type(x)(1) / (type(x)(1) + flushed_exp(-x))
 
@@ -132,7 +142,7 @@ def gelu_grad(grad: Any, x: Any) -> Any:
 @inlined
 def _gelu_tanh_gate(x: Any) -> Any:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which costs one exp and loses no digits in the negative tail.
-    return sigmoid(x * (type(x)(_GELU_SLOPE) + type(x)(_GELU_CUBIC) * x * x))
+    return sigmoid(x * (type(x)(GELU_SLOPE) + type(x)(GELU_CUBIC) * x * x))
 
 
 @inlined
@@ -143,5 +153,5 @@ def gelu_tanh(x: Any) -> Any:
 @inlined
 def gelu_tanh_grad(grad: Any, x: Any) -> Any:
     gate = _gelu_tanh_gate(x)
-    slope = type(x)(_GELU_SLOPE) + type(x)(3 * _GELU_CUBIC) * x * x
+    slope = type(x)(GELU_SLOPE) + type(x)(3 * GELU_CUBIC) * x * x
     return grad * (gate + x * gate * (type(x)(1) - gate) * slope)

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from shardwise.core import Factors, Meta
+from shardwise.dist import Array
 
 Axis = int | Sequence[int] | None
 
@@ -27,6 +29,11 @@ def _some_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
 def resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
     axis = one_axis(axis, len(shape))
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def positions(shape: tuple[int, ...], dim: int) -> Array:
+    """Each element's index along `dim`, in an array that broadcasts to `shape`."""
+    return np.arange(shape[dim]).reshape(shape[dim], *[1] * (len(shape) - dim - 1))
 
 
 def factor_names(axes: Iterable[int]) -> list[str]:

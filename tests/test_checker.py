@@ -14,6 +14,8 @@ from shardwise.testing import CheckError, check_op
 # Public ops whose results are integers or booleans, or that are not meant to be differentiated.
 NO_GRADIENT = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "any", "all", "argmax", "argmin"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
+    *("isnan", "isinf", "isfinite", "isclose", "count_nonzero", "nonzero", "argsort", "one_hot"),
     *("full_like", "sgd_", "momentum_", "adamw_"),
 }
 
@@ -22,7 +24,7 @@ NO_GRADIENT = {
 def test_built_in_op(name):
     report = check_op(name)
     assert report.layouts and not any("no rule" in note for note in report.notes)
-    assert name.startswith("_") or (report.derivatives == 0) == (name in NO_GRADIENT)
+    assert name.startswith("_") or report.derivatives == (0 if name in NO_GRADIENT else 2)
 
 
 @pytest.mark.parametrize("op", forms.OPS, ids=lambda op: op.name)

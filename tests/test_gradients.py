@@ -96,9 +96,8 @@ def test_overwriting_a_saved_operand_is_an_error_and_changes_no_gradient():
 
 def test_a_missing_gradient_is_an_error_and_not_a_zero():
     x = leaf()
-    (slope,) = sw.grad(F.gelu(x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no gradient"):
-        slope.sum().backward()
+        sw.ops._gelu_grad(x, x, "none").sum().backward()
 
 
 def test_a_long_chain_needs_no_deep_stack():

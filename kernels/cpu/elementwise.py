@@ -47,6 +47,24 @@ def binary(function: Function, *, compares: bool = False) -> Function:
     return lambda x, y, out: loop(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
 
 
+def by_ufunc(ufunc: np.ufunc) -> Function:
+    """The kernel for a function that NumPy computes as fast as a loop of ours would."""
+    quiet = np.errstate(all="ignore")(lambda *operands, out: ufunc(*operands, out=out))
+    return (lambda x, out: quiet(x, out=out)) if ufunc.nin == 1 else (lambda x, y, out: quiet(x, y, out=out))
+
+
+def rounded(x: Array, decimals: int, out: Array) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = np.round(x, decimals)
+
+
+def clip(x: Array, min: Array | None, max: Array | None, out: Array) -> None:
+    out[...] = x
+    for bound, limit in ((min, np.maximum), (max, np.minimum)):
+        if bound is not None:
+            limit(out, bound, out=out, casting="unsafe")
+
+
 def where(condition: Array, x: Array, y: Array, out: Array) -> None:
     x, y = (spread(operand.astype(out.dtype, copy=False), out.shape).ravel() for operand in (x, y))
     _select(spread(condition.astype(bool, copy=False), out.shape).ravel(), x, y, out.ravel())

@@ -1,54 +1,92 @@
-"""Reading by index, and the adding by index that is its gradient. Indices are checked before any loop runs."""
+"""Reading by index, and the adding by index that is its gradient. Indices are checked before any loop runs.
 
-from shardwise.kernels.cpu.shapes import around, checked_indices, rows, spread
+An array may be one block of a larger table, which its `box` locates. An entry that it lacks reads as zero, and what is
+added to such an entry is dropped, so the blocks' results add up to the whole table's.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels.cpu.shapes import around, bits, checked_indices, spread
 from shardwise.kernels.jit import Array, compiled
 
 
-def take_rows(table: Array, ids: Array, first_row: int, height: int, out: Array) -> None:
-    """`table` is the rows from `first_row` on, of `height` in all. A row that it lacks reads as zeros."""
-    _take_rows(table, checked_indices(ids, 0, height, "id") - first_row, rows(out))
+def take(x: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
+    """`indices` broadcast, and name entries of the dimensions from `axis` on. Unlike them, ids are never negative."""
+    rows, table, result = _rows(x, indices, axis, are_ids, box, out)
+    _take_rows(bits(table), rows, bits(result))
 
 
-def add_rows(values: Array, ids: Array, first_row: int, height: int, table: Array) -> None:
-    table.fill(0)
-    _add_rows(rows(values), checked_indices(ids, 0, height, "id") - first_row, table)
+def add(values: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
+    out.fill(0)
+    rows, table, terms = _rows(out, indices, axis, are_ids, box, np.ascontiguousarray(values).reshape(values.shape))
+    _add_rows(terms, rows, table)
 
 
-def take_along_axis(x: Array, indices: Array, axis: int, out: Array) -> None:
+def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
     shape = list(out.shape)
     shape[axis] = x.shape[axis]
-    _take(around(spread(x, tuple(shape)), axis), _positions(indices, out, axis, shape[axis]), around(out, axis))
+    lines = around(spread(x, tuple(shape)), axis)
+    _take(bits(lines), _positions(indices, out, axis, box), bits(around(out, axis)))
 
 
-def add_along_axis(values: Array, indices: Array, axis: int, out: Array) -> None:
+def add_along_axis(values: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
     out.fill(0)
-    _add(around(values, axis), _positions(indices, values, axis, out.shape[axis]), around(out, axis))
+    _add(around(np.ascontiguousarray(values), axis), _positions(indices, values, axis, box), around(out, axis))
 
 
-def _positions(indices: Array, like: Array, axis: int, length: int) -> Array:
-    return around(checked_indices(spread(indices, like.shape), -length, length, "index").reshape(like.shape), axis)
+def _local(indices: Array, dim: int, are_ids: bool, box: Any) -> Array:
+    """Flat, and counted from the block's start."""
+    length = box.global_shape[dim]
+    if are_ids:
+        return checked_indices(indices, 0, length, "id") - box.start[dim]
+    return checked_indices(indices, -length, length, "index") % max(length, 1) - box.start[dim]
+
+
+def _positions(indices: Array, like: Array, axis: int, box: Any) -> Array:
+    return around(_local(spread(indices, like.shape), axis, False, box).reshape(like.shape), axis)
+
+
+def _rows(
+    table: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, entries: Array
+) -> tuple[Array, Array, Array]:
+    """Each entry's row in the table, and both arrays as [before, rows, after]."""
+    end = axis + len(indices)
+    shape = entries.shape[axis : entries.ndim - (table.ndim - end)]
+    rows = _local(spread(indices[0], shape), axis, are_ids, box)
+    for dim in range(axis + 1, end):
+        inner = _local(spread(indices[dim - axis], shape), dim, are_ids, box)
+        rows = np.where((inner >= 0) & (inner < table.shape[dim]), rows * table.shape[dim] + inner, -1)
+    before, after = math.prod(table.shape[:axis]), math.prod(table.shape[end:])
+    height = math.prod(table.shape[axis:end])
+    return rows, table.reshape(before, height, after), entries.reshape(before, rows.size, after)
 
 
 @compiled
-def _take_rows(table: Array, ids: Array, out: Array) -> None:
-    for i in range(ids.size):
-        line = out[i]
-        if 0 <= ids[i] < table.shape[0]:
-            source = table[ids[i]]
-            for k in range(line.size):
-                line[k] = source[k]
-        else:
-            for k in range(line.size):
-                line[k] = 0
+def _take_rows(table: Array, rows: Array, out: Array) -> None:
+    for outer in range(out.shape[0]):
+        for i in range(rows.size):
+            line = out[outer, i]
+            if 0 <= rows[i] < table.shape[1]:
+                source = table[outer, rows[i]]
+                for k in range(line.size):
+                    line[k] = source[k]
+            else:
+                for k in range(line.size):
+                    line[k] = 0
 
 
 @compiled
-def _add_rows(values: Array, ids: Array, table: Array) -> None:
-    for i in range(ids.size):
-        if 0 <= ids[i] < table.shape[0]:
-            line = table[ids[i]]
-            for k in range(line.size):
-                line[k] += values[i, k]
+def _add_rows(values: Array, rows: Array, table: Array) -> None:
+    for outer in range(values.shape[0]):
+        for i in range(rows.size):
+            if 0 <= rows[i] < table.shape[1]:
+                line, source = table[outer, rows[i]], values[outer, i]
+                for k in range(line.size):
+                    line[k] += source[k]
 
 
 @compiled
@@ -56,7 +94,10 @@ def _take(x: Array, positions: Array, out: Array) -> None:
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
             for k in range(out.shape[2]):
-                out[i, j, k] = x[i, positions[i, j, k], k]
+                if 0 <= positions[i, j, k] < x.shape[1]:
+                    out[i, j, k] = x[i, positions[i, j, k], k]
+                else:
+                    out[i, j, k] = 0
 
 
 @compiled
@@ -64,4 +105,5 @@ def _add(values: Array, positions: Array, out: Array) -> None:
     for i in range(values.shape[0]):
         for j in range(values.shape[1]):
             for k in range(values.shape[2]):
-                out[i, positions[i, j, k], k] += values[i, j, k]
+                if 0 <= positions[i, j, k] < out.shape[1]:
+                    out[i, positions[i, j, k], k] += values[i, j, k]

@@ -1,6 +1,7 @@
 """Matrix products through NumPy's BLAS. Transposed and sliced operands reach it as they are, without a copy."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,6 +27,25 @@ def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
 def outer_sum(x: Array, y: Array, out: Array) -> None:
     """The sum, over all leading dimensions, of the outer products of matching rows."""
     matmul(rows(x).T, rows(y), out)
+
+
+def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out: Array) -> None:
+    """Two-operand einsum as one batched product. Each label is in at least two of the three arrays."""
+    lengths = dict(zip(x_labels + y_labels, x.shape + y.shape, strict=True))
+    batch = [label for label in labels if label in x_labels and label in y_labels]
+    left, right = ([label for label in labels if label not in other] for other in (y_labels, x_labels))
+    inner, order = [label for label in x_labels if label not in labels], batch + left + right
+
+    def matrices(array: Array, own: str | list[str], *groups: list[str]) -> Array:
+        arranged = array.transpose([own.index(label) for group in groups for label in group])
+        return arranged.reshape([math.prod(lengths[label] for label in group) for group in groups])
+
+    in_order = order == list(labels)
+    result = out if in_order else np.empty([lengths[label] for label in order], out.dtype)
+    operands = matrices(x, x_labels, batch, left, inner), matrices(y, y_labels, batch, inner, right)
+    matmul(*operands, matrices(result, order, batch, left, right))
+    if not in_order:
+        out[...] = result.transpose([order.index(label) for label in labels])
 
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:

@@ -14,14 +14,14 @@ def _filler(draw: Function) -> Function:
 
     loop = compiled(draws, draw.__name__)
 
-    def fill(key: Array, start: tuple[int, ...], global_shape: tuple[int, ...], out: Array) -> None:
-        """`key` is (seed, stream), and `out` is the box at `start`."""
+    def fill(key: Array, start: tuple[int, ...], global_shape: tuple[int, ...], digits: int, out: Array) -> None:
+        """`key` is (seed, stream), and `out` is the box at `start`. The result has `digits` binary digits."""
         row_starts = np.zeros(1, np.int64)
         lengths = (*out.shape[:-1], 1)
         for first, length, whole in zip(start, lengths, global_shape, strict=False):
             row_starts = (row_starts[:, None] * whole + np.arange(first, first + length)).ravel()
         if out.size:
-            loop(key, row_starts, np.finfo(out.dtype).nmant + 1, out.reshape(row_starts.size, -1))
+            loop(key, row_starts, digits, out.reshape(row_starts.size, -1))
 
     return fill
 

@@ -11,8 +11,24 @@ from shardwise.kernels.jit import Array, Function, compiled, summing
 
 
 def total(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(_add, accumulator(out.dtype).type(0), x, axes, out)
+
+
+def product(x: Array, axes: Sequence[int], out: Array) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = x.prod(tuple(axes), accumulator(out.dtype)).reshape(out.shape)
+
+
+def running(x: Array, axis: int, backwards: bool, start: Any, out: Array) -> None:
+    """The sums so far along `axis`, from either end, on top of `start`."""
+    source, target = (np.flip(x, axis), np.flip(out, axis)) if backwards else (x, out)
+    with np.errstate(all="ignore"):
+        target[...] = np.cumsum(source, axis, accumulator(out.dtype)) + start
+
+
+def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Long sums of floats are kept in float64, so that how a dimension is split barely shows in the result."""
-    _reduce(_add, np.float64(0) if out.dtype.kind == "f" else out.dtype.type(0), x, axes, out)
+    return dtype if dtype.kind in "iu" else np.dtype(np.float64)
 
 
 def largest(x: Array, axes: Sequence[int], out: Array) -> None:

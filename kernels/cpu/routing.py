@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot
-from shardwise.kernels.cpu.shapes import checked_indices, rows
+from shardwise.kernels.cpu.shapes import bits, checked_indices, rows
 from shardwise.kernels.jit import Array, compiled
 
 
@@ -20,7 +20,7 @@ def sort_choices(choices: Array, experts: int) -> tuple[Array, Array]:
 
 def to_slots(x: Array, slots: Array, out: Array) -> None:
     """`out[slots[t, j]] = x[t, j]`, where `x` is [..., k, width], or [..., 1, width] if all k choices share a row."""
-    _to_slots(np.ascontiguousarray(x).reshape(len(slots), *x.shape[-2:]), slots, out)
+    _to_slots(bits(np.ascontiguousarray(x).reshape(len(slots), *x.shape[-2:])), slots, bits(out))
 
 
 def from_slots(sorted_rows: Array, slots: Array, out: Array) -> None:

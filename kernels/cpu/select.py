@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from shardwise.kernels.cpu.gather import take_along_axis
 from shardwise.kernels.cpu.shapes import rows_along, writing_rows_along
 from shardwise.kernels.jit import Array, compiled, inlined
 
@@ -15,7 +14,16 @@ def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
 
 def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:
     best_indices(x, axis, True, indices)
-    take_along_axis(x, indices, axis, values)
+    values[...] = np.take_along_axis(x, indices, axis)
+
+
+def sort(x: Array, axis: int, descending: bool, values: Array, indices: Array) -> None:
+    """Stable in either direction: a descending order is that of the reversed line, reversed."""
+    if descending:
+        indices[...] = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    else:
+        indices[...] = np.argsort(x, axis, kind="stable")
+    values[...] = np.take_along_axis(x, indices, axis)
 
 
 @inlined

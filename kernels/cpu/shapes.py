@@ -35,6 +35,11 @@ def writing_rows_along(out: Array, axis: int) -> Iterator[Array]:
         lines[...] = buffer
 
 
+def bits(array: Array) -> Array:
+    """Copying needs only the size of an element, so one loop serves all dtypes of that size."""
+    return array.view(f"u{array.itemsize}")
+
+
 def spread(array: Array, shape: tuple[int, ...]) -> Array:
     """A contiguous array, broadcast to `shape` and still contiguous."""
     return array if array.shape == shape else np.broadcast_to(array, shape).copy()

@@ -3,10 +3,32 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.basic import elementwise, indexing, joining, placing, products, reductions, selection, shaping
+from shardwise.plugins.basic import (
+    arithmetic,
+    arranging,
+    counting,
+    einsum,
+    functions,
+    gathering,
+    indexing,
+    joining,
+    logic,
+    masking,
+    norms,
+    placing,
+    products,
+    reductions,
+    scanning,
+    selection,
+    shaping,
+    slicing,
+)
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    modules = (elementwise, indexing, joining, placing, products, reductions, selection, shaping)
+    modules = (
+        *(arithmetic, functions, logic, products, einsum, reductions, norms, scanning, selection, counting),
+        *(shaping, joining, arranging, slicing, gathering, masking, indexing, placing),
+    )
     return [op for module in modules for op in module.OPS]

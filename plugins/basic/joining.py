@@ -1,11 +1,13 @@
-"""Joining tensors along a dimension, and taking them apart."""
+"""Joining tensors along a dimension, and taking them apart. Along a split one, it is an all-to-all."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from shardwise.core import Meta, Tensor, composite, op, ops
+from shardwise.core import Meta, Tensor, collective, composite, from_piece, op, ops, piece_of, result_type, tiling_of
+from shardwise.dist import Piece, Tiling, get_rank, ways
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import along, one_axis, resized
 
@@ -19,13 +21,40 @@ def concat(tensors: list[Meta], axis: int = 0) -> Meta:
     if len({resized(x.shape, axis, 0) for x in tensors}) != 1:
         raise ValueError(f"the shapes may differ along axis {axis} only")
     length = sum(x.shape[axis] for x in tensors)
-    return Meta(resized(tensors[0].shape, axis, length), np.result_type(*(x.dtype for x in tensors)))
+    return Meta(resized(tensors[0].shape, axis, length), result_type(*(x.dtype for x in tensors)))
 
 
 concat.kernel("cpu", strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
 
 
+@concat.when_split
+def _(tensors: list[Tensor], axis: int) -> Tensor:
+    dtype = result_type(*(x.dtype for x in tensors))
+    return _concat_across([x if x.dtype == dtype else x.astype(dtype) for x in tensors], axis % tensors[0].ndim)
+
+
+@collective()
+def _concat_across(tensors: list[Tensor], axis: int) -> Piece:
+    edges = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
+    model = max(map(tiling_of, tensors), key=lambda t: (ways(t.layout, t.layout.splits[axis]), t.shape[axis]))
+    whole = model._replace(shape=resized(model.shape, axis, edges[-1])).with_partial(())
+    whole = whole.with_dim(axis, model.layout.splits[axis])
+    parts: list[Any] = [piece_of(x, part).array for x, part in zip(tensors, _windows(whole, axis, edges), strict=True)]
+    return Piece(None if parts[0] is None else np.concatenate(parts, axis), whole, tensors[0].dtype)
+
+
+def _windows(whole: Tiling, axis: int, edges: Sequence[int]) -> list[Tiling]:
+    """The tilings of the parts between `edges`, as they lie within `whole`."""
+    return [
+        whole._replace(shape=resized(whole.shape, axis, stop - start)).with_dim(
+            axis, whole.layout.splits[axis], tuple(min(max(cut, start), stop) - start for cut in whole.edges(axis))
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+
 @concat.grad
+@_concat_across.grad
 def _(grad: Tensor, tensors: list[Meta], axis: int) -> list[Tensor]:
     return split(grad, list(itertools.accumulate(x.shape[axis] for x in tensors[:-1])), axis)
 
@@ -54,7 +83,33 @@ def _(x: Array, indices_or_sections: int | Sequence[int], axis: int) -> list[Arr
     return [x[*before, start:stop] for start, stop in itertools.pairwise(_edges(x.shape[axis], indices_or_sections))]
 
 
+@split.when_split
+def _(x: Tensor, indices_or_sections: int | Sequence[int], axis: int) -> list[Tensor]:
+    return _split_across(x, _edges(x.shape[axis], indices_or_sections), axis % x.ndim)
+
+
+@collective()
+def _split_across(x: Tensor, edges: Sequence[int], axis: int) -> list[Piece]:
+    """Each part is spread over all the ranks again, or the queries of a fused product would all lie on the first."""
+    piece, parts, start = piece_of(x), [], 0
+    for window in _windows(piece.tiling, axis, edges):
+        box, block = window.box_of(get_rank()), None
+        if piece.array is not None and box is not None:
+            block = piece.array[*[slice(None)] * axis, start : (start := start + box.shape[axis])]
+        part = from_piece(Piece(block, window, x.dtype, piece.lineage))
+        parts.append(piece_of(part, window.with_dim(axis, window.layout.splits[axis])))
+    return parts
+
+
 split.grad(lambda grad, axis: concat(grad, axis))
+_split_across.grad(lambda grad, axis: concat(grad, axis))
+
+
+@composite(samples=[((3, 5),), ((5, 2), -1)])
+def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
+    """The entries along `axis`, each without that dimension."""
+    length = x.shape[one_axis(axis, x.ndim)]
+    return [part.squeeze(axis) for part in split(x, length, axis)] if length else []
 
 
 @composite(samples=[([(5, 3), (5, 3)], 1)])
@@ -65,4 +120,4 @@ def stack(tensors: list[Tensor], axis: int = 0) -> Tensor:
     return concat([ops.expand_dims(x, axis) for x in tensors], axis)
 
 
-OPS = [concat, split, stack]
+OPS = [concat, split, stack, unbind]

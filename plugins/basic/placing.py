@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Tensor, collective, composite, ops, piece_of, tiling_of
+from shardwise.core import Tensor, collective, composite, is_float, ops, piece_of, tiling_of
 from shardwise.dist import (
     Partial,
     Piece,
@@ -40,6 +40,14 @@ def _retile(x: Tensor, tiling: Tiling) -> Piece:
 
 
 _retile.grad(lambda grad: grad)
+
+
+@composite(samples=[((5, 3),)])
+def _unshard(x: Tensor) -> Tensor:
+    """The whole value, with no mesh."""
+    if x.process_mesh is not None and not x.process_mesh.contains(get_rank()):
+        raise ValueError(f"rank {get_rank()} is outside {x.process_mesh}; reshard to a mesh that has it")
+    return _retile(x, Tiling.of(None, x.shape))
 
 
 @collective()
@@ -84,13 +92,13 @@ def _resolved(piece: Piece, axis: int, how: str, requires_grad: bool) -> Piece:
     """`piece`, combined along `axis` by a reduction that cannot stay pending."""
     if requires_grad:
         raise ValueError(f"Partial({how!r}) has no gradient; detach the tensor, or use Partial()")
-    if (how == "avg" and piece.dtype.kind != "f") or (how in ("any", "all") and piece.dtype.kind != "b"):
+    if (how == "avg" and not is_float(piece.dtype)) or (how in ("any", "all") and piece.dtype.kind != "b"):
         raise TypeError(f"Partial({how!r}) needs {'floats' if how == 'avg' else 'booleans'}")
     if how != "avg" and piece.tiling.layout.partial:
         raise ValueError(f"Partial({how!r}) and a pending sum would depend on their order; resolve one first")
     array = resolve(piece._replace(tiling=piece.tiling.with_partial([axis])), "sum" if how == "avg" else how).array
     if how == "avg" and array is not None:
-        array = np.asarray(array / ways(piece.tiling.layout, [axis]))
+        array = np.asarray(array / ways(piece.tiling.layout, [axis]), piece.dtype)
     return piece._replace(array=array)
 
 
@@ -127,4 +135,4 @@ def _through_pieces(x: Tensor) -> Tensor:
 reshard.checked_through = _resharded
 to_local.checked_through = dtensor_from_local.checked_through = _through_pieces
 
-OPS = [reshard, to_local, dtensor_from_local]
+OPS = [reshard, to_local, dtensor_from_local, _unshard]

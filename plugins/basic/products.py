@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, op
+from shardwise.core import FLOATS, Factors, Meta, Tensor, op, result_type
 from shardwise.kernels.cpu import matmul as kernels
 
 
@@ -28,7 +28,7 @@ def matmul(x: Meta, y: Meta) -> Meta:
     if x.shape[-1] != inner:
         raise ValueError(f"the inner lengths {x.shape[-1]} and {inner} must be equal; transpose or reshape an operand")
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], np.result_type(x.dtype, y.dtype))
+    return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], result_type(x.dtype, y.dtype))
 
 
 matmul.kernel("cpu", strided=True)(kernels.matmul)
@@ -53,7 +53,7 @@ def _(grad: Tensor, x: Tensor, y: Meta) -> Tensor:
 @op(spmd=Factors("... m, ... n -> m n", summed="...", linear="x | y"), samples=[((2, 5, 4), (2, 5, 3))])
 def _outer_sum(x: Meta, y: Meta) -> Meta:
     """A weight's gradient. Flattening the leading dimensions for a matmul would lose all splits but the first."""
-    return Meta((x.shape[-1], y.shape[-1]), np.result_type(x.dtype, y.dtype))
+    return Meta((x.shape[-1], y.shape[-1]), result_type(x.dtype, y.dtype))
 
 
 _outer_sum.kernel("cpu", strided=True)(kernels.outer_sum)

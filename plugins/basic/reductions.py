@@ -5,17 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Factors, Meta, Op, Tensor, composite, op, ops
+from shardwise.core import Factors, Meta, Op, Tensor, arithmetic_dtype, composite, is_float, op, ops, widening
 from shardwise.kernels.cpu import reduce
 from shardwise.kernels.jit import Array, Function
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
 _SAMPLES: list[Any] = [((5, 3),), ((5, 3), 0), ((4, 5, 3), -1, True), ((3, 4, 5), (0, 2)), ((),)]
+_WITH_ZEROS = np.array([[2.0, 0.0, 3.0], [0.0, 0.0, 4.0], [0.0, 0.0, 0.0]])
 
 
 def _reduced_shape(shape: tuple[int, ...], axis: Axis, keepdims: bool) -> tuple[int, ...]:
     axes = some_axes(axis, len(shape))
     return tuple(1 if dim in axes else length for dim, length in enumerate(shape) if keepdims or dim not in axes)
+
+
+def total_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if is_float(dtype) else np.zeros(0, dtype).sum().dtype
 
 
 def _count(shape: tuple[int, ...], axis: Axis) -> int:
@@ -37,7 +42,7 @@ def _with_kernel(declared: Op, function: Function) -> None:
 @op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, linear="x"), samples=_SAMPLES)
 def sum(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
     """The sum over `axis`, by default over all. Integers and booleans are added in 64 bits."""
-    return Meta(_reduced_shape(x.shape, axis, keepdims), np.zeros(0, x.dtype).sum().dtype)
+    return Meta(_reduced_shape(x.shape, axis, keepdims), total_dtype(x.dtype))
 
 
 _with_kernel(sum, reduce.total)
@@ -46,6 +51,27 @@ _with_kernel(sum, reduce.total)
 @sum.grad
 def _(grad: Tensor, x: Meta, axis: Axis) -> Tensor:
     return ops.broadcast_to(grad.reshape(_reduced_shape(x.shape, axis, True)), x.shape)
+
+
+@op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, combine="prod"), samples=[*_SAMPLES, (_WITH_ZEROS, 1)])
+def prod(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
+    """The product over `axis`, by default over all. Integers and booleans are multiplied in 64 bits."""
+    return Meta(_reduced_shape(x.shape, axis, keepdims), total_dtype(x.dtype))
+
+
+_with_kernel(prod, reduce.product)
+
+
+@prod.grad
+@widening
+def _(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    # Each slope is the product of the others. Zeros cannot be divided out, so they are kept apart; and a lone other
+    # zero stays a factor, for the sake of the second derivative.
+    is_zero = x == 0
+    zeros, rest = ops.where(is_zero, x, 0), ops.where(is_zero, 1, x)
+    others = is_zero.sum(axis, True) - is_zero
+    vanishing = ops.where(others == 0, 1, ops.where(others == 1, zeros.sum(axis, True) - zeros, 0))
+    return grad.reshape(_reduced_shape(x.shape, axis, True)) * (prod(rest, axis, True) / rest * vanishing)
 
 
 def _extreme(name: str, function: Function) -> Op:
@@ -61,35 +87,44 @@ def _extreme(name: str, function: Function) -> Op:
     @declared.grad
     def _(grad: Tensor, x: Tensor, axis: Axis, out: Tensor) -> Tensor:
         kept = _reduced_shape(x.shape, axis, True)
-        winners = (x == out.reshape(kept)).astype(x.dtype)
+        winners = (x == out.reshape(kept)).astype(arithmetic_dtype(x.dtype))
         return winners * (grad.reshape(kept) / winners.sum(axis, keepdims=True))  # ties share it
 
     return declared
 
 
 @composite(samples=_SAMPLES)
+@widening
 def mean(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The sum over the global count, so that uneven shards weigh what they should."""
-    return sum(_as_float(x), axis, keepdims) / _count(x.shape, axis)
+    return sum(as_float(x), axis, keepdims) / _count(x.shape, axis)
 
 
 @composite(samples=[*_SAMPLES[:-1], {"x": (5, 3), "axis": 0, "ddof": 1}])
+@widening
 def var(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The sum of squared deviations from the mean, over the count less `ddof`."""
-    deviations = _as_float(x) - mean(x, axis, True)
+    deviations = as_float(x) - mean(x, axis, True)
     return sum(deviations.square(), axis, keepdims) / max(_count(x.shape, axis) - int(ddof), 0)
 
 
 @composite(samples=_SAMPLES[:-1])
+@widening
 def std(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The square root of `var`."""
     return var(x, axis, keepdims, ddof=ddof).sqrt()
 
 
+@composite(samples=[(_WITH_ZEROS, 0)])
+def count_nonzero(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
+    """How many elements are non-zero."""
+    return sum(x != 0, axis, keepdims)
+
+
 @composite(samples=[(np.eye(5, 3, dtype=bool), 1), (np.eye(5, 3, dtype=bool),)])
 def any(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether some element is non-zero."""
-    return sum(x != 0, axis, keepdims) > 0
+    return count_nonzero(x, axis, keepdims) > 0
 
 
 @composite(samples=[(~np.eye(5, 3, dtype=bool), 1), (~np.eye(5, 3, dtype=bool),)])
@@ -98,8 +133,10 @@ def all(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
     return sum(x == 0, axis, keepdims) == 0
 
 
-def _as_float(x: Tensor) -> Tensor:
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
+def as_float(x: Tensor) -> Tensor:
+    return x if is_float(x.dtype) else x.astype(np.float64)
 
 
-OPS = [sum, _extreme("max", reduce.largest), _extreme("min", reduce.smallest), mean, var, std, any, all]
+_extremes = [_extreme("max", reduce.largest), _extreme("min", reduce.smallest)]
+
+OPS = [sum, prod, count_nonzero, *_extremes, mean, var, std, any, all]

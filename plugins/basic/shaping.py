@@ -9,6 +9,7 @@ import numpy as np
 from shardwise.core import Factors, Meta, Scaled, Tensor, composite, op
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import Axis, factor_names, one_axis, some_axes, term
+from shardwise.plugins.basic.pointwise import broadcast
 
 Lengths = int | Sequence[int]
 
@@ -121,6 +122,25 @@ def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     return transpose(x, order)
 
 
+@composite(samples=[((3, 4, 5), 0, -1), ((3, 4, 5), (0, 1), (2, 0))])
+def moveaxis(x: Tensor, source: Lengths, destination: Lengths) -> Tensor:
+    """`x` with the dimensions `source` at the places `destination`, and the others in their old order."""
+    sources, destinations = some_axes(source, x.ndim), some_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ValueError("source and destination must name as many dimensions")
+    order = [dim for dim in range(x.ndim) if dim not in sources]
+    for place, dim in sorted(zip(destinations, sources, strict=True)):
+        order.insert(place, dim)
+    return transpose(x, order)
+
+
+@composite(samples=[([(5, 1), (3,), ()],)])
+def broadcast_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """The tensors, each broadcast to their common shape."""
+    shape = broadcast(*tensors)
+    return [broadcast_to(x, shape) for x in tensors]
+
+
 @composite(samples=[((5, 3), 1), ((5, 3), -1)])
 def expand_dims(x: Tensor, axis: int) -> Tensor:
     """`x` with a new dimension of length 1 at `axis`."""
@@ -137,4 +157,4 @@ def squeeze(x: Tensor, axis: Axis = None) -> Tensor:
     return reshape(x, [length for dim, length in enumerate(x.shape) if length != 1 or dim not in axes])
 
 
-OPS = [reshape, transpose, broadcast_to, swapaxes, expand_dims, squeeze]
+OPS = [reshape, transpose, broadcast_to, broadcast_tensors, swapaxes, moveaxis, expand_dims, squeeze]

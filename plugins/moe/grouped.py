@@ -4,7 +4,7 @@ In the rules, g is the replica, e the expert and r the row. All three are pinned
 each expert's rows beside its weights. The widths may still be split, which is tensor parallelism within experts.
 """
 
-from shardwise.core import Factors, Meta, op
+from shardwise.core import Factors, Meta, Tensor, is_grad_enabled, op, ops
 from shardwise.kernels.cpu import matmul
 
 _PINNED = "g e r"
@@ -31,4 +31,12 @@ grouped_sum.kernel("cpu")(matmul.grouped_sum)
 
 grouped_linear.grad(lambda grad, counts, weight: grouped_linear(counts, grad, weight.transpose(0, 2, 1), None), of="x")
 grouped_linear.grad(lambda grad, counts, x: grouped_outer_sum(counts, x, grad), of="weight")
-grouped_linear.grad(lambda grad, counts: grouped_sum(counts, grad), of="bias")
+grouped_outer_sum.grad(lambda grad, counts, y: grouped_linear(counts, y, grad.mT, None), of="x")
+grouped_outer_sum.grad(lambda grad, counts, x: grouped_linear(counts, x, grad, None), of="y")
+
+
+@grouped_linear.grad(of="bias")
+def _(grad: Tensor, counts: Tensor) -> Tensor:
+    if is_grad_enabled():
+        return grouped_outer_sum(counts, ops.full_like(grad.detach()[:, :1], 1), grad)[:, 0]
+    return grouped_sum(counts, grad)

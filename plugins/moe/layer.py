@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from shardwise.core import Tensor, common_mesh, composite, ops, tiling_of
+from shardwise.core import Tensor, common_mesh, composite, is_float, ops, tiling_of
 from shardwise.dist import Tiling
 from shardwise.plugins.moe.exchange import combine, dispatch
 from shardwise.plugins.moe.grouped import grouped_linear
@@ -53,7 +53,7 @@ def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor]
         raise ValueError(
             "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
         )
-    if x.dtype.kind != "f" or any(tensor.dtype != x.dtype for tensor in (weights, *parameters)):
+    if not is_float(x.dtype) or any(tensor.dtype != x.dtype for tensor in (weights, *parameters)):
         raise TypeError("the input and the parameters must have one float dtype; convert with astype() or to()")
 
 

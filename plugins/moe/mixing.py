@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwise.core import FLOATS, Factors, Meta, op
+from shardwise.core import FLOATS, Factors, Meta, Tensor, is_grad_enabled, op
 from shardwise.kernels.cpu import routing
 
 
@@ -22,7 +22,14 @@ def _weighted_sum_grad(upstream: Meta, x: Meta, weights: Meta) -> Gradients:
 
 
 _weighted_sum.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum)
-_weighted_sum.grad(lambda grad, x, weights: _weighted_sum_grad(grad, x, weights))
 _weighted_sum_grad.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum_grad)
+
+
+@_weighted_sum.grad
+def _(grad: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    if is_grad_enabled():
+        return grad[..., None, :] * weights[..., None], (grad[..., None, :] * x).sum(-1)
+    return _weighted_sum_grad(grad, x, weights)
+
 
 OPS = [_weighted_sum, _weighted_sum_grad]

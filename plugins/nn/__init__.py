@@ -3,9 +3,10 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.nn import activations, attention, embedding, losses, normalization
+from shardwise.plugins.nn import activations, attention, classification, embedding, losses, normalization
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    return [op for module in (activations, attention, embedding, losses, normalization) for op in module.OPS]
+    modules = (activations, attention, classification, embedding, losses, normalization)
+    return [op for module in modules for op in module.OPS]

@@ -1,8 +1,9 @@
 """Activation functions, softmax among them."""
 
+import math
 from typing import Literal
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op, ops
+from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
 from shardwise.kernels import scalar
 from shardwise.kernels.cpu import softmax as softmax_kernels
 from shardwise.kernels.cpu.elementwise import binary, unary
@@ -46,11 +47,40 @@ _GELU = {"none": unary(scalar.gelu), "tanh": unary(scalar.gelu_tanh)}
 _GELU_GRAD = {"none": binary(scalar.gelu_grad), "tanh": binary(scalar.gelu_tanh_grad)}
 
 gelu.kernel("cpu", dtypes=FLOATS)(lambda x, approximate, out: _GELU[approximate](x, out))
-gelu.grad(lambda grad, x, approximate: _gelu_grad(grad, x, approximate))
 _gelu_grad.kernel("cpu", dtypes=FLOATS)(lambda upstream, x, approximate, out: _GELU_GRAD[approximate](upstream, x, out))
 
 
+@gelu.grad
+def _(grad: Tensor, x: Tensor, approximate: Approximation) -> Tensor:
+    if not is_grad_enabled():
+        return _gelu_grad(grad, x, approximate)
+    if approximate == "none":
+        return grad * ((1 + ops.erf(x / math.sqrt(2))) / 2 + x * (x * x / -2).exp() / math.sqrt(2 * math.pi))
+    gate = (x * (scalar.GELU_SLOPE + scalar.GELU_CUBIC * x * x)).sigmoid()
+    return grad * (gate + x * gate * (1 - gate) * (scalar.GELU_SLOPE + 3 * scalar.GELU_CUBIC * x * x))
+
+
+@composite(samples=[((5, 3),), ((5, 3), 0.2)])
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    return ops.where(x > 0, x, x * float(negative_slope))
+
+
+@composite(samples=[((5, 3),), ((5, 3), 0.2)])
+@widening
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return ops.where(x > 0, x, ops.expm1(x.clip(max=0)) * float(alpha))
+
+
 @composite(samples=[((5, 3),)])
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without its overflow."""
+    return ops.logaddexp(x, 0)
+
+
+@composite(samples=[((5, 3),)])
+@widening
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
     return x * ops.sigmoid(x)
@@ -69,8 +99,19 @@ def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
 
 
 softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
-softmax.grad(lambda grad, axis, out: _softmax_grad(grad, out, axis))
 _softmax_grad.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
+
+
+@softmax.grad
+def _(grad: Tensor, axis: int, out: Tensor) -> Tensor:
+    return out * (grad - (grad * out).sum(axis, True)) if is_grad_enabled() else _softmax_grad(grad, out, axis)
+
+
+@softmax.when_split
+@widening
+def _(x: Tensor, axis: int) -> Tensor:
+    powers = (x - x.detach().max(axis, True)).exp()
+    return powers / powers.sum(axis, True)
 
 
 @op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 0)])
@@ -83,4 +124,12 @@ def log_softmax(x: Meta, axis: int = -1) -> Meta:
 log_softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
 log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
 
-OPS = [relu, gelu, silu, softmax, log_softmax, _where_positive, _gelu_grad, _softmax_grad]
+
+@log_softmax.when_split
+@widening
+def _(x: Tensor, axis: int) -> Tensor:
+    shifted = x - x.detach().max(axis, True)
+    return shifted - shifted.exp().sum(axis, True).log()
+
+
+OPS = [relu, leaky_relu, elu, softplus, gelu, silu, softmax, log_softmax, _where_positive, _gelu_grad, _softmax_grad]

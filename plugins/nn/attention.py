@@ -1,18 +1,80 @@
 """Scaled dot-product attention. Batch, heads and queries may be split; each query needs all its keys."""
 
+import math
 from typing import Any, NamedTuple
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op
+import numpy as np
+
+from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_float, is_grad_enabled, op, ops, widening
 from shardwise.kernels.cpu import attention
 from shardwise.kernels.jit import Array
 
 _SAMPLES: list[Any] = [((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True), ((2, 3, 4), (2, 5, 4), (2, 5, 2), False)]
+_GROUPED = {"q": (4, 3, 2), "k": (2, 5, 2), "v": (2, 5, 3)}
 
 
-@composite(samples=_SAMPLES)
-def scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
-    """`softmax(q @ k.T / sqrt(d)) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i."""
-    return _attention(q, k, v, is_causal).out
+@composite(
+    constant="dropout_key",
+    samples=[
+        *_SAMPLES,
+        _GROUPED | {"scale": 0.3},
+        _GROUPED | {"is_causal": True, "attn_mask": ~np.eye(3, 5, dtype=bool)},
+        _GROUPED | {"attn_mask": (4, 1, 5), "dropout_p": 0.3, "dropout_key": np.array([7, 1], np.uint64)},
+    ],
+)
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    dropout_key: Tensor | None = None,
+) -> Tensor:
+    """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i."""
+    if q.ndim == k.ndim == v.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] and not q.shape[-3] % k.shape[-3]:
+        k, v = (x.repeat(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    if scale is not None:
+        q = q * (float(scale) * math.sqrt(max(q.shape[-1], 1)))
+    if attn_mask is None and not dropout_p:
+        return _attention(q, k, v, is_causal).out
+    _check(q, k, v)
+    if attn_mask is not None:
+        scores = q.shape[:-1] + k.shape[-2:-1]
+        if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
+            raise TypeError("attn_mask must be booleans, True where a query may look, or floats to add to the scores")
+        if np.broadcast_shapes(attn_mask.shape, scores) != scores:
+            raise ValueError(f"attn_mask must broadcast to the scores' shape, {scores}")
+    weights = _weights(q, k, is_causal, attn_mask).astype(q.dtype)
+    return (ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v
+
+
+@widening
+def _weights(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None) -> Tensor:
+    """A query that may see no key gets zeros."""
+    scores = (q / math.sqrt(max(q.shape[-1], 1))) @ k.mT
+    if mask is not None:
+        scores = ops.where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask.astype(scores.dtype)
+    if is_causal:
+        scores = ops.where(np.tri(q.shape[-2], k.shape[-2], dtype=np.bool_), scores, -math.inf)
+    if mask is None or not scores.size:
+        return ops.softmax(scores)
+    blind = scores.detach().max(-1, True) == -math.inf
+    return ops.where(blind, 0, ops.softmax(ops.where(blind, 0, scores)))
+
+
+def _check(q: Meta | Tensor, k: Meta | Tensor, v: Meta | Tensor) -> None:
+    if q.ndim < 2 or q.ndim != k.ndim or k.shape[:-2] + k.shape[-1:] != q.shape[:-2] + q.shape[-1:]:
+        raise ValueError(
+            "q must be [..., queries, d] and k [..., keys, d], with the same leading dimensions, except that the heads "
+            "of q may be a multiple of those of k"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError("v must match k in all but the last dimension")
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError("q, k and v must have one dtype; convert with astype()")
 
 
 class Attended(NamedTuple):
@@ -22,12 +84,7 @@ class Attended(NamedTuple):
 
 @op(spmd=Factors("... i d, ... j d, ... j e -> ... i e, ... i j", whole="j d e"), samples=_SAMPLES)
 def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Attended:
-    if q.ndim < 2 or q.ndim != k.ndim or k.shape[:-2] + k.shape[-1:] != q.shape[:-2] + q.shape[-1:]:
-        raise ValueError("q must be [..., queries, d] and k [..., keys, d], with the same leading dimensions")
-    if v.shape[:-1] != k.shape[:-1]:
-        raise ValueError("v must match k in all but the last dimension")
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError("q, k and v must have one dtype; convert with astype()")
+    _check(q, k, v)
     return Attended(Meta(q.shape[:-1] + v.shape[-1:], q.dtype), Meta(q.shape[:-1] + k.shape[-2:-1], q.dtype))
 
 
@@ -50,7 +107,16 @@ def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, weights: Meta) ->
     return Gradients(q, k, v)
 
 
-_attention.grad(lambda grad_out, q, k, v, weights: _attention_grad(grad_out, q, k, v, weights))
 _attention_grad.kernel("cpu", dtypes=FLOATS, strided=True)(attention.attend_grad)
+
+
+@_attention.grad
+def _(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, weights: Tensor) -> tuple[Tensor, ...]:
+    if not is_grad_enabled():
+        return _attention_grad(grad_out, q, k, v, weights)
+    weights, seen = _weights(q, k, is_causal, None), grad_out @ v.mT
+    scores = weights * (seen - (seen * weights).sum(-1, True)) / math.sqrt(max(q.shape[-1], 1))
+    return scores @ k, scores.mT @ q, weights.mT @ grad_out
+
 
 OPS = [scaled_dot_product_attention, _attention, _attention_grad]

@@ -1,47 +1,42 @@
-"""Looking rows up in a table. With the table split by row, each rank supplies its own rows of a pending sum."""
-
-from typing import Any
+"""Embeddings: of ids by a table, and of positions by a rotation."""
 
 import numpy as np
 
-from shardwise.core import FLOATS, INTEGERS, Factors, Meta, op
-from shardwise.kernels.cpu import gather
-from shardwise.kernels.jit import Array
+from shardwise.core import Tensor, arithmetic_dtype, as_tensor, composite, is_float, ops
+from shardwise.plugins.basic.gathering import looked_up, require_integers
 
 _IDS = np.array([[4, 0, 4], [6, 2, 0]])
 
 
-@op(spmd=Factors("..., v c -> ... c", summed="v", linear="weight"), constant="ids", samples=[(_IDS, (7, 4))])
-def embedding(ids: Meta, weight: Meta) -> Meta:
-    """Row `id` of `weight` for each of `ids`."""
-    if ids.dtype.kind not in "iu":
-        raise TypeError("ids must be integers; convert with astype()")
+@composite(samples=[(_IDS, (7, 4))])
+def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    """Row `id` of `weight` for each of `ids`. A table that is split by row stays where it is."""
+    require_integers(ids, name="ids")
     if weight.ndim != 2:
         raise ValueError("weight must be [count, width]")
-    return Meta(ids.shape + weight.shape[1:], weight.dtype)
+    return looked_up(weight, [ids], 0, are_ids=True)
 
 
-@embedding.kernel("cpu", dtypes=INTEGERS)
-def _(ids: Array, weight: Array, out: Array, boxes: Any) -> None:
-    gather.take_rows(weight, ids, boxes.weight.start[0], boxes.weight.global_shape[0], out)
+@composite(constant="positions", samples=[((2, 5, 4),), {"x": (2, 3, 6), "positions": _IDS, "interleaved": True}])
+def rotary_embedding(
+    x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, interleaved: bool = False
+) -> Tensor:
+    """Turn pair i of the features of `x` [..., seq, d] by the angle `position * base ** (-2 * i / d)`.
+
+    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` broadcasts to
+    [..., seq], and by default counts from 0.
+    """
+    if x.ndim < 2 or x.shape[-1] % 2 or not is_float(x.dtype) or not base > 0:
+        raise ValueError("x must be floats [..., seq, d] with an even d, and base must be positive")
+    positions = as_tensor(np.arange(x.shape[-2])) if positions is None else positions.detach()
+    if np.broadcast_shapes(positions.shape, x.shape[:-1]) != x.shape[:-1]:
+        raise ValueError("positions must broadcast to all but the last dimension of x")
+    # The angles are float64, since at position 100000 float32 would be off by a hundredth of a radian.
+    angles = positions[..., None] * base ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
+    cos, sin = (part.astype(arithmetic_dtype(x.dtype)) for part in (angles.cos(), angles.sin()))
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.split(2, -1)
+    turned = [a * cos - b * sin, a * sin + b * cos]
+    return (ops.stack(turned, -1).reshape(x.shape) if interleaved else ops.concat(turned, -1)).astype(x.dtype)
 
 
-@op(
-    spmd=Factors("... c, ..., v c -> v c", summed="...", linear="upstream"),
-    constant="ids like",
-    samples=[((2, 3, 4), _IDS, (7, 4))],
-)
-def _embedding_grad(upstream: Meta, ids: Meta, like: Meta) -> Meta:
-    """`like` lends its layout, so that a rank builds only its own rows."""
-    return like
-
-
-@_embedding_grad.kernel("cpu", dtypes=FLOATS)
-def _(upstream: Array, ids: Array, like: Array, out: Array, boxes: Any) -> None:
-    gather.add_rows(upstream, ids, boxes.out.start[0], boxes.out.global_shape[0], out)
-
-
-embedding.grad(lambda grad, ids, weight: _embedding_grad(grad, ids, weight))
-_embedding_grad.grad(lambda grad, ids: embedding(ids, grad))
-
-OPS = [embedding, _embedding_grad]
+OPS = [embedding, rotary_embedding]

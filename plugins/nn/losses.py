@@ -1,65 +1,96 @@
-"""Losses. Each is a global sum over a global weight, never a mean of the ranks' means."""
+"""Losses that compare two tensors element by element. A mean is over the global count, never of the ranks' means."""
 
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, op
-from shardwise.kernels.cpu import softmax
+from shardwise.core import Tensor, composite, ops, widening
 
-_LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])
-_WEIGHTS = np.array([0.5, 1.0, 2.0, 3.0])
+Reduction = Literal["mean", "sum", "none"]
 
-
-@composite(constant="weight", samples=[((3, 3, 4), _LABELS), ((3, 3, 4), _LABELS, _WEIGHTS), ((4,), np.array(2))])
-def cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | None = None, ignore_index: int = -100) -> Tensor:
-    """The mean negative log-likelihood of `targets` under `logits` [..., classes].
-
-    Each token counts by its class's `weight`, a constant; tokens labelled `ignore_index` do not count.
-    """
-    losses, weights = _token_losses(logits, targets, weight, ignore_index)
-    return losses.sum() / weights.sum()
+_PAIR = {"x": (5, 3), "target": (5, 3)}
+_PROBABILITIES = np.linspace(0.1, 0.9, 15).reshape(5, 3)
 
 
-class TokenLosses(NamedTuple):
-    losses: Meta
-    weights: Meta
-
-
-@op(
-    spmd=Factors("... c, ..., c -> ..., ...", whole="c"),
-    constant="targets weight",
-    samples=[((3, 3, 4), _LABELS, _WEIGHTS, -100)],
-)
-def _token_losses(logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> TokenLosses:
-    if targets.dtype.kind not in "iu":
-        raise TypeError("targets must be integer labels; convert with astype()")
-    if not logits.ndim or logits.shape[:-1] != targets.shape or (weight and weight.shape != logits.shape[-1:]):
-        raise ValueError("with classes last, the shapes must be logits [..., classes], targets [...], weight [classes]")
-    each = Meta(targets.shape, logits.dtype)
-    return TokenLosses(each, each)
-
-
-@op(spmd=Factors("..., ... c, ..., c -> ... c", whole="c"), samples=[((3, 3), (3, 3, 4), _LABELS, _WEIGHTS, -100)])
-def _token_losses_grad(upstream: Meta, logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> Meta:
-    return logits
-
-
-_token_losses.kernel("cpu", dtypes=FLOATS)(softmax.token_losses)
-_token_losses_grad.kernel("cpu", dtypes=FLOATS)(softmax.token_losses_grad)
-
-
-@_token_losses.grad
-def _(grad_losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    return _token_losses_grad(grad_losses, logits, targets, weight, ignore_index)
-
-
-@composite(samples=[((5, 3), (5, 3))])
-def mse_loss(x: Tensor, target: Tensor) -> Tensor:
-    """The mean squared difference."""
+def _require_same_shape(x: Tensor, target: Tensor) -> None:
     if x.shape != target.shape:
         raise ValueError("the shapes must be equal, since broadcasting them is nearly always a mistake; reshape one")
-    return (x - target).square().mean()
 
 
-OPS = [cross_entropy, mse_loss, _token_losses, _token_losses_grad]
+def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+@composite(samples=[_PAIR, _PAIR | {"reduction": "none"}])
+@widening
+def mse_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """The squared difference."""
+    _require_same_shape(x, target)
+    return _reduced((x - target).square(), reduction)
+
+
+@composite(samples=[_PAIR | {"reduction": "sum"}])
+@widening
+def l1_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """The absolute difference."""
+    _require_same_shape(x, target)
+    return _reduced(abs(x - target), reduction)
+
+
+@composite(samples=[_PAIR, _PAIR | {"delta": 0.5}])
+@widening
+def huber_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared difference up to `delta`, and growing at that slope beyond."""
+    _require_same_shape(x, target)
+    if not delta > 0:
+        raise ValueError("delta must be positive")
+    distance = abs(x - target)
+    near = distance.clip(max=float(delta))
+    return _reduced(near * (distance - near / 2), reduction)
+
+
+@composite(samples=[(_PROBABILITIES, (5, 3)), (_PROBABILITIES, _PROBABILITIES > 0.4, (3,))])
+@widening
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """The negative log-likelihood of `target` under the probabilities `x`. The logarithm of 0 counts as -100."""
+    _require_same_shape(x, target)
+    target = target.astype(x.dtype)
+    losses = -(target * _bounded_log(x) + (1 - target) * _bounded_log(1 - x))
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def _bounded_log(x: Tensor) -> Tensor:
+    vanishes = x == 0
+    return ops.where(vanishes, -100, ops.where(vanishes, 1, x).log())
+
+
+@composite(samples=[_PAIR, _PAIR | {"weight": (5, 1), "pos_weight": (3,)}])
+@widening
+def binary_cross_entropy_with_logits(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: Reduction = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(x)`, without its rounding. `pos_weight` scales the positive term."""
+    _require_same_shape(x, target)
+    target = target.astype(x.dtype)
+    positive = target * ops.softplus(-x)
+    losses = (positive if pos_weight is None else positive * pos_weight) + (1 - target) * ops.softplus(x)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@composite(samples=[((5, 3), _PROBABILITIES), {"x": (5, 3), "target": _PROBABILITIES, "reduction": "batchmean"}])
+@widening
+def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction | Literal["batchmean"] = "mean") -> Tensor:
+    """`target * (log(target) - x)`, for log-probabilities `x`. "batchmean" is the sum over the first length."""
+    _require_same_shape(x, target)
+    losses = target * ops.where(target == 0, 0, _bounded_log(target) - x)
+    return losses.sum() / len(losses) if reduction == "batchmean" else _reduced(losses, reduction)
+
+
+OPS = [mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div]

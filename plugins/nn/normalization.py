@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwise.core import FLOATS, Factors, Meta, op
+from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, widening
 from shardwise.kernels.cpu import norm
 
 
@@ -35,7 +35,47 @@ def _layer_norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float) -
 
 
 layer_norm.kernel("cpu", dtypes=FLOATS)(norm.layer_norm)
-layer_norm.grad(lambda grad, x, weight, eps: _layer_norm_grad(grad, x, weight, eps))
 _layer_norm_grad.kernel("cpu", dtypes=FLOATS)(norm.layer_norm_grad)
 
-OPS = [layer_norm, _layer_norm_grad]
+
+def _standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Also returns the factor that it was scaled by."""
+    centered = x - x.mean(-1, True)
+    scale = (centered.square().mean(-1, True) + float(eps)).rsqrt()
+    return centered * scale, scale
+
+
+@layer_norm.when_split
+@widening
+def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    normed = _standardized(x, eps)[0]
+    scaled = normed if weight is None else normed * weight
+    return scaled if bias is None else scaled + bias
+
+
+@layer_norm.grad
+def _(grad: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    if not is_grad_enabled():
+        return _layer_norm_grad(grad, x, weight, eps)
+    (normed, scale), inner = _standardized(x, eps), grad if weight is None else grad * weight
+    return scale * (inner - inner.mean(-1, True) - normed * (inner * normed).mean(-1, True)), grad * normed, grad
+
+
+# Private, so that a plugin may bring a fused `rms_norm`.
+@composite(samples=[((2, 5, 4), (4,), 1e-6), ((5, 4), None, 0.1)])
+@widening
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if not x.ndim or (weight is not None and weight.shape != x.shape[-1:]):
+        raise ValueError("x must be [..., width], and weight [width]")
+    scaled = x * (x.square().mean(-1, True) + float(eps)).rsqrt()
+    return scaled if weight is None else scaled * weight
+
+
+@composite(samples=[((5, 3),), ((5, 3), 1, 0)])
+@widening
+def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
+    """`x` over its `p`-norm along `axis`, or over `eps` if that is larger."""
+    return x / x.norm(p, axis, True).clip(min=float(eps))
+
+
+OPS = [layer_norm, normalize, _rms_norm, _layer_norm_grad]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, hookimpl, op
+from shardwise.core import FLOATS, Factors, Meta, arithmetic_dtype, hookimpl, is_float, op
 from shardwise.kernels.cpu import optim, reduce
 from shardwise.kernels.jit import Array
 
@@ -12,9 +12,9 @@ _SHAPE = (5, 3)
 
 
 def _check(param: Meta, alike: list[Meta], numbers: list[Meta]) -> None:
-    if any(other != param for other in alike):
-        raise ValueError("the gradient and the state must have the parameter's shape and dtype")
-    if any(number.size != 1 or number.dtype.kind != "f" for number in numbers):
+    if any(other not in (param, Meta(param.shape, arithmetic_dtype(param.dtype))) for other in alike):
+        raise ValueError("the gradient and the state must have the parameter's shape and dtype, or float32 for 16 bits")
+    if any(number.size != 1 or not is_float(number.dtype) for number in numbers):
         raise ValueError("the learning rate and any powers of beta must each be one float")
 
 

@@ -2,9 +2,25 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Op, hookimpl, op
+from shardwise.core import (
+    FLOATS,
+    HALVES,
+    Factors,
+    Meta,
+    Op,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    hookimpl,
+    is_float,
+    op,
+    ops,
+    placeholder,
+    tiling_of,
+)
 from shardwise.kernels.cpu import random
 from shardwise.kernels.jit import Array, Function
 
@@ -20,14 +36,28 @@ def _distribution(name: str, fill: Function) -> Op:
     samples = [((4, 5, 3), np.array([7, 1], np.uint64)), ((), np.array([7, 2], np.uint64))]
     declared = op(spmd=Factors("..., _ -> ..."), constant="like key", samples=samples)(infer)
 
-    @declared.kernel("cpu", dtypes=FLOATS, strided=True)
+    @declared.kernel("cpu", dtypes=FLOATS + HALVES, strided=True)
     def _(like: Array, key: Array, out: Array, boxes: Any) -> None:
-        fill(key, boxes.out.start, boxes.out.global_shape, out)
+        draws = np.empty(out.shape, np.float32) if out.dtype in HALVES else out
+        fill(key, boxes.out.start, boxes.out.global_shape, ml_dtypes.finfo(out.dtype).nmant + 1, draws)
+        if draws is not out:
+            out[...] = draws
 
     return declared
 
 
-OPS = [_distribution("_uniform", random.uniform), _distribution("_normal", random.normal)]
+_uniform, _normal = _distribution("_uniform", random.uniform), _distribution("_normal", random.normal)
+
+
+@composite(constant="key", samples=[((5, 3), 0.4, np.array([7, 1], np.uint64))])
+def _dropout(x: Tensor, p: float, key: Tensor) -> Tensor:
+    if not is_float(x.dtype):
+        raise TypeError("x must be floats; convert with astype()")
+    draws = _uniform(placeholder(tiling_of(x).with_partial(()), arithmetic_dtype(x.dtype)), key)
+    return ops.where(draws >= p, x, 0) * (1 / (1 - p) if p < 1 else 0.0)
+
+
+OPS = [_uniform, _normal, _dropout]
 
 
 @hookimpl

@@ -1,21 +1,23 @@
 """Making tensors: from data, and from nothing. Every rank of a mesh makes the same call and keeps only its piece."""
 
+import inspect
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardwise.core._dlpack import imported
 from shardwise.core._tensor import Tensor, from_piece, host_piece, piece_of, placed_copy, placeholder
-from shardwise.core.dtypes import as_array, as_dtype, require_cpu
+from shardwise.core.dtypes import as_array, as_dtype, is_float, require_cpu
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
 from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer, Parameter, hold_copy
 from shardwise.core.registry import ops
-from shardwise.dist.layout import Tiling
+from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import DistAttr, Placements
@@ -60,7 +62,7 @@ def shard_tensor(
         wants_grad = source.requires_grad if requires_grad is None else requires_grad
         if dtype is not None and as_dtype(dtype) != source.dtype:
             source = source.astype(dtype)
-            wants_grad &= requires_grad is not None or source.dtype.kind == "f"
+            wants_grad &= requires_grad is not None or is_float(source.dtype)
         if isinstance(data, Tensor) and not data.is_leaf and wants_grad and recording.get():
             return ops.reshard(source, mesh, placements)
         result = Tensor.__new__(Parameter if isinstance(data, Parameter) else Tensor)
@@ -83,9 +85,26 @@ def reshard(x: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     return ops.reshard(x, mesh, placements)
 
 
-def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
-    """The tensor of which `local` is this rank's piece. The mesh's ranks exchange shapes, so pieces may be uneven."""
-    return ops.dtensor_from_local(local, mesh, placements)
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor with no mesh that shares the memory of a NumPy array, a PyTorch tensor or the like, on the CPU.
+
+    It sees later writes to `source`, until it is itself overwritten, when it takes memory of its own.
+    """
+    with naming("from_dlpack", source=source):
+        if not hasattr(source, "__dlpack__"):
+            raise TypeError("the source must have a __dlpack__ method; to copy other data, use tensor()")
+        array = imported(source)
+        per_rank = isinstance(source, Tensor) and source._spec.layout.per_rank
+        return from_piece(Piece(array, Tiling.of(None, array.shape, per_rank=per_rank), as_dtype(array.dtype)))
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Any], mesh: ProcessMesh, placements: Placements, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`fn(*args, **kwargs)` on a mesh. Given a creator such as `randn`, each rank makes only its own piece."""
+    if inspect.isfunction(fn) and {"mesh", "placements"} <= inspect.signature(fn).parameters.keys():
+        return fn(*args, mesh=mesh, placements=placements, **kwargs)
+    return shard_tensor(fn(*args, **kwargs), mesh, placements)
 
 
 def created(
@@ -165,26 +184,73 @@ def arange(
         if step == 0:
             raise ValueError("step must not be 0")
         values = np.arange(start, stop, step)
-        dtype = as_dtype(values.dtype if dtype is None and values.dtype.kind != "f" else dtype)
-        if mesh is None and placements is None:
-            return tensor(values, dtype, device)
-        return shard_tensor(values, mesh, placements, dtype=dtype, device=device)
+        dtype = values.dtype if dtype is None and values.dtype.kind != "f" else dtype
+        return _from_values(values, dtype, mesh, placements, device)
 
 
-def zeros_like(x: Tensor) -> Tensor:
-    """Zeros with the shape, dtype and splits of `x`."""
-    return ops.full_like(like(x), 0)
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`."""
+    with naming("linspace", start=start, stop=stop, num=num, mesh=mesh, placements=placements):
+        return _from_values(np.linspace(start, stop, num, endpoint), dtype, mesh, placements, device)
 
 
-def ones_like(x: Tensor) -> Tensor:
-    """Ones with the shape, dtype and splits of `x`."""
-    return ops.full_like(like(x), 1)
+def _from_values(
+    values: Array, dtype: DTypeLike | None, mesh: ProcessMesh | None, placements: Placements | None, device: str | None
+) -> Tensor:
+    if mesh is None and placements is None:
+        return tensor(values, as_dtype(dtype), device)
+    return shard_tensor(values, mesh, placements, dtype=as_dtype(dtype), device=device)
 
 
-def like(x: Any) -> Tensor:
+def eye(
+    n: int,
+    m: int | None = None,
+    k: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """An `n` by `m` matrix, by default square, with ones on its `k`-th diagonal."""
+
+    def fill(template: Tensor) -> Tensor:
+        rows, columns = template.shape
+        row = ops.full_like(like(template, np.int64), operator.index(k)) + np.arange(rows)[:, None]
+        return (row == np.arange(columns)).astype(template.dtype)
+
+    return created("eye", fill, (n, n if m is None else m), dtype, mesh, placements, device, False)
+
+
+def zeros_like(x: Tensor, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros with the shape and splits of `x`, and by default its dtype."""
+    return full_like(x, 0, dtype=dtype)
+
+
+def ones_like(x: Tensor, *, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones with the shape and splits of `x`, and by default its dtype."""
+    return full_like(x, 1, dtype=dtype)
+
+
+def full_like(x: Tensor, fill_value: float, *, dtype: DTypeLike | None = None) -> Tensor:
+    """`fill_value` with the shape and splits of `x`, and by default its dtype."""
+    return ops.full_like(like(x, dtype), fill_value)
+
+
+def like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
     """A placeholder that is split as `x` is. Making it neither reads `x` nor resolves its pending sums."""
     x = x if isinstance(x, Tensor) else tensor(x)
-    return placeholder(x._tiling.with_partial(()), x.dtype, x._lineage)
+    return placeholder(x._tiling.with_partial(()), x.dtype if dtype is None else as_dtype(dtype), x._lineage)
 
 
 def filled(value: Any) -> Initializer:

@@ -1,12 +1,17 @@
 """Random numbers. Each draw takes the next stream of a generator, and is the same on any layout."""
 
+import hashlib
+from collections.abc import Callable
+from contextvars import ContextVar
 from numbers import Integral
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise._creation import Lengths, created
+from shardwise._creation import Lengths, created, like
 from shardwise.core._tensor import Tensor
+from shardwise.core.dtypes import INTEGERS
+from shardwise.core.grad_mode import setting
 from shardwise.core.parameter import Initializer
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Array
@@ -33,7 +38,14 @@ class Generator:
         self._seed, self._draws = int(seed) % 2**64, 0
 
 
+def _advance(generator: Generator) -> Array:
+    generator._draws += 1
+    return np.array([generator._seed, generator._draws], np.uint64)
+
+
 _default = Generator()
+# Where draws get their (seed, stream). `recompute` replays keys, and a pipeline gives each pass its own.
+key_source: ContextVar[Callable[[Generator], Array]] = ContextVar("key_source", default=_advance)
 
 
 def manual_seed(seed: int) -> None:
@@ -43,12 +55,12 @@ def manual_seed(seed: int) -> None:
 
 def uniform(generator: Generator | None = None) -> Initializer:
     """Draws in [0, 1). The stream is taken now, so it does not matter when, or whether, they are made."""
-    key = _next_key(generator)
+    key = next_key(generator)
     return lambda template: ops._uniform(template, key)
 
 
 def normal(generator: Generator | None = None) -> Initializer:
-    key = _next_key(generator)
+    key = next_key(generator)
     return lambda template: ops._normal(template, key)
 
 
@@ -80,9 +92,41 @@ def randn(
     return created("randn", normal(generator), shape, dtype, mesh, placements, device, requires_grad)
 
 
-def _next_key(generator: Generator | None) -> Array:
+def randint(
+    low: int,
+    high: int,
+    shape: Lengths,
+    *,
+    dtype: DTypeLike = np.int64,
+    mesh: ProcessMesh | None = None,
+    placements: Placements | None = None,
+    device: str | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Uniform integers from `low` up to but not including `high`, which may be at most 2**32 apart."""
+    draw = uniform(generator)
+
+    def fill(template: Tensor) -> Tensor:
+        if template.dtype not in INTEGERS or not isinstance(low, Integral) or not isinstance(high, Integral):
+            raise TypeError("low, high and dtype must be integers")
+        limits = np.iinfo(template.dtype)
+        if not limits.min <= low < high <= min(limits.max + 1, int(low) + 2**32):
+            raise ValueError(f"low={low} must be below high={high} by at most 2**32, and the draws must fit the dtype")
+        offsets = (draw(like(template, np.float64)) * (int(high) - int(low))).astype(np.int64)
+        return offsets.astype(template.dtype) + int(low)
+
+    return created("randint", fill, shape, dtype, mesh, placements, device, False)
+
+
+def next_key(generator: Generator | None) -> Array:
     generator = _default if generator is None else generator
     if not isinstance(generator, Generator):
         raise TypeError(f"generator must be a shardwise.Generator, got {generator!r}")
-    generator._draws += 1
-    return np.array([generator._seed, generator._draws], np.uint64)
+    return key_source.get()(generator)
+
+
+def branch(key: Array, *path: int) -> setting:
+    """Within this block, the default generator's draws depend only on `key` and `path`, and leave it as it is."""
+    digest = hashlib.blake2b(repr([*key.tolist(), *path]).encode(), digest_size=8).digest()
+    own, outer = Generator(int.from_bytes(digest)), key_source.get()
+    return setting(key_source, lambda generator: outer(own if generator is _default else generator))

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from shardwise.core._tensor import Tensor
 from shardwise.core.errors import naming
-from shardwise.core.parameter import Parameter, hold_copy
+from shardwise.core.parameter import Parameter, declared_tiling, hold_copy
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import Placements
@@ -38,6 +38,7 @@ def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placemen
     for parameter in layer.parameters():
         if not parameter.is_dist():
             hold_copy(parameter, parameter, Tiling.of(mesh, parameter.shape))
+    layer._placed_on = mesh
     return layer
 
 
@@ -74,5 +75,5 @@ def _apply(layer: Module, mesh: ProcessMesh, shard_fn: ShardFn) -> None:
         for module, name, original in originals:
             assigned = getattr(module, name, None)
             if isinstance(assigned, Tensor) and assigned is not original and assigned.shape == original.shape:
-                hold_copy(original, assigned, assigned._tiling)
+                hold_copy(original, assigned, declared_tiling(assigned))
                 setattr(module, name, original)

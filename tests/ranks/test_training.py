@@ -12,13 +12,14 @@ from shardwise.nn import functional as F
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 SIZE = train_moe.Size(width=16, heads=2, hidden=24, layers=2, context=5, batch=7)
+EXPERTS = sw.init_mesh(ep=-1)
 BATCHES = np.random.default_rng(0).integers(256, size=(12, SIZE.batch, SIZE.context + 1))
 
 
 def language_model():
-    model = train_moe.build(SIZE, line())
+    model = train_moe.build(SIZE, EXPERTS)
     optimizer = optim.AdamW(model.parameters(), lr=0.01)
-    return model, optimizer, lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, line()))
+    return model, optimizer, lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, EXPERTS))
 
 
 def test_float64_losses_equal_those_of_one_process():
@@ -70,7 +71,7 @@ def test_backward_works_on_local_shapes(monkeypatch):
             monkeypatch.setattr(op, "kernels", {key: spying(kernel) for key, kernel in op.kernels.items()})
             monkeypatch.setattr(op, "plans", {})
     model, *_ = language_model()
-    ids, targets = train_moe.place(BATCHES[0], line())
+    ids, targets = train_moe.place(BATCHES[0], EXPERTS)
     loss = train_moe.training_loss(model, ids, targets)
     seen.clear()
     loss.backward()

@@ -2,7 +2,19 @@
 
 from shardwise.core.parameter import Parameter
 from shardwise.nn import functional
-from shardwise.nn._layers import GELU, Dropout, Embedding, LayerNorm, Linear, ReLU, RMSNorm
+from shardwise.nn._layers import (
+    GELU,
+    Dropout,
+    Embedding,
+    Identity,
+    LayerNorm,
+    Linear,
+    ReLU,
+    RMSNorm,
+    Sigmoid,
+    SiLU,
+    Tanh,
+)
 from shardwise.nn._module import Module, ModuleList, Sequential
 from shardwise.nn._moe import MoE, MoEStats
 
@@ -10,6 +22,7 @@ __all__ = [
     "GELU",
     "Dropout",
     "Embedding",
+    "Identity",
     "LayerNorm",
     "Linear",
     "MoE",
@@ -20,5 +33,8 @@ __all__ = [
     "RMSNorm",
     "ReLU",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Tanh",
     "functional",
 ]

@@ -10,6 +10,7 @@ from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import get_default_dtype
 from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer, Parameter
+from shardwise.core.registry import ops
 from shardwise.dist.layout import Tiling
 from shardwise.nn import functional as F
 from shardwise.nn._module import Module
@@ -81,6 +82,26 @@ class GELU(Module):
 class ReLU(Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x)
+
+
+class SiLU(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.sigmoid(x)
+
+
+class Tanh(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.tanh(x)
+
+
+class Identity(Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x
 
 
 def parameter(shape: tuple[int, ...], initializer: Initializer) -> Parameter:

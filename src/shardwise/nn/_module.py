@@ -6,10 +6,11 @@ from typing import Any, Self, TypeVar
 from numpy.typing import DTypeLike
 
 from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import as_dtype, require_cpu
+from shardwise.core.dtypes import as_dtype, is_float, require_cpu
 from shardwise.core.errors import naming
 from shardwise.core.parameter import Parameter, convert
 from shardwise.core.state import assign_all
+from shardwise.dist.mesh import ProcessMesh
 
 Member = TypeVar("Member")
 
@@ -18,6 +19,7 @@ class Module:
     """The base of models and layers. Assign Parameters and other Modules as attributes, and define `forward`."""
 
     training = True
+    _placed_on: ProcessMesh | None = None  # by `shard_layer`; a pipeline runs the module there
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -75,15 +77,15 @@ class Module:
     def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
         """Move to a device, or convert the float parameters to a dtype, which may also be given first."""
         with naming(f"{type(self).__name__}.to", device=device, dtype=dtype):
-            if device is None or (isinstance(device, str) and not device.startswith("float")):
+            if device is None or (isinstance(device, str) and "float" not in device):
                 require_cpu(device)
             else:
                 dtype = device
             if dtype is not None:
-                if as_dtype(dtype).kind != "f":
+                if not is_float(as_dtype(dtype)):
                     raise TypeError("parameters can be converted only to a float dtype")
                 for parameter in self.parameters():
-                    if parameter.dtype.kind == "f":
+                    if is_float(parameter.dtype):
                         convert(parameter, as_dtype(dtype))
         return self
 

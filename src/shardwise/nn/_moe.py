@@ -6,6 +6,7 @@ import numpy as np
 
 from shardwise._creation import zeros_like
 from shardwise.core._tensor import Tensor, as_tensor
+from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.errors import naming
 from shardwise.core.registry import ops
 from shardwise.nn import functional as F
@@ -89,7 +90,7 @@ class MoE(Module):
             )
             # E * sum over experts of (share of the choices) * (mean probability); 0 for an empty batch.
             batch = max(x.size // width, 1)
-            shares = served.astype(x.dtype) * (count / (batch * self.top_k) / batch)
+            shares = served.astype(arithmetic_dtype(x.dtype)) * (count / (batch * self.top_k) / batch)
             balance_loss = (probabilities * shares).sum()
             dropped = zeros_like(balance_loss).astype(np.int64)
             return (y if x.ndim > 1 else y[0]), MoEStats(balance_loss, served, dropped)

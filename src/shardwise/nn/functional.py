@@ -2,32 +2,69 @@
 
 from typing import Literal
 
-from shardwise._creation import like
-from shardwise._random import Generator, uniform
-from shardwise.core._tensor import Tensor
+from shardwise._math.indexing import one_hot
+from shardwise._random import Generator, next_key
+from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.registry import ops
+from shardwise.nn._losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+    nll_loss,
+)
 
 __all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "cross_entropy",
     "dropout",
+    "elu",
     "embedding",
     "gelu",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
     "layer_norm",
+    "leaky_relu",
     "linear",
     "log_softmax",
     "mse_loss",
+    "nll_loss",
+    "normalize",
+    "one_hot",
     "relu",
     "rms_norm",
+    "rotary_embedding",
     "scaled_dot_product_attention",
     "silu",
     "softmax",
+    "softplus",
 ]
 
 
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`."""
     return ops.relu(x)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    return ops.leaky_relu(x, negative_slope)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return ops.elu(x, alpha)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without its overflow."""
+    return ops.softplus(x)
 
 
 def silu(x: Tensor) -> Tensor:
@@ -68,36 +105,58 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Unit root mean square over the last dimension, times `weight`."""
     with naming("rms_norm", x=x, weight=weight):
-        if weight is not None and weight.shape != x.shape[-1:]:
-            raise ValueError("x must be [..., width], and weight [width]")
-        scaled = x / (ops.square(x).mean(-1, keepdims=True) + float(eps)).sqrt()
-        return scaled if weight is None else scaled * weight
+        return ops._rms_norm(x, weight, eps)
+
+
+def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Tensor:
+    """`x` over its `p`-norm along `axis`, or over `eps` if that is larger."""
+    return ops.normalize(x, p, axis, eps)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: Generator | None = None) -> Tensor:
     """Zero each element with probability `p`, and scale the rest to keep the mean. The mask ignores the layout."""
     with naming("dropout", x=x, p=p):
-        if not 0 <= p <= 1:
-            raise ValueError("p must be between 0 and 1")
-        if not training or p == 0:
-            return +x
-        kept = uniform(generator)(like(x)) >= float(p)
-        return ops.where(kept, x, 0) * (1 / (1 - float(p)) if p < 1 else 0.0)
+        _require_probability("p", p)
+        return ops._dropout(x, float(p), next_key(generator)) if training and p else +as_tensor(x)
 
 
-def scaled_dot_product_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
-    """`softmax(q @ k.T / sqrt(d)) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i."""
-    return ops.scaled_dot_product_attention(q, k, v, is_causal)
+def rotary_embedding(
+    x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, interleaved: bool = False
+) -> Tensor:
+    """Turn pair i of the features of `x` [..., seq, d] by the angle `position * base ** (-2 * i / d)`.
 
-
-def cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | None = None, ignore_index: int = -100) -> Tensor:
-    """The mean negative log-likelihood of `targets` under `logits` [..., classes], over the global batch.
-
-    Each token counts by its class's `weight`, a constant; tokens labelled `ignore_index` do not count.
+    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` broadcasts to
+    [..., seq], and by default counts from 0.
     """
-    return ops.cross_entropy(logits, targets, weight, ignore_index)
+    return ops.rotary_embedding(x, positions, base=base, interleaved=interleaved)
 
 
-def mse_loss(x: Tensor, target: Tensor) -> Tensor:
-    """The mean squared difference of two tensors of one shape."""
-    return ops.mse_loss(x, target)
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(q @ k.T * scale) @ v` on [batch, heads, seq, d]; `scale` is by default `1 / sqrt(d)`.
+
+    If causal, query i sees keys 0 to i. `attn_mask` broadcasts to [batch, heads, queries, keys], and is True where a
+    query may look, or floats to add to the scores; a query that sees nothing gives zeros. `k` and `v` may have fewer
+    heads than `q`, each of which then serves that many neighbouring heads of `q`.
+    """
+    key = None
+    if dropout_p:
+        with naming("scaled_dot_product_attention", q=q, dropout_p=dropout_p):
+            _require_probability("dropout_p", dropout_p)
+        key = next_key(None)
+    return ops.scaled_dot_product_attention(
+        q, k, v, is_causal, attn_mask=attn_mask, scale=scale, dropout_p=dropout_p, dropout_key=key
+    )
+
+
+def _require_probability(name: str, p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name} must be between 0 and 1")

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._creation import tensor, zeros_like
-from shardwise.core._tensor import Tensor
-from shardwise.core.buckets import reduce_gradients
+from shardwise._creation import tensor
+from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
+from shardwise.core.buckets import gather_parameters, reduce_gradients
+from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.errors import describe, naming
 from shardwise.core.parameter import convert, hold_copy
+from shardwise.core.registry import ops
 from shardwise.core.state import assign_all
 from shardwise.dist.layout import Tiling
 
@@ -59,10 +61,16 @@ class Optimizer(ABC):
                         f"use shard_layer(), which keeps parameters, or make the optimizer afterwards"
                     )
         reduce_gradients(self._parameters)
+        shards = {}  # under ZeRO stages 1 and 2, the part of a parameter that this rank updates
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, parameter.grad, self._slots_of(parameter, group), group)
+                    target, sharding = parameter, parameter._sharding
+                    if sharding is not None and sharding.stored is not sharding.split:
+                        target = shards[parameter] = from_piece(piece_of(parameter, sharding.split))
+                    self._update(target, parameter.grad, self._slots_of(parameter, group), group)
+        if shards:
+            gather_parameters(shards)
 
     def zero_grad(self) -> None:
         """Set every `.grad` to None."""
@@ -118,13 +126,16 @@ class Optimizer(ABC):
     def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
         """The parameter's state, made on first use and brought along if it has since been placed or converted."""
         slots, initial = self._slots[parameter], self._initial_slots(group)
+        tiling = parameter._tiling if parameter._sharding is None else parameter._sharding.split
+        dtype = arithmetic_dtype(parameter.dtype)  # in 16 bits, a mean of squared gradients would underflow
         for name, number in initial.items():
             if name not in slots:
-                slots[name] = zeros_like(parameter) if number is None else tensor([number], np.float64)
+                blank = placeholder(tiling.with_partial(()), dtype, parameter._lineage)
+                slots[name] = ops.full_like(blank, 0) if number is None else tensor([number], np.float64)
             slot = slots[name]
-            if number is None and (slot._spec, slot._cuts) != (parameter._spec, parameter._cuts):
-                convert(slot, parameter.dtype)
-                hold_copy(slot, slot, parameter._tiling)
+            if number is None and (slot._tiling != tiling or slot.dtype is not dtype):
+                convert(slot, dtype)
+                hold_copy(slot, slot, tiling)
             elif number is not None and (mesh := parameter.process_mesh) != slot.process_mesh:
                 hold_copy(slot, slot, Tiling.of(mesh, slot.shape))
         return {name: slots[name] for name in initial}

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from functools import reduce
 from numbers import Real
 
-import numpy as np
-
 from shardwise._creation import tensor
 from shardwise.core._tensor import Tensor, from_piece, piece_of
 from shardwise.core.buckets import reduce_gradients
+from shardwise.core.dtypes import DType, arithmetic_dtype, result_type
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
@@ -27,23 +26,25 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         raise ValueError(f"clip_grad_norm_({describe(given)}, {max_norm!r}): pass tensors, and a norm of 0 or more")
     leaves = list({id(leaf): leaf for leaf in given}.values())
     reduce_gradients(leaves)
-    grads = [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
+    grads = {leaf: leaf.grad for leaf in leaves if leaf.grad is not None}
     if not grads:
         return tensor(0.0)
     with no_grad():
         squares: dict[ProcessMesh | None, list[Tensor]] = {}
-        for _, grad in grads:
+        for grad in grads.values():
             squares.setdefault(grad.process_mesh, []).append(ops._square_sum(grad))
         home = _spanning(list(squares))
         norm = reduce(ops.add, [_on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
-        scales: dict[object, Tensor] = {}
-        for leaf, grad in grads:
-            key = (grad.process_mesh, grad.dtype)
+        scales: dict[tuple[ProcessMesh | None, DType], Tensor] = {}
+        while grads:  # each old gradient dies as its new one is made
+            leaf, grad = grads.popitem()
+            mesh, dtype = key = (grad.process_mesh, arithmetic_dtype(grad.dtype))
             if key not in scales:
-                scales[key] = _on(grad.process_mesh, scale.astype(grad.dtype))
-            leaf.grad = grad * scales[key]
-        return norm.astype(np.result_type(*{grad.dtype for _, grad in grads}))
+                scales[key] = _on(mesh, scale.astype(dtype))
+            scaled = grad * scales[key]
+            leaf.grad = scaled if dtype == grad.dtype else scaled.astype(grad.dtype)
+        return norm.astype(result_type(*(dtype for _, dtype in scales)))
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -79,7 +79,7 @@ def check_gradients(case: Case) -> int:
     def slope(leaves: Sequence[Tensor]) -> list[Tensor]:
         value = weighted(results(leaves), dict(zip(weights, leaves[len(arrays) :], strict=True)))
         first = grad(value, leaves[: len(arrays)], create_graph=True)
-        return [*_terms(first, dict(enumerate(directions))), 0 * leaves[0]]  # recorded, even if constant
+        return [*_terms(first, dict(enumerate(directions))), *_terms(leaves, {0: 0})]  # recorded, even if constant
 
     with under("in the backward of its backward"):
         try:

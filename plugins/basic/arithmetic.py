@@ -1,0 +1,106 @@
+"""Arithmetic, rounding and casts."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.core import Factors, Meta, Tensor, as_dtype, op, ops
+from shardwise.kernels import scalar
+from shardwise.kernels.cpu import elementwise
+from shardwise.kernels.jit import Array
+from shardwise.plugins.basic.logic import where
+from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
+
+_OVER_POSITIVE = [((4, 1, 3), POSITIVE)]
+_raise_to = elementwise.binary(scalar.power)
+
+
+def _power_kernel(x: Array, y: Array, out: Array) -> None:
+    if out.dtype.kind != "f" and (y < 0).any():
+        raise ValueError("an integer has no negative power; convert the base to a float dtype")
+    _raise_to(x, y, out)
+
+
+add = binary(np.add, elementwise.binary(scalar.add), linear="x y")
+subtract = binary(np.subtract, elementwise.binary(scalar.subtract), linear="x y")
+multiply = binary(np.multiply, elementwise.binary(scalar.multiply), linear="x | y")
+divide = binary(np.divide, elementwise.binary(scalar.divide), linear="x", samples=_OVER_POSITIVE)
+floor_divide = binary(np.floor_divide, elementwise.by_ufunc(np.floor_divide), samples=_OVER_POSITIVE)
+remainder = binary(np.remainder, elementwise.by_ufunc(np.remainder), samples=_OVER_POSITIVE)
+power = binary(np.power, _power_kernel, samples=[(POSITIVE, (3,)), ((5, 3), 2), ((5, 3), 3)])
+maximum = binary(np.maximum, elementwise.binary(scalar.maximum))
+minimum = binary(np.minimum, elementwise.binary(scalar.minimum))
+
+negative = unary(np.negative, elementwise.unary(scalar.negative), linear="x")
+absolute = unary(np.absolute, elementwise.unary(scalar.absolute), name="abs")
+square = unary(np.square, elementwise.unary(scalar.square))
+sign = unary(np.sign, elementwise.unary(scalar.sign))
+_steps = [unary(like, elementwise.by_ufunc(like)) for like in (np.floor, np.ceil, np.trunc)]
+
+
+@op(spmd=Factors("... -> ..."), samples=[((5, 3),), ((5, 3), 1)])
+def round(x: Meta, decimals: int = 0) -> Meta:
+    """To that many decimal places; halves go to the even neighbour."""
+    if x.dtype.kind == "b":
+        raise TypeError("booleans cannot be rounded; convert with astype()")
+    return x
+
+
+round.kernel("cpu")(elementwise.rounded)
+
+add.grad(lambda grad: (grad, grad))
+subtract.grad(lambda grad: grad, of="x")
+subtract.grad(lambda grad: -grad, of="y")
+multiply.grad(lambda grad, y: grad * y, of="x")
+multiply.grad(lambda grad, x: grad * x, of="y")
+divide.grad(lambda grad, y: grad / y, of="x")
+divide.grad(lambda grad, y, out: -(grad * out) / y, of="y")
+floor_divide.grad(lambda: (None, None))
+remainder.grad(lambda grad: grad, of="x")
+remainder.grad(lambda grad, x, y: -grad * (x // y), of="y")
+# At y = 0 and at x = 0 the formulas would multiply zero by infinity, where the slope is just zero.
+power.grad(lambda grad, x, y: grad * (y * x ** where(y == 0, y, y - 1)), of="x")
+power.grad(lambda grad, x, out: grad * out * ops.log(where(x == 0, 1, x).astype(out.dtype)), of="y")
+maximum.grad(lambda grad, x, y: _to_winner(grad, x > y, x == y))
+minimum.grad(lambda grad, x, y: _to_winner(grad, x < y, x == y))
+negative.grad(lambda grad: -grad)
+absolute.grad(lambda grad, x: grad * sign(x))
+square.grad(lambda grad, x: grad * (2 * x))
+for _flat in (sign, round, *_steps):
+    _flat.grad(lambda: None)
+
+
+def _to_winner(grad: Tensor, x_wins: Tensor, tie: Tensor) -> tuple[Tensor, Tensor]:
+    shared = where(tie, grad / 2, grad)
+    return where(x_wins | tie, shared, 0), where(x_wins, 0, shared)
+
+
+@op(spmd=Factors("... -> ...", linear="x"), samples=[((5, 3), np.float64), ((5, 3), np.int32)])
+def astype(x: Meta, dtype: Any) -> Meta:
+    """The values, converted to `dtype`."""
+    return Meta(x.shape, as_dtype(dtype))
+
+
+@astype.view
+def _(x: Array, dtype: Any) -> Array:
+    with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
+        return x.astype(as_dtype(dtype), copy=False)
+
+
+astype.grad(lambda grad: grad)
+
+
+@op(spmd=Factors("..., -> ..."), constant="like value", samples=[((5, 3), 2.5)])
+def full_like(like: Meta, value: Meta) -> Meta:
+    """`value` everywhere, with the shape, dtype and layout of `like`."""
+    if value.ndim:
+        raise ValueError("value must be a single number")
+    return like
+
+
+full_like.kernel("cpu", strided=True)(lambda like, value, out: out.fill(value[()]))
+
+OPS = [
+    *(add, subtract, multiply, divide, floor_divide, remainder, power, maximum, minimum),
+    *(negative, absolute, square, sign, round, *_steps, astype, full_like),
+]

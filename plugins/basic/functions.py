@@ -1,0 +1,63 @@
+"""Roots, exponentials, logarithms and trigonometry."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardwise.core import Op
+from shardwise.kernels import scalar, transcendental
+from shardwise.kernels.cpu import elementwise
+from shardwise.kernels.jit import Function
+from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
+
+_WITHIN_ONE = POSITIVE / 2 - 0.6
+
+
+def _own(function: Function, sample: Any = (5, 3)) -> Op:
+    return unary(np.sqrt, elementwise.unary(function), name=function.__name__, sample=sample)
+
+
+def _numpys(like: np.ufunc, sample: Any = (5, 3)) -> Op:
+    return unary(like, elementwise.by_ufunc(like), sample=sample)
+
+
+sqrt, rsqrt = _own(scalar.sqrt, POSITIVE), _own(scalar.rsqrt, POSITIVE)
+exp, log, tanh = _own(transcendental.exp), _own(transcendental.log, POSITIVE), _own(transcendental.tanh)
+sigmoid, erf = _own(scalar.sigmoid), _own(scalar.erf)
+expm1, log1p = _numpys(np.expm1), _numpys(np.log1p, POSITIVE)
+log2, log10 = _numpys(np.log2, POSITIVE), _numpys(np.log10, POSITIVE)
+sin, cos, tan = _numpys(np.sin), _numpys(np.cos), _numpys(np.tan, _WITHIN_ONE)
+arcsin, arccos, arctan = _numpys(np.arcsin, _WITHIN_ONE), _numpys(np.arccos, _WITHIN_ONE), _numpys(np.arctan)
+sinh, cosh = _numpys(np.sinh), _numpys(np.cosh)
+arctan2 = binary(np.arctan2, elementwise.by_ufunc(np.arctan2))
+logaddexp = binary(np.logaddexp, elementwise.by_ufunc(np.logaddexp))
+
+sqrt.grad(lambda grad, out: grad / (2 * out))
+rsqrt.grad(lambda grad, out: grad * (-0.5 * out * out * out))
+exp.grad(lambda grad, out: grad * out)
+log.grad(lambda grad, x: grad / x)
+tanh.grad(lambda grad, out: grad * (1 - out * out))
+sigmoid.grad(lambda grad, out: grad * (out * (1 - out)))
+erf.grad(lambda grad, x: grad * (exp(-x * x) * (2 / math.sqrt(math.pi))))
+expm1.grad(lambda grad, x: grad * exp(x))
+log1p.grad(lambda grad, x: grad / (1 + x))
+log2.grad(lambda grad, x: grad / (x * math.log(2)))
+log10.grad(lambda grad, x: grad / (x * math.log(10)))
+sin.grad(lambda grad, x: grad * cos(x))
+cos.grad(lambda grad, x: grad * -sin(x))
+tan.grad(lambda grad, out: grad * (1 + out * out))
+arcsin.grad(lambda grad, x: grad * rsqrt(1 - x * x))
+arccos.grad(lambda grad, x: grad * -rsqrt(1 - x * x))
+arctan.grad(lambda grad, x: grad / (1 + x * x))
+sinh.grad(lambda grad, x: grad * cosh(x))
+cosh.grad(lambda grad, x: grad * sinh(x))
+arctan2.grad(lambda grad, x, y: grad * (y / (x * x + y * y)), of="x")
+arctan2.grad(lambda grad, x, y: grad * (-x / (x * x + y * y)), of="y")
+logaddexp.grad(lambda grad, x, y: grad * sigmoid(x - y), of="x")
+logaddexp.grad(lambda grad, x, y: grad * sigmoid(y - x), of="y")
+
+OPS = [
+    *(sqrt, rsqrt, exp, expm1, log, log1p, log2, log10, logaddexp, sigmoid, erf),
+    *(sin, cos, tan, arcsin, arccos, arctan, arctan2, sinh, cosh, tanh),
+]

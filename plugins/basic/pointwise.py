@@ -1,0 +1,50 @@
+"""Declaring ops that work element by element, with NumPy's broadcasting and promotion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.core import Factors, Meta, Op, Tensor, op, result_type
+from shardwise.kernels.jit import Function
+
+POSITIVE = np.linspace(0.3, 2.5, 15).reshape(5, 3)
+_PAIRS = [((5, 3), (5, 3)), ((4, 1, 3), (5, 1)), ((5, 3), ()), ((), (4,))]
+
+
+def broadcast(*operands: Meta | Tensor) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError:
+        raise ValueError("the shapes do not broadcast: from the right, lengths must be equal or 1") from None
+
+
+def unary(like: np.ufunc, kernel: Function, name: str = "", linear: str = "", sample: Any = (5, 3)) -> Op:
+    """An op with the dtypes of the ufunc `like`, and by default its name."""
+
+    def infer(x: Meta) -> Meta:
+        return Meta(x.shape, _result_dtype(like, x))
+
+    infer.__name__ = infer.__qualname__ = name or like.__name__
+    declared = op(spmd=Factors("... -> ...", linear=linear), samples=[(sample,)])(infer)
+    declared.kernel("cpu")(kernel)
+    return declared
+
+
+def binary(like: np.ufunc, kernel: Function, linear: str = "", samples: Sequence[Any] = _PAIRS) -> Op:
+    """An op with the name and dtypes of the ufunc `like`."""
+
+    def infer(x: Meta, y: Meta) -> Meta:
+        return Meta(broadcast(x, y), _result_dtype(like, x, y))
+
+    infer.__name__ = infer.__qualname__ = like.__name__
+    declared = op(spmd=Factors("..., ... -> ...", linear=linear), samples=samples)(infer)
+    declared.kernel("cpu")(kernel)
+    return declared
+
+
+def _result_dtype(like: np.ufunc, *operands: Meta) -> np.dtype[Any]:
+    try:
+        return result_type(*(x.dtype for x in operands), by=lambda *dtypes: like.resolve_dtypes((*dtypes, None))[-1])
+    except TypeError:
+        raise TypeError("it is not defined for these dtypes; convert with astype()") from None

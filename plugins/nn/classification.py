@@ -1,0 +1,130 @@
+"""Losses over class labels. The classes may be split: ranks then exchange three numbers a token, and no logits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
+from shardwise.kernels.cpu import softmax
+from shardwise.plugins.nn.losses import Reduction
+
+_LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])
+_WEIGHTS = np.array([0.5, 1.0, 2.0, 3.0])
+_WEIGHTED = {"targets": _LABELS, "weight": _WEIGHTS}
+
+
+@composite(
+    constant="weight",
+    samples=[
+        *(((3, 3, 4), _LABELS), ((3, 3, 4), _LABELS, _WEIGHTS), ((4,), np.array(2))),
+        _WEIGHTED | {"logits": (3, 3, 4), "reduction": "none", "label_smoothing": 0.2},
+    ],
+)
+@widening
+def cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    *,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The negative log-likelihood of `targets` under `logits` [..., classes].
+
+    Each token counts by its class's `weight`, a constant; tokens labelled `ignore_index` do not count.
+    """
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError("label_smoothing must be between 0 and 1")
+    losses, weights = _token_losses(logits, targets, weight, ignore_index)
+    if label_smoothing:
+        scores = ops.log_softmax(logits)
+        scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
+        even = ops.where(targets != ignore_index, -scores.mean(-1), 0)
+        losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
+    return _reduced(losses, weights, reduction)
+
+
+@composite(constant="weight", samples=[((3, 3, 4), _LABELS), _WEIGHTED | {"scores": (3, 3, 4), "reduction": "sum"}])
+@widening
+def nll_loss(
+    scores: Tensor,
+    targets: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    *,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`cross_entropy`, for `scores` that are log-probabilities already."""
+    _check(scores, targets, weight)
+    labels, counted, weights = _labels(scores, targets, weight, ignore_index)
+    return _reduced(ops.where(counted, -_at(scores, labels), 0) * weights, weights, reduction)
+
+
+def _reduced(losses: Tensor, weights: Tensor, reduction: Reduction) -> Tensor:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
+
+
+def _check(logits: Meta | Tensor, targets: Meta | Tensor, weight: Meta | Tensor | None) -> None:
+    if targets.dtype.kind not in "iu":
+        raise TypeError("targets must be integer labels; convert with astype()")
+    classes = logits.shape[-1:]
+    if not classes or logits.shape[:-1] != targets.shape or (weight is not None and weight.shape != classes):
+        raise ValueError("with classes last, the shapes must be logits [..., classes], targets [...], weight [classes]")
+
+
+def _labels(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The labels with 0 for those that are ignored, which ones count, and each one's weight."""
+    labels = ops._checked_labels(targets, logits.shape[-1], ignore_index)
+    counted = labels != ignore_index
+    labels = ops.where(counted, labels, 0)
+    weights = counted if weight is None else ops.where(counted, weight.detach().take(labels, 0), 0)
+    return labels, counted, weights.astype(logits.dtype)
+
+
+def _at(scores: Tensor, labels: Tensor) -> Tensor:
+    return ops.take_along_axis(scores, labels[..., None]).squeeze(-1)
+
+
+class TokenLosses(NamedTuple):
+    losses: Meta
+    weights: Meta
+
+
+@op(
+    spmd=Factors("... c, ..., c -> ..., ...", whole="c"),
+    constant="targets weight",
+    samples=[((3, 3, 4), _LABELS, _WEIGHTS, -100)],
+)
+def _token_losses(logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> TokenLosses:
+    _check(logits, targets, weight)
+    each = Meta(targets.shape, logits.dtype)
+    return TokenLosses(each, each)
+
+
+@op(spmd=Factors("..., ... c, ..., c -> ... c", whole="c"), samples=[((3, 3), (3, 3, 4), _LABELS, _WEIGHTS, -100)])
+def _token_losses_grad(upstream: Meta, logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> Meta:
+    return logits
+
+
+_token_losses.kernel("cpu", dtypes=FLOATS)(softmax.token_losses)
+_token_losses_grad.kernel("cpu", dtypes=FLOATS)(softmax.token_losses_grad)
+
+
+@_token_losses.when_split
+def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
+    labels, counted, weights = _labels(logits, targets, weight, ignore_index)
+    shifted = logits - logits.detach().max(-1, True)
+    return ops.where(counted, shifted.exp().sum(-1).log() - _at(shifted, labels), 0) * weights, weights
+
+
+@_token_losses.grad
+def _(grad_losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    if not is_grad_enabled():
+        return _token_losses_grad(grad_losses, logits, targets, weight, ignore_index)
+    labels, _, weights = _labels(logits, targets, weight, ignore_index)
+    excess = ops.softmax(logits) - ops.one_hot(labels, logits.shape[-1], logits.dtype)
+    return excess * (grad_losses * weights)[..., None]
+
+
+OPS = [cross_entropy, nll_loss, _token_losses, _token_losses_grad]

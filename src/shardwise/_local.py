@@ -1,0 +1,76 @@
+"""Crossing between distributed tensors and the ranks' own pieces."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.core._tensor import Tensor
+from shardwise.core.errors import describe, naming
+from shardwise.core.registry import ops
+from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.placements import Placement, Placements
+
+Several = Placements | Sequence[Placements | None] | None
+
+
+def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
+    """The tensor of which `local` is this rank's piece. The mesh's ranks exchange shapes, so pieces may be uneven."""
+    return ops.dtensor_from_local(local, mesh, placements)
+
+
+def unshard_dtensor(x: Tensor) -> Tensor:
+    """The global value as a tensor with no mesh, differentiably. Every rank of the mesh must call it."""
+    with naming("unshard_dtensor", x=x):
+        if not isinstance(x, Tensor) or not x.is_dist():
+            raise ValueError("x must be a distributed tensor; one with no mesh is whole already")
+        return ops._unshard(x)
+
+
+def local_map(
+    fn: Callable[..., Any], in_placements: Several, out_placements: Several, *, mesh: ProcessMesh | None = None
+) -> Callable[..., Any]:
+    """`fn`, a function of one rank's pieces, as a differentiable function of distributed tensors.
+
+    `in_placements` has an entry for each positional argument, which is resharded to it; and `out_placements` one for
+    each result, which says how the ranks' results make up a tensor. None passes a value as it is, and a lone entry
+    needs no list around it. The mesh is by default the first distributed argument's; with none, `fn` is just called.
+    """
+    inputs, outputs = _entries(in_placements), _entries(out_placements)
+
+    @functools.wraps(fn)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        with naming("local_map", args=list(args), in_placements=inputs):
+            if len(args) != len(inputs):
+                raise ValueError("in_placements needs an entry for each positional argument; None passes one as it is")
+            home = mesh or next((x.process_mesh for x in args if isinstance(x, Tensor) and x.is_dist()), None)
+            pieces = args if home is None else [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
+        result = fn(*pieces, **kwargs)
+        if home is None:
+            return result
+        several = isinstance(result, tuple | list)
+        results = list(result) if several else [result]
+        with naming("local_map", results=results, out_placements=outputs):
+            if len(results) != len(outputs):
+                raise ValueError("out_placements needs an entry for each result; None passes one as it is")
+            joined = [x if p is None else dtensor_from_local(x, home, p) for x, p in zip(results, outputs, strict=True)]
+        return getattr(result, "_make", type(result))(joined) if several else joined[0]
+
+    return mapped
+
+
+def _entries(given: Any) -> list[Placements | None]:
+    if given is None or isinstance(given, Mapping):
+        return [given]
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"local_map: placements must be a list, or a list of such lists; got {describe(given)}")
+    return [given] if given and all(isinstance(entry, Placement) for entry in given) else list(given)
+
+
+def _piece(value: Any, mesh: ProcessMesh, placements: Placements | None) -> Any:
+    if placements is None:
+        return value
+    if not isinstance(value, Tensor | np.ndarray):
+        raise TypeError(f"only tensors and arrays can be placed; give None for {describe(value)}")
+    return ops.reshard(value, mesh, placements).to_local()

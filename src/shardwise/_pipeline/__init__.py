@@ -1,0 +1,1 @@
+"""Pipeline parallelism: a model's stages on sub-meshes, kept busy by micro-batches."""

@@ -1,0 +1,93 @@
+"""The Pipeline module: its arguments, and how a batch is cut up."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise._pipeline.run import MicroBatch, Run
+from shardwise._pipeline.schedule import SCHEDULES
+from shardwise._pipeline.transfer import carried_over
+from shardwise.core._tensor import Tensor, as_tensor
+from shardwise.core.errors import naming
+from shardwise.core.grad_mode import recording
+from shardwise.dist.mesh import ProcessMesh
+from shardwise.nn import Module, ModuleList
+
+
+class Pipeline(Module):
+    """Runs `stages` one after another, each only on the mesh where `shard_layer` put it, over micro-batches.
+
+    A stage returns a tensor or a tuple of them, which are the next one's arguments. `loss_fn(output, targets)` gives a
+    micro-batch's mean loss, and `weight_fn(targets)` how much that is a mean over: by default the labels other than
+    -100 for integer targets, and otherwise the samples. `schedule` is "1f1b" or "gpipe".
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[Module],
+        loss_fn: Callable[[Any, Any], Tensor],
+        micro_batches: int,
+        schedule: str = "1f1b",
+        *,
+        weight_fn: Callable[[Any], Tensor | float] | None = None,
+    ) -> None:
+        with naming("Pipeline", micro_batches=micro_batches, schedule=schedule):
+            self.stages = ModuleList(stages)
+            if not len(self.stages) or not callable(loss_fn):
+                raise TypeError("it needs a list of one or more Modules, and a function loss_fn(output, targets)")
+            if not isinstance(micro_batches, int | np.integer) or micro_batches < 1:
+                raise ValueError("micro_batches must be a positive integer")
+            if not isinstance(schedule, str) or schedule.lower() not in SCHEDULES:
+                raise ValueError(f"schedule must be one of {SCHEDULES}")
+        self.loss_fn, self.micro_batches, self.schedule = loss_fn, int(micro_batches), schedule.lower()
+        self._weight_fn = weight_fn or _default_weight
+
+    def step(self, inputs: Any, targets: Any) -> Tensor:
+        """Add the batch's gradients to `.grad`, or under `no_grad()` only evaluate it, and return its loss.
+
+        Every rank calls it with the global batch: a tensor or array each, or tuples of them, with samples along
+        dimension 0. The loss is replicated on all the stages' ranks.
+        """
+        with naming("Pipeline.step", inputs=inputs, targets=targets):
+            meshes = _meshes(self.stages)
+            given = [[*map(as_tensor, x)] if isinstance(x, tuple) else [as_tensor(x)] for x in (inputs, targets)]
+            lengths = {x.shape[:1] for side in given for x in side}
+            if len(lengths) != 1 or lengths & {(), (0,)} or not all(given):
+                raise ValueError("inputs and targets must have the same number of samples, at least 1, in dimension 0")
+            if recording.get() and any(x.requires_grad for side in given for x in side):
+                raise ValueError("no gradient leaves a pipeline; detach the batch, or compute it in the first stage")
+        ((samples,),) = lengths
+        count = min(self.micro_batches, samples)
+        batches = []
+        for span in itertools.pairwise(samples * index // count for index in range(count + 1)):
+            arguments, labels = _cut(given[0], *span, meshes[0]), _cut(given[1], *span, meshes[-1])
+            batches.append(MicroBatch(arguments, tuple(labels) if isinstance(targets, tuple) else labels[0]))
+        return Run(list(self.stages), meshes, self.loss_fn, self._weight_fn, batches).execute(self.schedule)
+
+
+def _meshes(stages: ModuleList) -> list[ProcessMesh | None]:
+    """Where each stage runs. One with neither a mesh nor parameters joins its neighbour."""
+    meshes = []
+    for stage in stages:
+        homes = Counter(parameter.process_mesh for parameter in stage.parameters() if parameter.is_dist())
+        meshes.append(stage._placed_on or (homes.most_common(1)[0][0] if homes else None))
+    previous = next(filter(None, meshes), None)
+    for number, stage in enumerate(stages):
+        if previous and not all(parameter.is_dist() for parameter in stage.parameters()):
+            raise ValueError(f"stage {number} has parameters with no mesh; place each stage with shard_layer")
+        previous = meshes[number] = meshes[number] or previous
+    return meshes
+
+
+def _cut(tensors: list[Tensor], start: int, stop: int, mesh: ProcessMesh | None) -> list[Tensor]:
+    """A slice of a split batch would lie on few ranks, so it is spread again."""
+    parts = [x[start:stop] for x in tensors]
+    return [x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x for x in parts]
+
+
+def _default_weight(targets: Tensor | tuple[Tensor, ...]) -> Tensor | float:
+    first = targets[0] if isinstance(targets, tuple) else targets
+    return (first != -100).sum() if first.dtype.kind == "i" else len(first)

@@ -1,0 +1,124 @@
+"""One step of a pipeline, as one rank takes part in it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardwise._pipeline import tying
+from shardwise._pipeline.schedule import Event, events
+from shardwise._pipeline.transfer import ranks_of, tell, transfer
+from shardwise._random import branch, next_key
+from shardwise.core._tape import backward
+from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy, placeholder
+from shardwise.core.errors import describe
+from shardwise.core.grad_mode import recording
+from shardwise.dist.layout import Tiling
+from shardwise.dist.mesh import ProcessMesh, same_grid
+from shardwise.dist.world import get_rank
+from shardwise.nn import Module
+
+
+class MicroBatch(NamedTuple):
+    inputs: list[Tensor]
+    targets: Any
+
+
+class Run:
+    def __init__(
+        self,
+        stages: list[Module],
+        meshes: list[ProcessMesh | None],
+        loss_fn: Callable[[Any, Any], Tensor],
+        weight_fn: Callable[[Any], Any],
+        batches: list[MicroBatch],
+    ) -> None:
+        self._stages, self._meshes, self._loss_fn, self._batches = stages, meshes, loss_fn, batches
+        self._last, self._key = len(stages) - 1, next_key(None)
+        self._is_mine = [get_rank() in ranks_of(mesh) for mesh in meshes]
+        self._modules = [[stage] for stage in stages]
+        if isinstance(loss_fn, Module):
+            self._modules[-1].append(loss_fn)
+        self._loans = [tying.borrow(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
+        self._weights = [float(weight_fn(batch.targets)) for batch in batches if self._is_mine[-1]]
+        self._loss, self._dtype = 0.0 if any(self._weights) else math.nan, ""
+        # By (stage, micro-batch). What a pass needs waits here until that pass, and no longer.
+        self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): batch.inputs for i, batch in enumerate(batches)}
+        self._outputs: dict[tuple[int, int], list[Tensor]] = {}
+        self._seeds: dict[tuple[int, int], list[Any]] = {}
+        self._outgoing: dict[int, list[Any]] = {}  # by stage
+
+    def execute(self, schedule: str) -> Tensor:
+        for event in events(schedule, len(self._stages), len(self._batches), recording.get()):
+            if event.is_transfer:
+                self._transfer(event)
+            elif self._is_mine[event.stage]:
+                (self._backward if event.is_backward else self._forward)(event.stage, event.micro_batch)
+        if recording.get():
+            for loan in (loan for loans in self._loans for loan in loans):
+                tying.repay(loan)
+            self._announce_gradients()
+        return self._shared_loss()
+
+    def _forward(self, stage: int, index: int) -> None:
+        inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
+        # Each pass has random streams of its own, so that they depend neither on the schedule nor on who runs it.
+        with tying.using(self._loans[stage]), branch(self._key, stage, index):
+            result = self._stages[stage](*inputs)
+            if stage == self._last:
+                result = self._loss_fn(result, self._batches[index].targets)
+        outputs = self._checked(result, stage)
+        if stage == self._last:
+            self._score(outputs[0], index)
+        else:
+            self._outgoing[stage] = outputs
+        if recording.get():
+            self._outputs[stage, index] = outputs
+
+    def _checked(self, result: Any, stage: int) -> list[Tensor]:
+        if stage == self._last and not (isinstance(result, Tensor) and result.size == 1):
+            raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(result)}")
+        outputs, mesh = list(result) if isinstance(result, tuple | list) else [result], self._meshes[stage]
+        for value in outputs:
+            if not isinstance(value, Tensor) or value._spec.layout.per_rank:
+                raise TypeError(f"Pipeline: stage {stage} must return global tensors, not {describe(value)}")
+            if mesh and not same_grid(value.process_mesh or mesh, mesh):
+                raise ValueError(f"Pipeline: stage {stage} runs on {mesh}, but its result is on {value.process_mesh}")
+        return outputs
+
+    def _score(self, loss: Tensor, index: int) -> None:
+        """A micro-batch without labels has a mean of 0 / 0, and is left out."""
+        self._seeds[self._last, index], self._dtype = [None], loss.dtype.name
+        if self._weights[index]:
+            share = self._weights[index] / sum(self._weights)
+            self._loss += share * loss.item()
+            self._seeds[self._last, index] = [from_piece(host_piece(share, loss.dtype)).reshape(loss.shape)]
+
+    def _backward(self, stage: int, index: int) -> None:
+        pairs = zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True)
+        wanted = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
+        with tying.using(self._loans[stage]):  # `recompute` runs the stage again
+            backward([output for output, _ in wanted], [seed for _, seed in wanted])
+        self._outgoing[stage] = [value.grad for value in self._inputs.pop((stage, index))]
+
+    def _transfer(self, event: Event) -> None:
+        source, target = event.stage, event.stage + (-1 if event.is_backward else 1)
+        if self._is_mine[source] or self._is_mine[target]:
+            values = transfer(self._outgoing.pop(source, []), self._meshes[source], self._meshes[target])
+            if self._is_mine[target]:
+                (self._seeds if event.is_backward else self._inputs)[target, event.micro_batch] = values
+
+    def _announce_gradients(self) -> None:
+        """Ranks outside a stage get its gradients without data, so that all of them clip and step the same ones."""
+        for modules, mesh, is_mine in zip(self._modules, self._meshes, self._is_mine, strict=True):
+            own = (
+                [p for m in modules for p in m.parameters() if same_grid(p.process_mesh or mesh, mesh)] if mesh else []
+            )
+            present = tell([parameter.grad is not None for parameter in own], mesh, None)
+            for parameter, has_grad in zip(own, present, strict=True):
+                if has_grad and not is_mine:
+                    parameter.grad = placeholder(parameter._tiling.with_partial(()), parameter.dtype)
+
+    def _shared_loss(self) -> Tensor:
+        loss, dtype = tell([self._loss, self._dtype], self._meshes[-1], None)
+        mesh = None if None in self._meshes else ProcessMesh(ranks_of(*self._meshes))
+        return from_piece(placed_copy(host_piece(loss, dtype), Tiling.of(mesh, ())))

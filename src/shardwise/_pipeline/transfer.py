@@ -1,0 +1,69 @@
+"""Handing tensors to a mesh whose ranks have not seen them, and so must be told their shapes and layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.core._tensor import Tensor, from_piece, piece_of
+from shardwise.core.dtypes import as_dtype
+from shardwise.dist.collectives import broadcast
+from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.mesh import Group, ProcessMesh
+from shardwise.dist.reshard import move
+from shardwise.dist.world import get_rank, get_world_size
+
+
+def ranks_of(*meshes: ProcessMesh | None) -> Group:
+    """What has no mesh is on all ranks."""
+    everyone = range(get_world_size())
+    return tuple(sorted({rank for mesh in meshes for rank in (everyone if mesh is None else mesh.process_ids)}))
+
+
+def tell(description: Any, source: ProcessMesh | None, *others: ProcessMesh | None) -> Any:
+    """What the ranks of `source` pass, on the ranks of the other meshes too."""
+    knowing = ranks_of(source)
+    learning = [rank for rank in ranks_of(*others) if rank not in knowing]
+    if learning and get_rank() in (group := (knowing[0], *learning)):
+        return broadcast(description, knowing[0], group)
+    return description
+
+
+def carried_over(tiling: Tiling, mesh: ProcessMesh | None) -> Tiling:
+    """Default cuts on `mesh`, split along the axes of the same names; or on a mesh of one shape, the same numbers."""
+    old = tiling.layout.mesh
+    if old is None or mesh is None:
+        return Tiling.of(mesh, tiling.shape)
+    names = mesh.dim_names if old.shape == mesh.shape and not {*old.dim_names} & {*mesh.dim_names} else old.dim_names
+    splits = [[names[axis] for axis in axes if names[axis] in mesh.dim_names] for axes in tiling.layout.splits]
+    return Tiling.of(mesh, tiling.shape, [tuple(map(mesh.dim_names.index, kept)) for kept in splits])
+
+
+def transfer(
+    values: Sequence[Tensor | None], source: ProcessMesh | None, target: ProcessMesh | None
+) -> list[Tensor | None]:
+    """`values` as new leaves on `target`. The ranks of both meshes call it; those outside `source` pass nothing."""
+    received: list[Tensor | None] = []
+    for position, found in enumerate(tell([_description(value) for value in values], source, target)):
+        if found is None:
+            received.append(None)
+            continue
+        cuts = found["cuts"] and [edges and tuple(edges) for edges in found["cuts"]]
+        tiling = Tiling.of(source, tuple(found["shape"]), [*map(tuple, found["splits"])], found["partial"], cuts)
+        value = values[position] if values else None
+        piece = Piece(None if value is None else piece_of(value).array, tiling, as_dtype(found["dtype"]), found["id"])
+        received.append(from_piece(move(piece, carried_over(tiling, target))).requires_grad_(found["requires_grad"]))
+    return received
+
+
+def _description(value: Tensor | None) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    layout = value._spec.layout
+    return {
+        "shape": value.shape,
+        "dtype": value.dtype.name,
+        "splits": layout.splits,
+        "partial": layout.partial,
+        "cuts": value._cuts,
+        "requires_grad": value.requires_grad,
+        "id": value._lineage,
+    }

@@ -1,0 +1,108 @@
+"""Trading time for memory: run a function again during backward, instead of keeping what it saved.
+
+The first run's tape stays, without its tensors, so gradients reach whatever the function read, arguments or not. The
+second run's nodes are its twins, in the same order, and hand over theirs.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from shardwise._random import Generator, key_source
+from shardwise.core._tensor import Tensor
+from shardwise.core.grad_mode import in_backward, recording, region, setting
+from shardwise.dist.layout import Array
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Kept = tuple[list[Any], list[tuple[Tensor, int]]]  # a node's saved values, and their versions
+
+
+def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    """`fn(*args, **kwargs)`, whose intermediate values are dropped, and computed again when backward needs them.
+
+    The second run repeats the first's random draws and collectives. It must run the same ops on the same values.
+    """
+    if not recording.get():
+        return fn(*args, **kwargs)
+    return _Region(functools.partial(fn, *args, **kwargs)).run([*args, *kwargs.values()])
+
+
+class _Region:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+        self._calls: list[Any] = []  # each node's op and outputs
+        self._keys: list[Array] = []
+        self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._versions: dict[int, int] | None = None  # of what was read, once the first run has ended
+        self._twins: dict[int, Kept] | None = None
+
+    def run(self, arguments: list[Any]) -> Any:
+        draw = key_source.get()
+
+        def draw_and_note(generator: Generator) -> Array:
+            self._keys.append(draw(generator))
+            return self._keys[-1]
+
+        self._read.update({id(value): value for value in arguments if isinstance(value, Tensor)})
+        with setting(region, self), setting(key_source, draw_and_note):
+            result = self._function()
+        self._versions = {key: tensor._version for key, tensor in self._read.items()}
+        return result
+
+    def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> Callable[[], Kept]:
+        """The tape calls this for each node, and keeps the result in place of the node's tensors."""
+        self._read.update({id(tensor): tensor for tensor in [*leaves, *(tensor for tensor, _ in kept[1])]})
+        self._calls.append(call)
+        return functools.partial(self._restore, len(self._calls) - 1)
+
+    def _restore(self, position: int) -> Kept:
+        if self._twins is None:
+            self._twins = dict(enumerate(self._replay()))
+        return self._twins.pop(position)
+
+    def _replay(self) -> list[Kept]:
+        if self._versions is None:
+            raise RuntimeError("recompute: its function may not take gradients of its own ops; do that outside it")
+        for key, tensor in self._read.items():
+            if tensor._version != self._versions[key]:
+                raise RuntimeError(
+                    f"recompute: its function read a {tensor._spec} that has since been overwritten; "
+                    f"call backward() before assign() or an optimizer's step()"
+                )
+        second, keys = _SecondRun(), iter(self._keys)
+
+        def draw_again(generator: Generator) -> Array:
+            if (key := next(keys, None)) is None:
+                raise _diverged()
+            return key
+
+        with (
+            setting(region, second),
+            setting(key_source, draw_again),
+            setting(recording, True),
+            setting(in_backward, False),
+        ):
+            self._function()
+        if second.calls != self._calls:
+            raise _diverged()
+        self._function = _diverged  # lets go of the arguments
+        return second.kept
+
+
+class _SecondRun:
+    def __init__(self) -> None:
+        self.calls: list[Any] = []
+        self.kept: list[Kept] = []
+
+    def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> None:
+        self.calls.append(call)
+        self.kept.append(kept)
+
+
+def _diverged() -> RuntimeError:
+    return RuntimeError(
+        "recompute: its function ran other ops in backward than in forward; "
+        "do not change what it depends on, such as train() and eval(), before backward()"
+    )

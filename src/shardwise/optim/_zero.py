@@ -1,0 +1,56 @@
+"""ZeRO: splitting optimizer state, gradients and parameters over a data-parallel axis."""
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from shardwise.core.errors import naming
+from shardwise.core.parameter import declared_tiling, hold_copy
+from shardwise.core.sharding import Sharding
+from shardwise.optim._base import Optimizer
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+@dataclass(frozen=True)
+class _ShardingStage:
+    axis_name: str | int
+    _stage: ClassVar[int]
+
+
+class ShardingStage1(_ShardingStage):
+    """Split the optimizer's state along a mesh axis. Each rank updates its part of a parameter, and all gather it."""
+
+    _stage = 1
+
+
+class ShardingStage2(_ShardingStage):
+    """As stage 1, and gradients are reduce-scattered during backward, so that no rank holds them whole."""
+
+    _stage = 2
+
+
+class ShardingStage3(_ShardingStage):
+    """As stage 2, and parameters stay split. Each is gathered for an op that reads it, and again in backward."""
+
+    _stage = 3
+
+
+def shard_optimizer(optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = None) -> AnyOptimizer:
+    """Apply a sharding stage to the optimizer's parameters, and return it. The results do not change.
+
+    The axis splits each parameter's lowest whole dimension, unless it splits that parameter already. Without a stage
+    nothing needs doing, since state is always placed like its parameter.
+    """
+    with naming("shard_optimizer", shard_fn=shard_fn):
+        if not isinstance(optimizer, Optimizer) or not isinstance(shard_fn, _ShardingStage | None):
+            raise TypeError("pass an optimizer, and a stage such as ShardingStage1('dp')")
+        if shard_fn is None:
+            return optimizer
+        shardings = [
+            Sharding.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name) for p in optimizer._parameters
+        ]
+    for parameter, sharding in zip(optimizer._parameters, shardings, strict=True):
+        parameter._sharding = sharding
+        if parameter._tiling != sharding.stored:
+            hold_copy(parameter, parameter, sharding.declared)
+    return optimizer
