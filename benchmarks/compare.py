@@ -8,15 +8,10 @@ Timings drift from minute to minute, so each ratio is the median of the ratios w
 
 import argparse
 import importlib.util
-import json
-import os
-import shutil
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
-from measure import MOE_SIZES, RANKS, Figures
+from measure import MOE_SIZES, RANKS, Figures, output_of
 
 PEERS = {
     "dispatch": ("torch", "jax"),
@@ -24,19 +19,11 @@ PEERS = {
     "tp_mlp": ("torch", "jax"),
     "moe": ("torch", "jax"),
 }
-TIMEOUT_SECONDS = 900
 
 
 def run(contender: str, workload: str, size: str) -> Figures:
-    command = [sys.executable, str(Path(__file__).with_name(f"run_{contender}.py")), workload, "--size", size]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if contender == "shardwise":
-        command = [shutil.which("mpiexec", path=path) or "mpiexec", "-n", str(RANKS), *command]
-    environment = os.environ | {"PATH": path, "MPIEXEC_TIMEOUT": str(TIMEOUT_SECONDS)}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS + 10)
-    if result.returncode:
-        sys.exit(f"{contender} failed on {workload}:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+    script = str(Path(__file__).with_name(f"run_{contender}.py"))
+    return output_of([script, workload, "--size", size], RANKS if contender == "shardwise" else None)
 
 
 def compare(workload: str, size: str, turns: int) -> None:

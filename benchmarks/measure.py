@@ -2,12 +2,18 @@
 
 import argparse
 import json
+import os
+import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 RANKS = 2
 ROUNDS = 9
+TIMEOUT_SECONDS = 900
 VOCABULARY, EXPERTS, TOP_K = 256, 8, 2
 MOE_SIZES = {
     "small": {"width": 128, "heads": 4, "hidden": 256, "layers": 2, "context": 64, "batch": 16},
@@ -47,3 +53,15 @@ def parse(workloads: Iterable[str]) -> argparse.Namespace:
 
 def emit(figures: Figures) -> None:
     print(json.dumps(figures), flush=True)
+
+
+def output_of(arguments: list[str], ranks: int | None) -> Figures:
+    """What a Python script emits, under mpiexec unless `ranks` is None."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    launcher = [] if ranks is None else [shutil.which("mpiexec", path=path) or "mpiexec", "-n", str(ranks)]
+    environment = os.environ | {"PATH": path, "MPIEXEC_TIMEOUT": str(TIMEOUT_SECONDS)}
+    command = [*launcher, sys.executable, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS + 10)
+    if result.returncode:
+        sys.exit(f"{' '.join(arguments)} failed:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])

@@ -14,7 +14,7 @@ from shardwise.nn import functional as F
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import train_moe
 
-mesh = sw.init_mesh(x=-1)
+mesh = sw.init_mesh(ep=-1)
 
 
 def dispatch(size: str) -> Figures:

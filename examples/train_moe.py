@@ -2,20 +2,22 @@
 
     python examples/train_moe.py                  # one process
     mpiexec -n 2 python examples/train_moe.py     # the same losses, with the batch and the experts split in two
+    mpiexec -n 4 python examples/train_moe.py --mesh dp=2,ep=2 --zero 3     # the same again
 
-The model is written as if for one process. All that makes it parallel is one `shard_layer` and one `shard_tensor`.
+The model is written as if for one process. All that makes it parallel is the two tables of placements.
 """
 
 import argparse
 import json
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple, NoReturn, TextIO
+from typing import Any, NamedTuple, NoReturn, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +45,22 @@ SIZES = {
 }
 VOCABULARY, EXPERTS, TOP_K = 256, 8, 2
 BALANCE_WEIGHT, PEAK_RATE, MAX_NORM = 0.01, 3e-3, 1.0
+
+# What each mesh axis splits: dp is data parallelism, ep expert, sp sequence, and tp tensor.
+BATCH_SPLITS = {"dp": sw.Shard(0), "ep": sw.Shard(0), "sp": sw.Shard(1), "tp": sw.Replicate()}
+PARAMETER_SPLITS = {
+    "token.weight": {"tp": sw.Shard(0)},
+    "*.qkv.weight": {"tp": sw.Shard(1)},
+    "*.qkv.bias": {"tp": sw.Shard(0)},
+    "*.out.weight": {"tp": sw.Shard(0)},
+    "*.experts.up_weight": {"ep": sw.Shard(0), "tp": sw.Shard(2)},
+    "*.experts.up_bias": {"ep": sw.Shard(0), "tp": sw.Shard(1)},
+    "*.experts.down_weight": {"ep": sw.Shard(0), "tp": sw.Shard(1)},
+    "*.experts.down_bias": {"ep": sw.Shard(0)},
+    "head.weight": {"tp": sw.Shard(1)},
+}
+ZERO_STAGES = {1: sw.ShardingStage1, 2: sw.ShardingStage2, 3: sw.ShardingStage3}
+
 SPEAKS = sw.get_rank() == 0  # every rank runs this whole file, and one of them does the talking
 
 
@@ -54,7 +72,7 @@ class Attention(nn.Module):
 
     def forward(self, x: sw.Tensor) -> sw.Tensor:
         batch, length, _ = x.shape
-        q, k, v = sw.split(self.qkv(x).reshape(batch, length, 3 * self.heads, -1).transpose(0, 2, 1, 3), 3, axis=1)
+        q, k, v = sw.split(self.qkv(x).reshape(batch, length, self.heads, -1).transpose(0, 2, 1, 3), 3, axis=-1)
         seen = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.out(seen.transpose(0, 2, 1, 3).reshape(x.shape))
 
@@ -89,15 +107,19 @@ class LanguageModel(nn.Module):
         return self.head(self.norm(x)), routing
 
 
+def on(mesh: sw.ProcessMesh, splits: dict[str, Any]) -> list[Any]:
+    """A placement for each axis that the mesh has."""
+    return [splits.get(axis, sw.Replicate()) for axis in mesh.dim_names]
+
+
 def build(size: Size, mesh: sw.ProcessMesh) -> LanguageModel:
-    """The model, with its experts spread over the mesh and the rest replicated."""
-    return sw.shard_layer(LanguageModel(size), mesh, {"*.experts.*": [sw.Shard(0)]})
+    placements = {pattern: on(mesh, splits) for pattern, splits in PARAMETER_SPLITS.items()}
+    return sw.shard_layer(LanguageModel(size), mesh, placements)
 
 
-def place(windows: Bytes, mesh: sw.ProcessMesh) -> tuple[sw.Tensor, sw.Tensor]:
-    """Windows of text as (inputs, the bytes that follow them), with the batch spread over the mesh."""
-    batch = sw.shard_tensor(windows, mesh, [sw.Shard(0)])
-    return batch[:, :-1], batch[:, 1:]
+def place(windows: Bytes, mesh: sw.ProcessMesh) -> list[sw.Tensor]:
+    """Windows of text as the inputs, and the bytes that follow them."""
+    return [sw.shard_tensor(part, mesh, on(mesh, BATCH_SPLITS)) for part in (windows[:, :-1], windows[:, 1:])]
 
 
 def training_loss(model: LanguageModel, ids: sw.Tensor, targets: sw.Tensor) -> sw.Tensor:
@@ -121,10 +143,12 @@ def learning_rate(step: int, steps: int) -> float:
 
 
 def train(
-    model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh, steps: int, seed: int
+    model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh, steps: int, seed: int, zero: int
 ) -> Iterator[float]:
     """Train on random windows of `text`, yielding each step's loss."""
     optimizer = optim.AdamW(model.parameters(), lr=PEAK_RATE)
+    if zero:
+        sw.shard_optimizer(optimizer, ZERO_STAGES[zero]("dp" if "dp" in mesh.dim_names else "ep"))
     windows = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)
     rng = np.random.default_rng(seed)
     for step in range(1, steps + 1):
@@ -201,6 +225,20 @@ def open_log(path: Path | None, data: Path | None) -> TextIO:
         fail(f"cannot write {str(path)!r}: {error.strerror}")
 
 
+def make_mesh(spelling: str, zero: int) -> sw.ProcessMesh:
+    """From such as "dp=2,ep=-1", where -1 takes the ranks that are left."""
+    entries = [re.fullmatch(r"\s*(dp|ep|sp|tp)\s*=\s*(-?\d{1,9})\s*", entry) for entry in spelling.split(",")]
+    sizes = {entry[1]: int(entry[2]) for entry in entries if entry}
+    if len(sizes) < len(entries):
+        fail(f"--mesh {spelling!r} must give sizes to some of dp, ep, sp and tp, each once, as in dp=2,ep=2")
+    if zero and not sizes.keys() & {"dp", "ep"}:
+        fail("--zero needs an axis that splits the batch; add dp or ep to --mesh")
+    try:
+        return sw.init_mesh(**sizes)
+    except ValueError as error:
+        fail(f"--mesh: {error}")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
@@ -208,6 +246,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=400, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="for weights, batches and sample (default: %(default)s)")
     parser.add_argument("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss, and then val_loss")
+    parser.add_argument("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp (default: %(default)s)")
+    parser.add_argument(
+        "--zero",
+        type=int,
+        choices=range(4),
+        nargs="?",
+        const=3,
+        default=0,
+        help="ZeRO stage (alone: 3), along dp, or else ep",
+    )
     arguments = parser.parse_args()
     if arguments.steps < 0 or arguments.seed < 0:
         fail("--steps and --seed must not be negative")
@@ -220,11 +268,11 @@ def main() -> None:
     training_text, validation_text = read_text(arguments.data, size.context)
 
     sw.manual_seed(seed)
-    mesh = sw.init_mesh(dp=-1)
+    mesh = make_mesh(arguments.mesh, arguments.zero)
     model = build(size, mesh)
 
     with open_log(arguments.log, arguments.data) as log:
-        losses = train(model, training_text, size, mesh, steps, seed)
+        losses = train(model, training_text, size, mesh, steps, seed, arguments.zero)
         with tqdm(losses, "training", steps, unit="step", mininterval=0.5, disable=not SPEAKS) as progress:
             progress.set_postfix_str("the first run compiles kernels")
             previous = time.perf_counter()
