@@ -372,7 +372,7 @@ cdef object tagged(value):
     return type(value), value
 
 
-cdef object add_operand(value, list operands, bint gathers):
+cdef object add_operand(value, list operands, bint only_read):
     """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
     kind = type(value)
     if kind is float or kind is int or kind is bool:
@@ -383,8 +383,10 @@ cdef object add_operand(value, list operands, bint gathers):
             operands.append(value._as_operand())
             return kind, operands[-1]._spec
         value = as_tensor(value)
-    elif (<Tensor>value)._sharding is not None and gathers:
+    elif (<Tensor>value)._sharding is not None and only_read:
         value = (<Tensor>value).gathered()
+    elif (<Tensor>value)._resolved is not None and only_read:
+        value = (<Tensor>value).settled()
     operands.append(value)
     return (<Tensor>value)._spec
 

@@ -16,6 +16,7 @@ cdef class Tensor(Methods):
     cdef readonly int _index  # which of the node's outputs this is
     cdef Tensor _grad
     cdef dict _copies  # implicit reshards by tiling, shared by this tensor's consumers
+    cdef tuple _resolved  # (the one of those that has no pending sum, the `recompute` run that last asked for it)
     cdef public object _sharding  # for a parameter under ZeRO
     cdef object _recipe  # for a gathered copy of one, or a view of that
     cdef object __weakref__
@@ -24,6 +25,7 @@ cdef class Tensor(Methods):
     cdef bint is_dense(self) except -1
     cdef Tensor alias(self)
     cdef Tensor gathered(self)
+    cdef Tensor settled(self)
     cdef Tensor moved_once(self, tiling)
     cdef prepare_write(self)
     cpdef Tensor _moved(self, tiling)

@@ -16,7 +16,7 @@ import numpy as np
 from shardwise.core._dlpack import exported
 from shardwise.core.dtypes import as_array, is_float, require_cpu
 from shardwise.core.errors import naming
-from shardwise.core.grad_mode import recording, setting
+from shardwise.core.grad_mode import recording, region, setting
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
@@ -103,6 +103,10 @@ def placed_copy(piece, tiling):
     return Piece(None if array is None else array.copy(), tiling, piece.dtype, next_leaf(tiling.layout.mesh))
 
 
+cdef current_run():
+    return getattr(region.get(), "token", None)
+
+
 cdef bint is_exclusive(PyObject *array) noexcept:
     """Whether nothing but its one holder can see an array's memory. A bare pointer leaves the count undisturbed."""
     if references_to(array) > 1 or not PyArray_CheckExact(array) or not has_flags(array, cnp.NPY_ARRAY_CARRAY):
@@ -138,12 +142,12 @@ cdef class Tensor(Methods):
         tiling = piece.tiling
         self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype), tiling.cuts
         self._buffer, self._lineage, self._initializer, self._copies = piece.array, piece.lineage, None, None
-        self._recipe = None
+        self._recipe = self._resolved = None
         self._version += 1
 
     cdef prepare_write(self):
         """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
-        self._copies = self._recipe = None
+        self._copies = self._recipe = self._resolved = None
         self._version += 1
         self.local()
         if self._buffer is not None and not is_exclusive(<PyObject *>self._buffer):
@@ -175,10 +179,21 @@ cdef class Tensor(Methods):
         if type(self) is not Tensor or (self._requires_grad and self._origin is None):
             return self._moved(tiling)
         if self._copies is None:
-            self._copies = {}
+            self._copies, self._resolved = {}, None
         if tiling not in self._copies:
             self._copies[tiling] = self._moved(tiling)
+        if self._spec.layout.partial and not tiling.layout.partial and tiling.layout.splits == self._spec.layout.splits:
+            self._resolved = self._copies[tiling], current_run()
         return self._copies[tiling]
+
+    cdef Tensor settled(self):
+        """Once an op has paid to resolve a pending sum, later ops start from the result, or they would pay again.
+
+        Both runs of a `recompute` must see the same layouts, so each counts only what it has resolved itself.
+        """
+        if self._copies is None or self._resolved is None or self._resolved[1] is not current_run():
+            return self
+        return self._resolved[0]
 
     @property
     def _tiling(self):

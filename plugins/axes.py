@@ -31,6 +31,11 @@ def resized(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in pairs)
+
+
 def positions(shape: tuple[int, ...], dim: int) -> Array:
     """Each element's index along `dim`, in an array that broadcasts to `shape`."""
     return np.arange(shape[dim]).reshape(shape[dim], *[1] * (len(shape) - dim - 1))

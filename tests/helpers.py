@@ -70,6 +70,14 @@ def assert_close(actual, expected, tolerance=1e-10):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
+def same(tensor, expected):
+    """The same shape and dtype, and values that differ by rounding at most."""
+    expected = np.asarray(expected)
+    assert (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
+    tolerance = {"float32": 2e-6, "float64": 1e-12}.get(expected.dtype.name, 0)
+    np.testing.assert_allclose(tensor.numpy(), expected, rtol=tolerance, atol=0)
+
+
 def finite_differences(function, array, step=1e-6):
     """The gradient of a scalar function of one float64 array."""
     gradient = np.zeros_like(array)

@@ -33,6 +33,35 @@ def test_any_number_of_ranks_gives_the_same_losses(text):
     assert runs[0][-1] < 4 < 5 < runs[0][0]
 
 
+def test_any_mesh_and_any_zero_stage_give_the_same_losses(text):
+    runs = [
+        [entry.get("loss") or entry["val_loss"] for entry in train(text, ranks, "--steps", 4, *options.split())[1]]
+        for ranks, options in [
+            (None, ""),
+            (4, "--mesh dp=2,ep=2 --zero"),
+            (4, "--mesh sp=2,tp=-1"),
+            (3, "--mesh tp=3,dp=1"),
+            (2, "--zero 1"),
+        ]
+    ]
+    np.testing.assert_allclose(runs[1:], [runs[0]] * 4, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("dp=3", "do not fit the job's 2"),
+        ("pp=2", "some of dp, ep"),
+        ("dp=1,dp=2", "each once"),
+        ("tp=2 --zero 1", "add dp"),
+    ],
+)
+def test_an_unusable_mesh_gets_one_line(options, message):
+    result = run_python(EXAMPLE, "--mesh", *options.split(), ranks=2, timeout=60)
+    (only_line,) = (result.stdout + result.stderr).splitlines()
+    assert result.returncode == 1 and message in only_line
+
+
 def test_the_shortest_text_and_any_bytes(text):
     text.write_bytes(np.random.default_rng(0).bytes(650))
     result, log = train(text, 2, "--steps", 1)

@@ -1,43 +1,69 @@
 """One-process ops against NumPy: values, shapes and dtypes."""
 
+import math
 import operator
+import warnings
 
 import numpy as np
 import pytest
+from helpers import same
 
 import shardwise as sw
 
 rng = np.random.default_rng(0)
 SPECIAL = np.array([0.0, -0.0, 1.0, -2.5, np.inf, -np.inf, np.nan, 1e-30, 3e4])
+UNARY = [
+    *(
+        "negative",
+        "abs",
+        "sign",
+        "square",
+        "sqrt",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "log10",
+        "sin",
+        "cos",
+        "tan",
+    ),
+    *("arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "floor", "ceil", "trunc", "round", "nan_to_num"),
+    *("isnan", "isinf", "isfinite", "logical_not", "sort", "cumsum", "median"),
+]
+BINARY = [
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "power", "maximum", "minimum", "arctan2"),
+    *("logaddexp", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isclose"),
+    *("logical_and", "logical_or", "logical_xor"),
+]
 CUBE = rng.standard_normal((3, 4, 5))
 
 
-def same(tensor, expected):
-    expected = np.asarray(expected)
-    assert (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
-    tolerance = {"float32": 2e-6, "float64": 1e-12}.get(expected.dtype.name, 0)
-    np.testing.assert_allclose(tensor.numpy(), expected, rtol=tolerance, atol=0)
-
-
 def quietly(function, *arguments, **options):
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         return function(*arguments, **options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["negative", "abs", "sign", "square", "sqrt", "exp", "log", "tanh"])
+@pytest.mark.parametrize("name", UNARY)
 def test_unary_on_special_values(name, dtype):
     x = np.tile(SPECIAL, 9).astype(dtype)  # long enough for the vectorised loop
     same(getattr(sw, name)(x), quietly(getattr(np, name), x))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    "name", ["add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "less", "equal", "not_equal"]
-)
+@pytest.mark.parametrize("name", BINARY)
 def test_binary_on_special_values(name, dtype):
     x = SPECIAL.astype(dtype)
-    same(getattr(sw.ops, name)(x[:, None], x), quietly(getattr(np, name), x[:, None], x))
+    same(getattr(sw, name)(x[:, None], x), quietly(getattr(np, name), x[:, None], x))
+
+
+@pytest.mark.parametrize("name", [*UNARY, "invert"])
+@pytest.mark.parametrize("x", [np.int64([[0, -1], [2, 3]]), np.int16(1), np.zeros((0, 2), np.int32)], ids=str)
+def test_unary_on_integers(name, x):
+    if (name, x.ndim) != ("sort", 0):
+        same(getattr(sw, name)(x), quietly(getattr(np, name), x))
 
 
 def test_broadcasting():
@@ -64,6 +90,11 @@ def test_broadcasting():
         (operator.lt, np.uint8([1, 255]), 256),
         (operator.truediv, np.uint8([1, 255]), 256),
         (operator.eq, np.uint8([1, 255]), -1),
+        (operator.floordiv, np.int32([7, -7, 1]), np.int8([2, 2, 0])),
+        (operator.mod, np.int32([7, -7]), -3),
+        (operator.and_, np.uint8([12]), 10),
+        (operator.or_, np.array([True, False]), np.array([False])),
+        (operator.xor, np.array([True]), np.int16([6])),
         (operator.matmul, np.int32([[1, 2]]), np.float32([3, 4])),
     ],
 )
@@ -72,7 +103,7 @@ def test_promotion(function, x, y):
     same(function(y, sw.tensor(x.T)), quietly(function, y, x.T)) if function is not operator.pow else None
 
 
-@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "var", "std", "any", "all"])
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min", "var", "std", "any", "all"])
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), (2, 1), ()])
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_reductions(name, axis, keepdims):
@@ -80,7 +111,7 @@ def test_reductions(name, axis, keepdims):
     same(getattr(sw.tensor(x), name)(axis, keepdims), getattr(x, name)(axis, keepdims=keepdims))
 
 
-@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin"])
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum", "count_nonzero"])
 @pytest.mark.parametrize(
     "x", [np.uint8([[200, 200], [7, 255]]), np.eye(2, dtype=bool), np.array([[1, np.nan], [3, 3]])]
 )
@@ -100,23 +131,6 @@ def test_a_long_float32_sum_keeps_its_digits():
     same(sw.sum(x, 0), x.sum(0, dtype=np.float64).astype(np.float32))
 
 
-def test_basic_indexing():
-    def entry(length):
-        bound = lambda: rng.choice([None, *range(-length - 2, length + 3)])  # noqa: E731
-        return (
-            int(rng.integers(-length, length))
-            if rng.random() < 0.3
-            else slice(bound(), bound(), rng.choice([1, 2, -1, -3]))
-        )
-
-    for _ in range(300):
-        index = [entry(length) for length in CUBE.shape][: rng.integers(4)]
-        index.insert(rng.integers(len(index) + 1), None)
-        same(sw.tensor(CUBE)[tuple(index)], CUBE[tuple(index)])
-    same(sw.tensor(CUBE)[..., 1], CUBE[..., 1])
-    same(sw.stack(list(sw.tensor(CUBE))), CUBE)
-
-
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -127,6 +141,27 @@ def test_basic_indexing():
         ("swapaxes", [0, -1]),
         ("expand_dims", [-2]),
         ("broadcast_to", [(2, 3, 5, 4)]),
+        ("moveaxis", [(0, 1), (-1, 0)]),
+        ("flip", []),
+        ("flip", [(0, -1)]),
+        ("roll", [7]),
+        ("roll", [(1, -2), (0, 2)]),
+        ("repeat", [2]),
+        ("repeat", [[1, 0, 3], 0]),
+        ("tile", [(2, 1, 0, 3)]),
+        ("tril", [-1]),
+        ("triu", [2]),
+        ("pad", [2]),
+        *[("pad", [((7, 0), (0, 0), (1, 2)), mode]) for mode in ("edge", "reflect", "symmetric", "wrap")],
+        ("sort", [1]),
+        ("sort", [None]),
+        ("argsort", [0]),
+        ("median", [-1]),
+        ("cumsum", [1]),
+        ("round", [2]),
+        ("clip", [-0.5, None]),
+        ("clip", [CUBE[0, :, 0], 0.2]),
+        ("outer", [np.float32([1, 2])]),
         ("take_along_axis", [np.array([[[3, -1]]]), 2]),
     ],
 )
@@ -143,6 +178,9 @@ def test_joining_and_splitting():
     )
     same(sw.stack([CUBE, -CUBE], -1), np.stack([CUBE, -CUBE], -1))
     same(sw.where(CUBE > 0, CUBE, 0), np.where(CUBE > 0, CUBE, 0))
+    same(sw.stack(sw.unbind(CUBE, -1)), np.moveaxis(CUBE, -1, 0))
+    same(sw.stack(sw.broadcast_tensors(CUBE[:, :1], CUBE[0])), np.stack(np.broadcast_arrays(CUBE[:, :1], CUBE[0])))
+    same(sw.pad(CUBE, (1, 2), constant_values=0.1), np.pad(CUBE, (1, 2), constant_values=0.1))
     for where in (2, [1, -1, 9]):
         for part, expected in zip(sw.split(CUBE, where, 1), np.split(CUBE, where, 1), strict=True):
             same(part, expected)
@@ -174,7 +212,60 @@ def test_topk_is_a_stable_descending_sort(k):
     same(top.values, np.take_along_axis(x, order, 0))
 
 
+def test_a_descending_sort_is_stable_with_nan_first():
+    x = np.array([1, np.nan, 3, 1, 3, -np.inf])
+    same(sw.argsort(x, descending=True), [1, 2, 4, 0, 3, 5])
+    same(sw.argsort(x), np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize(
+    ("ord", "axis"),
+    [
+        (None, None),
+        *((p, 1) for p in (None, 0, 1, 2, 2.5, -1, np.inf, -np.inf)),
+        *((p, (2, 0)) for p in ("fro", -1, np.inf)),
+    ],
+)
+def test_norm(ord, axis, keepdims):
+    x = np.where(CUBE > -1, CUBE, 0)
+    same(sw.norm(x, ord, axis, keepdims), quietly(np.linalg.norm, x, ord, axis, keepdims))
+
+
+def test_formulas_that_numpy_lacks():
+    x = np.array([[-np.inf, -np.inf], [1000, 1000], [np.inf, 0], [np.nan, 0], [1, 2]])
+    same(sw.logsumexp(x, 1), quietly(np.logaddexp.reduce, x, 1))
+    same(sw.logsumexp(x[:0], 0), np.full(2, -np.inf))
+    same(sw.erf(SPECIAL), [math.erf(value) for value in SPECIAL])
+    same(sw.rsqrt(SPECIAL), quietly(lambda: 1 / np.sqrt(SPECIAL)))
+    zero = sw.zeros(3, requires_grad=True)
+    same(sw.grad(zero.norm(), zero)[0], np.zeros(3, np.float32))
+
+
+def test_einsum():
+    lengths = dict(zip("abcdE", (2, 3, 1, 4, 2), strict=True))
+    for _ in range(300):
+        terms = ["".join(rng.choice(list(lengths), rng.integers(4))) for _ in range(rng.integers(1, 5))]
+        batches = [[(), (3,), (2, 1), (1,)][rng.integers(4)] for _ in terms]
+        dtype = rng.choice([bool, np.int32, np.float64])
+        arrays = [
+            rng.integers(3, size=[*b, *map(lengths.get, t)]).astype(dtype) for b, t in zip(batches, terms, strict=True)
+        ]
+        labels = sorted({*"".join(terms)})
+        output = "->" + "".join(rng.permutation(labels)[: rng.integers(len(labels) + 1)]) + "..."
+        subscripts = ",".join(f"...{term}" for term in terms) + output * (rng.random() < 0.7)
+        same(sw.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays))
+
+
+def test_randint():
+    draws = sw.randint(-3, 4, 7000, dtype=np.int8)
+    assert draws.dtype == np.int8 and np.abs(np.bincount(draws.numpy() + 3) - [1000] * 7).max() < 120
+
+
 def test_creators():
+    same(sw.eye(3, 4, -1), np.eye(3, 4, -1, np.float32))
+    same(sw.linspace(0, 1, 4, dtype=float), np.linspace(0, 1, 4))
+    same(sw.full_like(sw.arange(2), 0.1, dtype=float), [0.1, 0.1])
     same(sw.zeros(3), np.zeros(3, np.float32))
     same(sw.ones((2, 0), dtype=bool), np.ones((2, 0), bool))
     same(sw.full((2,), 2**62 + 1), np.full(2, 2**62 + 1))

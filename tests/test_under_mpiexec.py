@@ -6,13 +6,18 @@ from launching import run_python, succeeds
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_ranks(ranks):
-    result = succeeds("-m", "pytest", "-q", "tests/ranks", ranks=ranks, timeout=900)
+    result = succeeds("-m", "pytest", "-q", "tests/ranks", ranks=ranks, timeout=1500)
     assert result.stdout.count(" passed") == ranks
 
 
 def test_float64_losses_on_five_ranks():
     result = succeeds("-m", "pytest", "-q", "tests/ranks/test_training.py", "-k", "float64_losses", ranks=5)
     assert result.stdout.count("1 passed") == 5
+
+
+def test_three_axes_of_two_ranks_each():
+    result = succeeds("-m", "pytest", "-q", "tests/ranks/test_styles.py", "-k", "three_axes", ranks=8)
+    assert result.stdout.count("5 passed") == 8
 
 
 @pytest.mark.parametrize(

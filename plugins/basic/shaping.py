@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Scaled, Tensor, composite, op
 from shardwise.kernels.jit import Array
-from shardwise.plugins.axes import Axis, factor_names, one_axis, some_axes, term
+from shardwise.plugins.axes import Axis, broadcasts_to, factor_names, one_axis, some_axes, term
 from shardwise.plugins.basic.pointwise import broadcast
 
 Lengths = int | Sequence[int]
@@ -95,9 +95,7 @@ def _(grad: Tensor, axes: Sequence[int] | None) -> Tensor:
 def broadcast_to(x: Meta, shape: Lengths) -> Meta:
     """`x` repeated along new leading dimensions and along those of length 1. It takes no memory."""
     lengths = _as_shape(shape)
-    if x.ndim > len(lengths) or any(
-        old not in (1, new) for old, new in zip(x.shape[::-1], lengths[::-1], strict=False)
-    ):
+    if not broadcasts_to(x.shape, lengths):
         raise ValueError("from the right, each length of x must be 1 or the new one")
     return Meta(lengths, x.dtype)
 

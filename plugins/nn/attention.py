@@ -8,6 +8,7 @@ import numpy as np
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_float, is_grad_enabled, op, ops, widening
 from shardwise.kernels.cpu import attention
 from shardwise.kernels.jit import Array
+from shardwise.plugins.axes import broadcasts_to
 
 _SAMPLES: list[Any] = [((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True), ((2, 3, 4), (2, 5, 4), (2, 5, 2), False)]
 _GROUPED = {"q": (4, 3, 2), "k": (2, 5, 2), "v": (2, 5, 3)}
@@ -45,7 +46,7 @@ def scaled_dot_product_attention(
         scores = q.shape[:-1] + k.shape[-2:-1]
         if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
             raise TypeError("attn_mask must be booleans, True where a query may look, or floats to add to the scores")
-        if np.broadcast_shapes(attn_mask.shape, scores) != scores:
+        if not broadcasts_to(attn_mask.shape, scores):
             raise ValueError(f"attn_mask must broadcast to the scores' shape, {scores}")
     weights = _weights(q, k, is_causal, attn_mask).astype(q.dtype)
     return (ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shardwise.core import Tensor, arithmetic_dtype, as_tensor, composite, is_float, ops
+from shardwise.plugins.axes import broadcasts_to
 from shardwise.plugins.basic.gathering import looked_up, require_integers
 
 _IDS = np.array([[4, 0, 4], [6, 2, 0]])
@@ -29,7 +30,7 @@ def rotary_embedding(
     if x.ndim < 2 or x.shape[-1] % 2 or not is_float(x.dtype) or not base > 0:
         raise ValueError("x must be floats [..., seq, d] with an even d, and base must be positive")
     positions = as_tensor(np.arange(x.shape[-2])) if positions is None else positions.detach()
-    if np.broadcast_shapes(positions.shape, x.shape[:-1]) != x.shape[:-1]:
+    if not broadcasts_to(positions.shape, x.shape[:-1]):
         raise ValueError("positions must broadcast to all but the last dimension of x")
     # The angles are float64, since at position 100000 float32 would be off by a hundredth of a radian.
     angles = positions[..., None] * base ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)

@@ -31,6 +31,7 @@ def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwarg
 
 class _Region:
     def __init__(self, function: Callable[[], Any]) -> None:
+        self.token = object()  # names this run, without keeping it alive
         self._function = function
         self._calls: list[Any] = []  # each node's op and outputs
         self._keys: list[Array] = []
@@ -93,6 +94,7 @@ class _Region:
 
 class _SecondRun:
     def __init__(self) -> None:
+        self.token = object()
         self.calls: list[Any] = []
         self.kept: list[Kept] = []
 

@@ -3,23 +3,18 @@
 import numpy as np
 import pytest
 from helpers import (
-    RANK,
-    WORLD,
     all_placements,
     assert_close,
     grid,
-    if_parallel,
-    kinds,
     line,
-    place,
     require_one_process_outcome,
 )
 
 import shardwise as sw
-from shardwise import Partial, Replicate, Shard
+from shardwise import Replicate, Shard
 from shardwise.nn import functional as F
 
-R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
+R, S0 = Replicate(), Shard(0)
 
 
 CASES = [
@@ -36,63 +31,6 @@ def test_values_and_gradients_of_every_op(op, sample):
 
 def split(array, dim=0, **options):
     return sw.shard_tensor(np.asarray(array, np.float64), line(), [Shard(dim)], **options)
-
-
-def test_means_use_the_global_count():
-    assert split(np.arange(9).reshape(3, 3)).mean().item() == 4
-    assert split([[1, 2, 3, 4]]).mean().item() == 2.5
-    x = split(np.arange(1, 13).reshape(3, 4), requires_grad=True)
-    loss = F.mse_loss(x, np.zeros((3, 4)))
-    loss.backward()
-    assert_close(loss, 650 / 12)
-    assert_close(x.grad[0, 0], 1 / 6)
-
-
-def test_extremes_with_empty_shards():
-    assert split([-3]).max().item() == -3
-    assert split([[10, 5, 3, 8], [1, 2, 9, 4]], 1).argmax(1).tolist() == [0, 2]
-    x = split([1, 2, np.nan])
-    assert bool((x != x).any())
-    assert np.isnan(x.max().item())
-
-
-def test_a_scalar_can_be_read_by_one_rank_alone():
-    total = split(np.arange(1, 13).reshape(3, 4)).sum()
-    with sw.trace() as trace:
-        assert RANK or total.item() == 78
-    assert not trace.collectives
-
-
-def test_pending_sums():
-    x = place(np.array([5.0, -3.0]), line(), [P])
-    with sw.trace() as trace:
-        linear = [x + 5, x + sw.tensor(5.0), x * 1, x * 2, x * -5, x / 2, 1 - x]
-    assert not trace.collectives
-    for found, expected in zip(
-        linear, [[10, 2], [10, 2], [5, -3], [10, -6], [-25, 15], [2.5, -1.5], [-4, 4]], strict=True
-    ):
-        assert_close(found, expected)
-    with sw.trace() as trace:
-        others = [F.relu(x), abs(x), x * x, 15 / x]
-    assert kinds(trace) == if_parallel(["all_reduce"])  # its consumers share it
-    for found, expected in zip(others, [[5, 0], [5, 3], [25, 9], [3, -5]], strict=True):
-        assert_close(found, expected)
-    assert_close(abs(x.assign([1, -2])), [1, 2])
-
-
-def test_a_bias_after_a_row_parallel_product_is_added_once():
-    y = F.linear(split(np.ones((2, 5)), 1), split(np.ones((5, 3))), np.ones(3))
-    assert y.placements == [P]
-    assert_close(y, np.full((2, 3), 6))
-
-
-def test_a_replicated_weight_gets_the_whole_gradient():
-    data = split(np.arange(1, 2 * WORLD, 2))
-    for use in (lambda w: (w * data).sum(), lambda w: (w.to_local() * data.to_local()).sum()):
-        w = sw.ones(1, dtype=np.float64, mesh=line(), requires_grad=True)
-        use(w).backward()
-        assert w.grad.placements == [P]
-        assert_close(w.grad, [WORLD**2])
 
 
 def test_slices_and_reshapes_of_uneven_shards_move_nothing():

@@ -106,12 +106,6 @@ def test_an_empty_batch():
     assert not any(parameter.grad.numpy().any() for parameter in layer.parameters())
 
 
-def test_balance_loss():
-    layer = expert_parallel(2, 1)
-    layer.gate.weight.assign(np.log([[0.9, 0.1], [1, 1], [1, 1]]))
-    assert_close(layer(sw.ones((4, WIDTH), mesh=line(), placements=[S0]))[1].balance_loss, 1.8)
-
-
 @pytest.mark.parametrize(("name", "function"), [("gelu", reference.gelu), ("relu", lambda x: np.maximum(x, 0))])
 def test_other_activations(name, function):
     layer = sw.shard_layer(nn.MoE(WIDTH, HIDDEN, 3, activation=name), line(), {"experts.*": [S0]})

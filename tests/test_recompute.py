@@ -1,0 +1,65 @@
+import gc
+
+import numpy as np
+import pytest
+from helpers import assert_close
+
+import shardwise as sw
+from shardwise import nn
+from shardwise.nn import functional as F
+
+
+def network():
+    sw.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 17), nn.GELU(), nn.Dropout(), nn.Linear(17, 3)).to(np.float64)
+
+
+def results(wrap, order):
+    layer, x = network(), sw.randn((5, 3), dtype=np.float64, requires_grad=True)
+    first, second = wrap(lambda x, scale: (wrap(layer, x) * scale, wrap(layer, x.tanh())), x, scale=2)
+    loss = (first * second).sum()
+    if order == 2:
+        loss = sw.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return [loss, x.grad, *(parameter.grad for parameter in layer.parameters()), sw.rand(2)]
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_nested_with_dropout_and_parameters_that_are_no_arguments(order):
+    plain = results(lambda function, *arguments, **options: function(*arguments, **options), order)
+    for found, expected in zip(results(sw.recompute, order), plain, strict=True):
+        assert_close(found, expected, 1e-12)
+
+
+def test_it_keeps_no_intermediate_value_and_runs_once_more():
+    def hidden_values():
+        return sum(issubclass(type(value), sw.Tensor) and value.shape == (5, 17) for value in gc.get_objects())
+
+    layer, x, calls = network(), sw.ones((5, 3), dtype=np.float64), []
+    gc.collect()
+    y = sw.recompute(lambda: calls.append(1) or layer(x))
+    assert not hidden_values()
+    y.sum().backward()
+    assert not hidden_values() and len(calls) == 2 and layer[0].weight.grad is not None
+    y = layer(x)
+    assert hidden_values()
+
+
+def test_a_change_before_backward_is_an_error():
+    layer, x = network(), sw.ones((5, 3), dtype=np.float64)
+    for change, message in [
+        (lambda: layer[0].bias.assign(1), "overwritten"),
+        (lambda: x.assign(2), "overwritten"),
+        (layer.eval, "other ops"),
+        (layer.train, "other ops"),
+    ]:
+        y = sw.recompute(layer, x)
+        change()
+        with pytest.raises(RuntimeError, match=f"recompute.*{message}"):
+            y.sum().backward()
+
+
+def test_without_gradients_it_is_a_call():
+    with sw.no_grad():
+        assert not sw.recompute(F.relu, sw.ones(1, requires_grad=True)).requires_grad
