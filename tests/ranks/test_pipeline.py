@@ -10,7 +10,7 @@ from shardwise._pipeline.schedule import events
 from shardwise.nn import functional as F
 
 X, Y = np.random.default_rng(0).standard_normal((2, 7, 3))
-FIRST, LAST, OTHERS = sw.ProcessMesh([0]), sw.ProcessMesh([WORLD - 1]), sw.ProcessMesh(range(WORLD)[-3:][WORLD > 1 :])
+FIRST, LAST, OTHERS = sw.ProcessMesh([0]), sw.ProcessMesh([WORLD - 1]), sw.ProcessMesh(range(WORLD > 1, WORLD))
 
 
 @pytest.fixture(autouse=True)
@@ -55,10 +55,17 @@ def test_several_values_between_meshes_of_any_shape(meshes):
     assert fork.layer.weight.grad is None
     for _ in range(2):
         assert_close(pipeline.step((X, Y), Y), expected)
-    grad = fork.layer.weight.grad
-    # Only the stage's own ranks know that its gradients hold pending sums, and here there are none.
-    assert_close(everywhere(grad), 2 * slope)
+    assert_close(everywhere(fork.layer.weight.grad), 2 * slope)
     assert fork.ranks == ({RANK} if meshes[0] is None or meshes[0].contains(RANK) else set())
+
+
+def test_ranks_outside_a_stage_know_that_its_gradients_hold_pending_sums():
+    stages = [nn.Linear(3, 3), nn.Linear(3, 3)]
+    (slope,) = sw.grad(F.mse_loss(stages[1](stages[0](X)), Y), stages[0].weight)
+    pipeline = sw.Pipeline([sw.shard_layer(stages[0], OTHERS), sw.shard_layer(stages[1], FIRST)], F.mse_loss, 2)
+    pipeline.step(sw.shard_tensor(X, OTHERS, [sw.Shard(0)]), Y)
+    assert stages[0].weight.grad.placements == [sw.Partial()]
+    assert_close(everywhere(stages[0].weight.grad), slope)
 
 
 def test_dropout_depends_on_neither_the_schedule_nor_the_meshes():

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from shardwise._pipeline import tying
 from shardwise._pipeline.schedule import Event, events
-from shardwise._pipeline.transfer import ranks_of, tell, transfer
+from shardwise._pipeline.transfer import announce, ranks_of, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core._tape import backward
-from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy, placeholder
+from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
+from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import recording
 from shardwise.dist.layout import Tiling
@@ -40,7 +41,7 @@ class Run:
             self._modules[-1].append(loss_fn)
         self._loans = [tying.borrow(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
         self._weights = [float(weight_fn(batch.targets)) for batch in batches if self._is_mine[-1]]
-        self._loss, self._dtype = 0.0 if any(self._weights) else math.nan, ""
+        self._loss = 0.0 if any(self._weights) else math.nan
         # By (stage, micro-batch). What a pass needs waits here until that pass, and no longer.
         self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): batch.inputs for i, batch in enumerate(batches)}
         self._outputs: dict[tuple[int, int], list[Tensor]] = {}
@@ -87,7 +88,7 @@ class Run:
 
     def _score(self, loss: Tensor, index: int) -> None:
         """A micro-batch without labels has a mean of 0 / 0, and is left out."""
-        self._seeds[self._last, index], self._dtype = [None], loss.dtype.name
+        self._seeds[self._last, index] = [None]
         if self._weights[index]:
             share = self._weights[index] / sum(self._weights)
             self._loss += share * loss.item()
@@ -109,16 +110,15 @@ class Run:
 
     def _announce_gradients(self) -> None:
         """Ranks outside a stage get its gradients without data, so that all of them clip and step the same ones."""
-        for modules, mesh, is_mine in zip(self._modules, self._meshes, self._is_mine, strict=True):
-            own = (
-                [p for m in modules for p in m.parameters() if same_grid(p.process_mesh or mesh, mesh)] if mesh else []
-            )
-            present = tell([parameter.grad is not None for parameter in own], mesh, None)
-            for parameter, has_grad in zip(own, present, strict=True):
-                if has_grad and not is_mine:
-                    parameter.grad = placeholder(parameter._tiling.with_partial(()), parameter.dtype)
+        for modules, mesh in zip(self._modules, self._meshes, strict=True):
+            own = [p for m in modules for p in m.parameters() if mesh and same_grid(p.process_mesh or mesh, mesh)]
+            for parameter, grad in zip(own, announce([p.grad for p in own], mesh, *self._meshes), strict=True):
+                parameter.grad = grad
 
     def _shared_loss(self) -> Tensor:
-        loss, dtype = tell([self._loss, self._dtype], self._meshes[-1], None)
+        """In the dtype of the last parameter, which even a rank outside all stages knows."""
+        dtypes = [p.dtype for stage in self._stages for p in stage.parameters() if is_float(p.dtype)]
+        loss = tell(self._loss, self._meshes[-1], *self._meshes)
         mesh = None if None in self._meshes else ProcessMesh(ranks_of(*self._meshes))
-        return from_piece(placed_copy(host_piece(loss, dtype), Tiling.of(mesh, ())))
+        piece = host_piece(loss, arithmetic_dtype(dtypes[-1]) if dtypes else None)
+        return from_piece(placed_copy(piece, Tiling.of(mesh, ())))

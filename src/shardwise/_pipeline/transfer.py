@@ -37,21 +37,32 @@ def carried_over(tiling: Tiling, mesh: ProcessMesh | None) -> Tiling:
     return Tiling.of(mesh, tiling.shape, [tuple(map(mesh.dim_names.index, kept)) for kept in splits])
 
 
+def announce(
+    values: Sequence[Tensor | None], source: ProcessMesh | None, *others: ProcessMesh | None
+) -> list[Tensor | None]:
+    """`values` as the ranks of `source` have them, and without data on those of `others`, which pass nothing."""
+    found = tell([_description(value) for value in values], source, *others)
+    if get_rank() in ranks_of(source) or get_rank() not in ranks_of(*others):
+        return list(values)
+    return [entry and _described(entry, source) for entry in found]
+
+
 def transfer(
     values: Sequence[Tensor | None], source: ProcessMesh | None, target: ProcessMesh | None
 ) -> list[Tensor | None]:
     """`values` as new leaves on `target`. The ranks of both meshes call it; those outside `source` pass nothing."""
-    received: list[Tensor | None] = []
-    for position, found in enumerate(tell([_description(value) for value in values], source, target)):
-        if found is None:
-            received.append(None)
-            continue
-        cuts = found["cuts"] and [edges and tuple(edges) for edges in found["cuts"]]
-        tiling = Tiling.of(source, tuple(found["shape"]), [*map(tuple, found["splits"])], found["partial"], cuts)
-        value = values[position] if values else None
-        piece = Piece(None if value is None else piece_of(value).array, tiling, as_dtype(found["dtype"]), found["id"])
-        received.append(from_piece(move(piece, carried_over(tiling, target))).requires_grad_(found["requires_grad"]))
-    return received
+
+    def moved(value: Tensor) -> Tensor:
+        piece = piece_of(value, value._tiling if value.is_dist() else Tiling.of(source, value.shape))
+        return from_piece(move(piece, carried_over(piece.tiling, target))).requires_grad_(value.requires_grad)
+
+    return [None if value is None else moved(value) for value in announce(values, source, target)]
+
+
+def _described(entry: dict[str, Any], mesh: ProcessMesh | None) -> Tensor:
+    cuts = entry["cuts"] and [edges and tuple(edges) for edges in entry["cuts"]]
+    tiling = Tiling.of(mesh, tuple(entry["shape"]), [*map(tuple, entry["splits"])], entry["partial"], cuts)
+    return from_piece(Piece(None, tiling, as_dtype(entry["dtype"]), entry["id"])).requires_grad_(entry["requires_grad"])
 
 
 def _description(value: Tensor | None) -> dict[str, Any] | None:
