@@ -4,6 +4,8 @@ import re
 
 from launching import ROOT, run_python, succeeds
 
+import shardwise as sw
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -32,3 +34,25 @@ def test_the_plugin_tutorial(tmp_path):
 def test_the_collective_op_of_the_reference():
     (module,) = blocks("docs/plugin-reference.md", "python")
     assert "layouts" in succeeds("-c", module + "print(sw.testing.check_op(running_sum))").stdout
+
+
+def test_the_code_of_the_parallelism_page():
+    zero, pipeline, pieces = blocks("docs/parallelism.md", "python")
+    setup = """
+import numpy as np, shardwise as sw
+from shardwise import nn, optim
+from shardwise.nn import functional as F
+mesh, model, front, back = sw.init_mesh(dp=-1), nn.Linear(2, 2), nn.Embedding(5, 8), nn.Linear(8, 5)
+samples = [(i % 5, i % 5) for i in range(20)]
+"""
+    checks = """
+assert model.weight.placements == [sw.Shard(0)] and loss.item() > 0
+assert row_sums(sw.ones((1, 3), mesh=mesh["dp"])).tolist() == [3]
+"""
+    succeeds("-c", setup + zero + pipeline + pieces + checks, ranks=4)
+
+
+def test_the_ops_page_names_every_function():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ops.md").read_text()))
+    math = {name for name in sw.__all__ if getattr(getattr(sw, name), "__module__", "").startswith("shardwise._math")}
+    assert len(math) > 100 and math | set(sw.nn.functional.__all__) <= named

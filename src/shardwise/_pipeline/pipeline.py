@@ -48,8 +48,8 @@ class Pipeline(Module):
     def step(self, inputs: Any, targets: Any) -> Tensor:
         """Add the batch's gradients to `.grad`, or under `no_grad()` only evaluate it, and return its loss.
 
-        All the stages' ranks call it with the global batch: a tensor or array each, or tuples of them, with samples along
-        dimension 0. The loss is replicated on those ranks.
+        All the stages' ranks call it with the global batch: a tensor or array each, or tuples of them, with samples
+        along dimension 0. The loss is replicated on those ranks.
         """
         with naming("Pipeline.step", inputs=inputs, targets=targets):
             meshes = _meshes(self.stages)
