@@ -11,10 +11,12 @@ from shardwise.core._pool cimport enter_pool, leave_pool
 from shardwise.core._tape cimport record, regrouped
 from shardwise.core._tensor cimport Tensor, new_tensor
 
+from functools import partial
+
 import numpy as np
 
 from shardwise.core._tensor import as_tensor, from_piece, piece_of
-from shardwise.core.dtypes import default_dtype
+from shardwise.core.dtypes import FLOATS, default_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
@@ -150,7 +152,7 @@ cdef class Dispatcher:
             if kind is not ATTRIBUTE and value is not None:
                 for item in self.checked_list(position, value) if kind is LIST else (value,):
                     if not isinstance(item, Tensor):
-                        item = as_tensor(item)
+                        item = converted(item, values)
                     operands.append((<Tensor>item).gathered() if gathers else item)
         return self.grouped(values, operands), operands
 
@@ -171,9 +173,9 @@ cdef class Dispatcher:
             elif kind is LIST:
                 key.append(len(self.checked_list(position, value)))
                 for item in value:
-                    key.append(add_operand(item, operands, not self.updated))
+                    key.append(add_operand(item, values, operands, not self.updated))
             else:
-                key.append(add_operand(value, operands, not self.updated))
+                key.append(add_operand(value, values, operands, not self.updated))
         return tuple(key)
 
     cdef list grouped(self, list values, list flat):
@@ -215,17 +217,23 @@ cdef class Dispatcher:
         finally:
             if allocator is not None:
                 leave_pool(allocator)
-        if (<Tensor>operands[0])._recipe is not None and plan.returns and plan.lengths is None:
-            self.pass_recipe(values, operands, outputs)
+        if (<Tensor>operands[0])._recipe is not None and plan.returns and len(operands) == 1:
+            if self.result_type is None and is_recording():
+                self.pass_recipe(values, operands[0], outputs, plan.lengths)
         if needs_grad and is_recording():
             record(self, self.grouped(values, placed), outputs, plan.lengths)
         return self.packed(regrouped(outputs, plan.lengths))
 
-    cdef pass_recipe(self, list values, list operands, list outputs):
+    cdef pass_recipe(self, list values, Tensor operand, list outputs, tuple lengths):
         """A view of a gathered parameter, such as a tied weight's transpose, would keep all of it alive."""
-        if len(operands) == len(outputs) == 1 and is_recording():
-            recipe, blank = (<Tensor>operands[0])._recipe, self.grouped(values, [MISSING])
-            (<Tensor>outputs[0])._recipe = recipe.then(lambda x: self.schema.call(self, self.grouped(blank, [x])))
+        cdef Tensor view
+        blank = self.grouped(values, [MISSING])
+        for index, view in enumerate(outputs):
+            view._recipe = operand._recipe.then(partial(self._view_again, blank, None if lengths is None else index))
+
+    def _view_again(self, list values, index, operand):
+        result = self.schema.call(self, self.grouped(values, [operand]))
+        return result if index is None else result[index]
 
     cdef run_in_place(self, Plan plan, Binding binding, list values, list placed, uint64_t lineage, bint needs_grad):
         cdef Tensor original, working
@@ -372,7 +380,7 @@ cdef object tagged(value):
     return type(value), value
 
 
-cdef object add_operand(value, list operands, bint only_read):
+cdef object add_operand(value, list values, list operands, bint only_read):
     """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
     kind = type(value)
     if kind is float or kind is int or kind is bool:
@@ -382,13 +390,22 @@ cdef object add_operand(value, list operands, bint only_read):
         if hasattr(value, "_as_operand"):
             operands.append(value._as_operand())
             return kind, operands[-1]._spec
-        value = as_tensor(value)
+        value = converted(value, values)
     elif (<Tensor>value)._sharding is not None and only_read:
         value = (<Tensor>value).gathered()
     elif (<Tensor>value)._resolved is not None and only_read:
         value = (<Tensor>value).settled()
     operands.append(value)
     return (<Tensor>value)._spec
+
+
+cdef Tensor converted(value, list values):
+    """Host data as a tensor. Python floats keep all their digits beside a float64 operand."""
+    if not hasattr(value, "dtype") and any([getattr(other, "dtype", None) is FLOATS[1] for other in values]):
+        wide = as_tensor(value, FLOATS[1])
+        if np.asarray(value).dtype.kind == "f":
+            return wide
+    return as_tensor(value)
 
 
 cdef Tensor moved(Tensor operand, move):

@@ -4,8 +4,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 import numpy as np
-
-from shardwise.core.dtypes import BFLOAT16
+from ml_dtypes import bfloat16
 
 cdef enum:
     UNSIGNED = 1
@@ -32,7 +31,7 @@ cdef struct Versioned:
 
 def exported(array, options):
     """A capsule that shares the memory of `array`."""
-    if array.dtype != BFLOAT16:
+    if array.dtype != bfloat16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     description_in(capsule).code = BRAIN_FLOAT
@@ -43,7 +42,7 @@ def imported(source):
     """An array that shares the memory of `source`."""
     disguise = Disguise(source)
     array = np.from_dlpack(disguise)
-    return array.view(BFLOAT16) if disguise.was_bfloat16 else array
+    return array.view(bfloat16) if disguise.was_bfloat16 else array
 
 
 class Disguise:

@@ -22,7 +22,7 @@ cdef class Methods:
 
     def transpose(self, *axes):
         """Permute the dimensions as NumPy does; `swapaxes` exchanges two."""
-        if len(axes) == 1 and not hasattr(axes[0], "__index__"):
+        if len(axes) == 1 and not isinstance(axes[0], (int, np.integer)):
             return ops.transpose(self, axes[0])
         return ops.transpose(self, axes or None)
 
@@ -103,8 +103,8 @@ cdef class Methods:
     def cumsum(self, axis=None):
         return ops.cumsum(self, axis)
 
-    def argsort(self, axis=-1):
-        return ops.argsort(self, axis)
+    def argsort(self, axis=-1, *, descending=False):
+        return ops.argsort(self, axis, descending=descending)
 
     def take(self, indices, axis=None):
         return ops.take(self, indices, axis)

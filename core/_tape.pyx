@@ -56,12 +56,17 @@ def backward(list roots, list seeds, bint retain_graph=False):
     """One pass from several roots at once, each of which requires a gradient. A seed of None stands for ones."""
     cdef Tensor leaf
     cdef Sweep sweep = Sweep(None, retain_graph)
+    cdef set handed_out = set()
     with setting(recording, False), setting(in_backward, True):
         sweep.start(roots, seeds)
         for leaf in sweep.leaves:
             if leaf._grad is not None:
                 sweep.receive(leaf, 0, leaf._grad)
-            leaf._grad = sweep.total(leaf, 0).alias()  # one term may reach several leaves
+            leaf._grad = sweep.total(leaf, 0).alias()
+            # One term may reach several leaves, and DLPack lets others write to a gradient.
+            if id(leaf._grad._buffer) in handed_out:
+                leaf._grad.prepare_write()
+            handed_out.add(id(leaf._grad._buffer))
 
 
 cdef record(op, list arguments, list outputs, tuple lengths):
@@ -115,7 +120,10 @@ def grad(output, inputs, bint create_graph=False):
     """
     cdef list wanted = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     if not all([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in [output, *wanted]]):
-        raise ValueError(f"grad({describe(output)}, {describe(wanted)}): each must be a tensor with requires_grad")
+        raise ValueError(
+            f"grad({describe(output)}, {describe(wanted)}): each must be a tensor with requires_grad, "
+            f"which an output lacks if it is constant in all of them"
+        )
     if output.size != 1:
         raise ValueError(f"grad({describe(output)}, ...): the output must have one element; reduce it, as with sum()")
     cdef list edges = edge_to(wanted) or []

@@ -305,6 +305,8 @@ cdef class Tensor(Methods):
             raise BufferError(f"DLPack: no gradient would reach this {self._spec}; detach() it first")
         if self.local() is None or ways(layout, layout.split_axes + layout.partial) > 1:
             raise BufferError(f"DLPack: this rank lacks part of this {self._spec}; use to_local(), or reshard it")
+        if 0 in self._buffer.strides:  # in a broadcast, one write would change many elements
+            self._buffer = self._buffer.copy()
         return exported(self._buffer, options)
 
     def __dlpack_device__(self):
@@ -315,6 +317,11 @@ cdef class Tensor(Methods):
 
     def __int__(self):
         return int(self.item())
+
+    def __index__(self):
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"a {self._spec} is no index; only a 0-d tensor of integers is")
+        return self.item()
 
     def __float__(self):
         return float(self.item())
@@ -388,6 +395,8 @@ cdef class Tensor(Methods):
 
     def to(self, device):
         with naming("to", tensor=self, device=device):
+            if not isinstance(device, str) or "float" in device or "int" in device:
+                raise TypeError("it takes a device; to change the dtype, use astype()")
             require_cpu(device)
         return self
 

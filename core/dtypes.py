@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardwise.core._dlpack import imported
 from shardwise.dist.layout import MAX_DIMS, Array
 
 DType = np.dtype[Any]
@@ -68,7 +69,8 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     """`data` as an array of a supported dtype, which may share its memory. Arrays keep their dtype."""
     if isinstance(data, list | tuple):
         _require_plain_values(data)
-    array = np.asarray(data)
+    # PyTorch will not hand bfloat16 to NumPy.
+    array = imported(data) if _is_torch_bfloat16(data) else np.asarray(data)
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} (dtype {array.dtype}); pass real numbers")
     if dtype is None and (array.dtype.kind != "f" or _has_dtype(data)):
@@ -89,6 +91,10 @@ def _require_plain_values(items: Sequence[Any], depth: int = 0) -> None:
                 _require_plain_values(item, depth + 1)
             elif hasattr(item, "_spec") and (item.requires_grad or item.is_dist() or item._spec.layout.per_rank):
                 raise TypeError("a list of tensors is not a tensor; join them with stack() or concat()")
+
+
+def _is_torch_bfloat16(data: Any) -> bool:
+    return not isinstance(data, np.ndarray) and str(getattr(data, "dtype", "")) == "torch.bfloat16"
 
 
 def _has_dtype(data: Any) -> bool:

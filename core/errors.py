@@ -43,8 +43,12 @@ def describe(value: Any) -> str:
         return str(value._spec)
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
-    if isinstance(value, list) and len(value) <= 8:
+    if isinstance(value, list | tuple) and len(value) <= 8 and (isinstance(value, list) or _has_arrays(value)):
         return f"[{', '.join(map(describe, value))}]"
     if hasattr(value, "_as_operand") or isinstance(value, Placement | ProcessMesh | DistAttr | np.dtype | slice):
         return repr(value)
     return reprlib.repr(value)
+
+
+def _has_arrays(values: Iterable[Any]) -> bool:
+    return any(hasattr(value, "_spec") or isinstance(value, np.ndarray) for value in values)

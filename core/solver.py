@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.factors import Dim, Factors, Scaled, Term, Window, declared_name, dims_of
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import Schema
@@ -128,8 +129,10 @@ class Problem:
             if slot.name in (*group, *self.rule.added)
         ]
         # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
+        # Terms of 16 bits are added in float32 anyway, so a cast weight's gradient may stay pending.
         pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
-        return len(pending) == 1 and all(slot.meta.dtype in pending for slot in self.outputs)
+        results = pending | {*map(arithmetic_dtype, pending)}
+        return len(pending) == 1 and all(slot.meta.dtype in results for slot in self.outputs)
 
     def _factors(self) -> list[str]:
         return list(dict.fromkeys(dim.factor for slot in self.operands for dim in slot.dims if dim))

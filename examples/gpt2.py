@@ -29,6 +29,13 @@ from shardwise import nn, optim
 from shardwise.nn import functional as F
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
+USUAL_SETTINGS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 WINDOW, BATCH, BALANCE_WEIGHT, MAX_NORM, MAX_EXPERTS = 64, 4, 0.01, 1.0, 256
 SPEAKS = sw.get_rank() == 0  # every rank runs this whole file, and one of them does the talking
 
@@ -133,10 +140,9 @@ def weights(path: Path, layers: int, experts: int) -> Iterator[tuple[str, NDArra
 def load(folder: Path, mesh: sw.ProcessMesh, experts: int = 0) -> GPT2:
     """The model, split by vocabulary, by heads, and by hidden units or by experts."""
     settings = json.loads((folder / "config.json").read_bytes())
-    if (settings.get("model_type", "gpt2"), settings.get("activation_function", "gelu_new")) != ("gpt2", "gelu_new"):
-        raise ValueError("it is not a GPT-2 with the activation gelu_new")
-    if settings.get("scale_attn_by_inverse_layer_idx") or not settings.get("tie_word_embeddings", True):
-        raise ValueError("untied embeddings and attention scaled by layer are not supported")
+    for name, usual in USUAL_SETTINGS.items():
+        if settings.get(name, usual) != usual:
+            raise ValueError(f"its config.json must have {name}={usual!r}")
     config = Config(**{field.name: settings[field.name] for field in fields(Config) if field.name in settings})
     rows, columns = [sw.Shard(0)], [sw.Shard(1)]
     placements = {"token.weight": rows, "*.out.weight": rows}

@@ -36,6 +36,14 @@ def test_bfloat16_round_trip():
     assert (x.dtype.name, x.tolist(), np.asarray(x).dtype.name) == ("bfloat16", [1.5, -3], "bfloat16")
 
 
+def test_a_write_to_one_exported_gradient_changes_one_element():
+    for scale in (lambda x: x, lambda x: 1 * x):
+        a, b = (sw.ones(2, requires_grad=True) for _ in range(2))
+        scale(a + b).sum().backward()
+        np.from_dlpack(a.grad)[0] = 9
+        assert (a.grad.tolist(), b.grad.tolist()) == ([9, 1], [1, 1])
+
+
 def test_refusals():
     with pytest.raises(BufferError, match="detach"):
         np.from_dlpack(sw.ones(1, requires_grad=True))
@@ -53,4 +61,4 @@ def test_pytorch_shares_memory_both_ways(name):
     back = torch.from_dlpack(ours)
     theirs[0, 1] = 1
     assert (ours.dtype.name, back.dtype, back.data_ptr()) == (name, theirs.dtype, theirs.data_ptr())
-    assert ours.tolist() == back.tolist() == theirs.T.tolist()
+    assert ours.tolist() == back.tolist() == theirs.T.tolist() == sw.tensor(theirs.T).tolist()

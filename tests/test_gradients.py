@@ -115,3 +115,21 @@ def test_leaves_never_share_a_gradient_object():
     for first, second in [(a.grad, b.grad), sw.grad(((a + b) * X).sum(), [a, b])]:
         first.assign(0)
         assert_close(second, X)
+
+
+@pytest.mark.parametrize("function", [lambda x: x.std(1), lambda x: x.norm(0.5, 1), lambda x: x.norm(3, 1)])
+def test_a_row_of_zeros_has_a_zero_slope(function):
+    x = sw.tensor([[0.0, 0, 0], [0, 2, 3]], requires_grad=True)
+    (slope,) = sw.grad(function(x).sum(), x)
+    assert slope[0].tolist() == [0, 0, 0] and slope.isfinite().all()
+
+
+def test_huber_loss_curves_at_its_minimum():
+    x = sw.zeros(2, requires_grad=True)
+    (slope,) = sw.grad(F.huber_loss(x, sw.zeros(2), reduction="sum"), x, create_graph=True)
+    assert sw.grad(slope.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_padding_nothing_keeps_its_history():
+    x = sw.zeros((0, 2), requires_grad=True)
+    assert sw.grad(sw.pad(x, 1).sum(), x)[0].shape == (0, 2)

@@ -102,3 +102,18 @@ def test_a_plugins_float32_kernel_serves(dtype):
     total, negated = tally_(sw.ones(2, dtype=dtype), sw.tensor([1, 2], dtype))
     assert total.dtype == negated.dtype == dtype
     assert_close(sw.stack([total, negated]).astype(float), [[2, 3], [-1, -2]])
+
+
+def test_nothing_overflows_on_the_way(dtype):
+    y = sw.tensor([128], dtype, requires_grad=True)
+    ((sw.tensor([2**15], dtype) / y).astype(np.float32) * 1024).sum().backward()
+    assert y.grad.item() == -2048
+    q, k = sw.full((2, 64), 1e4, dtype=dtype), sw.full((2, 64), 1e-4, dtype=dtype)
+    assert F.scaled_dot_product_attention(q, k, k, scale=1.0).tolist() == k.tolist()
+
+
+def test_layer_norm_with_float32_weights(dtype):
+    x, weight = sw.tensor(X, dtype), sw.ones(40, requires_grad=True)
+    y = F.layer_norm(x, weight)
+    assert y.tolist() == F.layer_norm(x).tolist()
+    assert_close(sw.grad(y.sum(), weight)[0], F.layer_norm(x.astype(np.float32)).sum(0), 1e-6)

@@ -106,6 +106,8 @@ def test_more_activations(check):
     check(lambda x: F.leaky_relu(x, 0.2), np.where(X > 0, X, 0.2 * X), X)
     check(F.elu, np.where(X > 0, X, np.expm1(X)), X)
     check(F.softplus, np.logaddexp(30 * X, 0), 30 * X)
+    check(F.logsigmoid, -np.logaddexp(-30 * X, 0), 30 * X)
+    check(F.cosine_similarity, X @ X[0, 0] / np.linalg.norm(X, axis=-1) / np.linalg.norm(X[0, 0]), X, X[0, 0])
     check(F.normalize, X / np.linalg.norm(X, axis=-1, keepdims=True), X)
 
 

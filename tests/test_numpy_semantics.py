@@ -90,6 +90,8 @@ def test_broadcasting():
         (operator.lt, np.uint8([1, 255]), 256),
         (operator.truediv, np.uint8([1, 255]), 256),
         (operator.eq, np.uint8([1, 255]), -1),
+        (operator.gt, np.uint64([2**53 + 1]), np.int64([2**53])),
+        (operator.mul, np.float64([1]), [0.1, 1e300]),
         (operator.floordiv, np.int32([7, -7, 1]), np.int8([2, 2, 0])),
         (operator.mod, np.int32([7, -7]), -3),
         (operator.and_, np.uint8([12]), 10),
@@ -141,6 +143,8 @@ def test_a_long_float32_sum_keeps_its_digits():
         ("swapaxes", [0, -1]),
         ("expand_dims", [-2]),
         ("broadcast_to", [(2, 3, 5, 4)]),
+        ("expand_dims", [(0, -2)]),
+        ("repeat", [np.array([1, 0, 3]), 0]),
         ("moveaxis", [(0, 1), (-1, 0)]),
         ("flip", []),
         ("flip", [(0, -1)]),
@@ -255,6 +259,11 @@ def test_einsum():
         output = "->" + "".join(rng.permutation(labels)[: rng.integers(len(labels) + 1)]) + "..."
         subscripts = ",".join(f"...{term}" for term in terms) + output * (rng.random() < 0.7)
         same(sw.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays))
+
+
+def test_a_0d_integer_is_an_index_and_closeness_is_a_bool():
+    same(sw.tensor(CUBE)[: sw.tensor([1, 2]).max()], CUBE[:2])
+    assert sw.allclose(CUBE, CUBE + 1e-9) is True and sw.allclose(CUBE, CUBE + 1e-3) is False
 
 
 def test_randint():

@@ -63,3 +63,18 @@ def test_a_change_before_backward_is_an_error():
 def test_without_gradients_it_is_a_call():
     with sw.no_grad():
         assert not sw.recompute(F.relu, sw.ones(1, requires_grad=True)).requires_grad
+
+
+def test_other_values_in_the_second_run_are_an_error():
+    x = sw.ones((5, 3))
+    for layer in [nn.Linear(3, 3), nn.Linear(3, 3)]:
+        x = sw.recompute(lambda h: layer(h), x)  # noqa: B023  (the mistake under test)
+    with pytest.raises(RuntimeError, match="loop variable"):
+        x.sum().backward()
+
+
+def test_an_array_argument_may_be_reused():
+    weight, batch = sw.ones(2, requires_grad=True), np.float32([1, 2])
+    y = sw.recompute(sw.multiply, weight, batch)
+    batch[:] = 0
+    assert sw.grad(y.sum(), weight)[0].tolist() == [1, 2]

@@ -47,6 +47,13 @@ def binary(function: Function, *, compares: bool = False) -> Function:
     return lambda x, y, out: loop(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
 
 
+def comparison(function: Function) -> Function:
+    """The kernel `(x, y, out)` of a function that has a ufunc's name."""
+    loop, exact = binary(function, compares=True), by_ufunc(getattr(np, function.__name__))
+    # numba would compare signed with unsigned integers as floats.
+    return lambda x, y, out: (exact if x.dtype.kind + y.dtype.kind in ("iu", "ui") else loop)(x, y, out)
+
+
 def by_ufunc(ufunc: np.ufunc) -> Function:
     """The kernel for a function that NumPy computes as fast as a loop of ours would."""
     quiet = np.errstate(all="ignore")(lambda *operands, out: ufunc(*operands, out=out))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Factors, Meta, Tensor, as_dtype, op, ops
+from shardwise.core import Factors, Meta, Tensor, as_dtype, op, ops, widening
 from shardwise.kernels import scalar
 from shardwise.kernels.cpu import elementwise
 from shardwise.kernels.jit import Array
@@ -54,13 +54,13 @@ subtract.grad(lambda grad: -grad, of="y")
 multiply.grad(lambda grad, y: grad * y, of="x")
 multiply.grad(lambda grad, x: grad * x, of="y")
 divide.grad(lambda grad, y: grad / y, of="x")
-divide.grad(lambda grad, y, out: -(grad * out) / y, of="y")
+divide.grad(widening(lambda grad, y, out: -(grad * out) / y), of="y")
 floor_divide.grad(lambda: (None, None))
 remainder.grad(lambda grad: grad, of="x")
-remainder.grad(lambda grad, x, y: -grad * (x // y), of="y")
+remainder.grad(widening(lambda grad, x, y: -grad * (x // y)), of="y")
 # At y = 0 and at x = 0 the formulas would multiply zero by infinity, where the slope is just zero.
-power.grad(lambda grad, x, y: grad * (y * x ** where(y == 0, y, y - 1)), of="x")
-power.grad(lambda grad, x, out: grad * out * ops.log(where(x == 0, 1, x).astype(out.dtype)), of="y")
+power.grad(widening(lambda grad, x, y: grad * (y * x ** where(y == 0, y, y - 1))), of="x")
+power.grad(widening(lambda grad, x, out: grad * out * ops.log(where(x == 0, 1, x).astype(out.dtype))), of="y")
 maximum.grad(lambda grad, x, y: _to_winner(grad, x > y, x == y))
 minimum.grad(lambda grad, x, y: _to_winner(grad, x < y, x == y))
 negative.grad(lambda grad: -grad)

@@ -32,7 +32,7 @@ def pad(
             else:
                 sources = np.pad(np.arange(x.shape[dim]), (before, after), mode)
                 margins = [x.take(sources[:before], dim), x.take(sources[len(sources) - after :], dim)]
-            x = concat([part for part in (margins[0], x, margins[1]) if part.shape[dim]], dim)
+            x = concat([margins[0]] * bool(before) + [x] + [margins[1]] * bool(after), dim)
     return x
 
 

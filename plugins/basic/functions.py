@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Op
+from shardwise.core import Op, widening
 from shardwise.kernels import scalar, transcendental
 from shardwise.kernels.cpu import elementwise
 from shardwise.kernels.jit import Function
@@ -33,29 +33,29 @@ sinh, cosh = _numpys(np.sinh), _numpys(np.cosh)
 arctan2 = binary(np.arctan2, elementwise.by_ufunc(np.arctan2))
 logaddexp = binary(np.logaddexp, elementwise.by_ufunc(np.logaddexp))
 
-sqrt.grad(lambda grad, out: grad / (2 * out))
-rsqrt.grad(lambda grad, out: grad * (-0.5 * out * out * out))
+sqrt.grad(widening(lambda grad, out: grad / (2 * out)))
+rsqrt.grad(widening(lambda grad, out: grad * (-0.5 * out * out * out)))
 exp.grad(lambda grad, out: grad * out)
 log.grad(lambda grad, x: grad / x)
-tanh.grad(lambda grad, out: grad * (1 - out * out))
-sigmoid.grad(lambda grad, out: grad * (out * (1 - out)))
-erf.grad(lambda grad, x: grad * (exp(-x * x) * (2 / math.sqrt(math.pi))))
-expm1.grad(lambda grad, x: grad * exp(x))
-log1p.grad(lambda grad, x: grad / (1 + x))
-log2.grad(lambda grad, x: grad / (x * math.log(2)))
-log10.grad(lambda grad, x: grad / (x * math.log(10)))
-sin.grad(lambda grad, x: grad * cos(x))
-cos.grad(lambda grad, x: grad * -sin(x))
-tan.grad(lambda grad, out: grad * (1 + out * out))
-arcsin.grad(lambda grad, x: grad * rsqrt(1 - x * x))
-arccos.grad(lambda grad, x: grad * -rsqrt(1 - x * x))
-arctan.grad(lambda grad, x: grad / (1 + x * x))
-sinh.grad(lambda grad, x: grad * cosh(x))
-cosh.grad(lambda grad, x: grad * sinh(x))
-arctan2.grad(lambda grad, x, y: grad * (y / (x * x + y * y)), of="x")
-arctan2.grad(lambda grad, x, y: grad * (-x / (x * x + y * y)), of="y")
-logaddexp.grad(lambda grad, x, y: grad * sigmoid(x - y), of="x")
-logaddexp.grad(lambda grad, x, y: grad * sigmoid(y - x), of="y")
+tanh.grad(widening(lambda grad, out: grad * (1 - out * out)))
+sigmoid.grad(widening(lambda grad, out: grad * (out * (1 - out))))
+erf.grad(widening(lambda grad, x: grad * (exp(-x * x) * (2 / math.sqrt(math.pi)))))
+expm1.grad(widening(lambda grad, x: grad * exp(x)))
+log1p.grad(widening(lambda grad, x: grad / (1 + x)))
+log2.grad(widening(lambda grad, x: grad / (x * math.log(2))))
+log10.grad(widening(lambda grad, x: grad / (x * math.log(10))))
+sin.grad(widening(lambda grad, x: grad * cos(x)))
+cos.grad(widening(lambda grad, x: grad * -sin(x)))
+tan.grad(widening(lambda grad, out: grad * (1 + out * out)))
+arcsin.grad(widening(lambda grad, x: grad * rsqrt(1 - x * x)))
+arccos.grad(widening(lambda grad, x: grad * -rsqrt(1 - x * x)))
+arctan.grad(widening(lambda grad, x: grad / (1 + x * x)))
+sinh.grad(widening(lambda grad, x: grad * cosh(x)))
+cosh.grad(widening(lambda grad, x: grad * sinh(x)))
+arctan2.grad(widening(lambda grad, x, y: grad * (y / (x * x + y * y))), of="x")
+arctan2.grad(widening(lambda grad, x, y: grad * (-x / (x * x + y * y))), of="y")
+logaddexp.grad(widening(lambda grad, x, y: grad * sigmoid(x - y)), of="x")
+logaddexp.grad(widening(lambda grad, x, y: grad * sigmoid(y - x)), of="y")
 
 OPS = [
     *(sqrt, rsqrt, exp, expm1, log, log1p, log2, log10, logaddexp, sigmoid, erf),

@@ -12,7 +12,7 @@ _BITS = np.arange(15).reshape(5, 3)
 _SPECIAL = np.array([[0.5, np.nan, -2.0], [np.inf, 0.0, -np.inf]])
 _ORDERINGS = (scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal, scalar.greater, scalar.greater_equal)
 
-_comparisons = [binary(getattr(np, f.__name__), elementwise.binary(f, compares=True)) for f in _ORDERINGS]
+_comparisons = [binary(getattr(np, f.__name__), elementwise.comparison(f)) for f in _ORDERINGS]
 _connectives = [
     binary(like, elementwise.by_ufunc(like), samples=[(_BITS % 2 == 0, _BITS[0]), (_BITS % 3, _BITS > 4)])
     for like in (np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardwise.core import Tensor, composite, ops, widening
 from shardwise.plugins.axes import Axis, some_axes
-from shardwise.plugins.basic.reductions import as_float
+from shardwise.plugins.basic.reductions import as_float, raised
 
 
 @composite(samples=[((5, 3),), ((4, 5, 3), (0, 2)), ((5, 3), -1, True)])
@@ -32,7 +32,7 @@ def norm(x: Tensor, ord: float | Literal["fro"] | None = None, axis: Axis = None
     """As `numpy.linalg.norm`, without the matrix norms that need singular values. Its gradient at zero is zero."""
     x, axes = as_float(x), some_axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) == 2) or (ord == 2 and len(axes) == 1):
-        return _root(x.square().sum(axes, keepdims), 2)
+        return raised(x.square().sum(axes, keepdims), 0.5)
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         summed = abs(x).sum(axes[0] if ord in (1, -1) else axes[1], keepdims=True)
         return summed.max(axes, keepdims) if float(ord) > 0 else summed.min(axes, keepdims)
@@ -42,13 +42,7 @@ def norm(x: Tensor, ord: float | Literal["fro"] | None = None, axis: Axis = None
         return abs(x).max(axes, keepdims) if ord > 0 else abs(x).min(axes, keepdims)
     if ord == 0 or ord == 1 or ord == math.inf:
         return (abs(x) if ord else (x != 0).astype(x.dtype)).sum(axes, keepdims)
-    return _root((abs(x) ** float(ord)).sum(axes, keepdims), float(ord))
-
-
-def _root(total: Tensor, degree: float) -> Tensor:
-    vanishes = total == 0
-    safe = ops.where(vanishes, 1, total)
-    return ops.where(vanishes, 0 if degree > 0 else math.inf, safe.sqrt() if degree == 2 else safe ** (1 / degree))
+    return raised(raised(abs(x), float(ord)).sum(axes, keepdims), 1 / float(ord))
 
 
 OPS = [logsumexp, norm]

@@ -112,7 +112,7 @@ def var(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) 
 @widening
 def std(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The square root of `var`."""
-    return var(x, axis, keepdims, ddof=ddof).sqrt()
+    return raised(var(x, axis, keepdims, ddof=ddof), 0.5)
 
 
 @composite(samples=[(_WITH_ZEROS, 0)])
@@ -131,6 +131,15 @@ def any(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
 def all(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Whether every element is non-zero."""
     return sum(x == 0, axis, keepdims) == 0
+
+
+def raised(x: Tensor, exponent: float) -> Tensor:
+    """`x ** exponent`, with a slope of zero at zero where it would be infinite: that would spread NaN."""
+    if exponent >= 1:
+        return x**exponent
+    vanishes = x == 0
+    safe = ops.where(vanishes, 1, x)
+    return ops.where(vanishes, 0 if exponent > 0 else math.inf, safe.sqrt() if exponent == 0.5 else safe**exponent)
 
 
 def as_float(x: Tensor) -> Tensor:

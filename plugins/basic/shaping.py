@@ -139,11 +139,11 @@ def broadcast_tensors(tensors: list[Tensor]) -> list[Tensor]:
     return [broadcast_to(x, shape) for x in tensors]
 
 
-@composite(samples=[((5, 3), 1), ((5, 3), -1)])
-def expand_dims(x: Tensor, axis: int) -> Tensor:
-    """`x` with a new dimension of length 1 at `axis`."""
-    axis = one_axis(axis, x.ndim + 1)
-    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+@composite(samples=[((5, 3), 1), ((5, 3), (-1, 0))])
+def expand_dims(x: Tensor, axis: Lengths) -> Tensor:
+    """`x` with new dimensions of length 1 at `axis`."""
+    ndim, lengths = x.ndim + len(_as_shape(axis)), iter(x.shape)
+    return reshape(x, [1 if dim in some_axes(axis, ndim) else next(lengths) for dim in range(ndim)])
 
 
 @composite(samples=[((5, 1, 3, 1),), ((1, 5, 1), 0)])

@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_float, is_grad_enabled, op, ops, widening
+from shardwise.core import (
+    FLOATS,
+    Factors,
+    Meta,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    is_float,
+    is_grad_enabled,
+    op,
+    ops,
+    widening,
+)
 from shardwise.kernels.cpu import attention
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import broadcasts_to
@@ -37,19 +49,23 @@ def scaled_dot_product_attention(
     """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i."""
     if q.ndim == k.ndim == v.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] and not q.shape[-3] % k.shape[-3]:
         k, v = (x.repeat(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    if scale is None and attn_mask is None and not dropout_p:
+        return _attention(q, k, v, is_causal).out
+    _check(q, k, v)
+    dtype = q.dtype
+    q, k, v = (x.astype(arithmetic_dtype(dtype)) for x in (q, k, v))
     if scale is not None:
         q = q * (float(scale) * math.sqrt(max(q.shape[-1], 1)))
     if attn_mask is None and not dropout_p:
-        return _attention(q, k, v, is_causal).out
-    _check(q, k, v)
+        return _attention(q, k, v, is_causal).out.astype(dtype)
     if attn_mask is not None:
         scores = q.shape[:-1] + k.shape[-2:-1]
         if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
             raise TypeError("attn_mask must be booleans, True where a query may look, or floats to add to the scores")
         if not broadcasts_to(attn_mask.shape, scores):
             raise ValueError(f"attn_mask must broadcast to the scores' shape, {scores}")
-    weights = _weights(q, k, is_causal, attn_mask).astype(q.dtype)
-    return (ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v
+    weights = _weights(q, k, is_causal, attn_mask)
+    return ((ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v).astype(dtype)
 
 
 @widening

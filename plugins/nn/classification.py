@@ -38,7 +38,7 @@ def cross_entropy(
         raise ValueError("label_smoothing must be between 0 and 1")
     losses, weights = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
-        scores = ops.log_softmax(logits)
+        scores = ops.log_softmax(_without_ignored(logits, targets != ignore_index))
         scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
         even = ops.where(targets != ignore_index, -scores.mean(-1), 0)
         losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
@@ -67,7 +67,7 @@ def _reduced(losses: Tensor, weights: Tensor, reduction: Reduction) -> Tensor:
 
 def _check(logits: Meta | Tensor, targets: Meta | Tensor, weight: Meta | Tensor | None) -> None:
     if targets.dtype.kind not in "iu":
-        raise TypeError("targets must be integer labels; convert with astype()")
+        raise TypeError("targets must be integer labels; for probabilities, use kl_div on the log_softmax")
     classes = logits.shape[-1:]
     if not classes or logits.shape[:-1] != targets.shape or (weight is not None and weight.shape != classes):
         raise ValueError("with classes last, the shapes must be logits [..., classes], targets [...], weight [classes]")
@@ -80,6 +80,11 @@ def _labels(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index
     labels = ops.where(counted, labels, 0)
     weights = counted if weight is None else ops.where(counted, weight.detach().take(labels, 0), 0)
     return labels, counted, weights.astype(logits.dtype)
+
+
+def _without_ignored(logits: Tensor, counted: Tensor) -> Tensor:
+    """A padding token's logits may be anything, and a zero gradient times NaN is NaN."""
+    return ops.where(counted[..., None], logits, 0)
 
 
 def _at(scores: Tensor, labels: Tensor) -> Tensor:
@@ -114,6 +119,7 @@ _token_losses_grad.kernel("cpu", dtypes=FLOATS)(softmax.token_losses_grad)
 @_token_losses.when_split
 def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
     labels, counted, weights = _labels(logits, targets, weight, ignore_index)
+    logits = _without_ignored(logits, counted)
     shifted = logits - logits.detach().max(-1, True)
     return ops.where(counted, shifted.exp().sum(-1).log() - _at(shifted, labels), 0) * weights, weights
 
@@ -122,8 +128,8 @@ def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int)
 def _(grad_losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if not is_grad_enabled():
         return _token_losses_grad(grad_losses, logits, targets, weight, ignore_index)
-    labels, _, weights = _labels(logits, targets, weight, ignore_index)
-    excess = ops.softmax(logits) - ops.one_hot(labels, logits.shape[-1], logits.dtype)
+    labels, counted, weights = _labels(logits, targets, weight, ignore_index)
+    excess = ops.softmax(_without_ignored(logits, counted)) - ops.one_hot(labels, logits.shape[-1], logits.dtype)
     return excess * (grad_losses * weights)[..., None]
 
 

@@ -24,14 +24,14 @@ def rotary_embedding(
 ) -> Tensor:
     """Turn pair i of the features of `x` [..., seq, d] by the angle `position * base ** (-2 * i / d)`.
 
-    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` broadcasts to
-    [..., seq], and by default counts from 0.
+    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` is [seq] or
+    such as [batch, 1, seq], and by default counts from 0.
     """
     if x.ndim < 2 or x.shape[-1] % 2 or not is_float(x.dtype) or not base > 0:
         raise ValueError("x must be floats [..., seq, d] with an even d, and base must be positive")
     positions = as_tensor(np.arange(x.shape[-2])) if positions is None else positions.detach()
-    if not broadcasts_to(positions.shape, x.shape[:-1]):
-        raise ValueError("positions must broadcast to all but the last dimension of x")
+    if not broadcasts_to(positions.shape, x.shape[:-1]) or 1 < positions.ndim < x.ndim - 1:
+        raise ValueError("positions must be [seq], or have all but the last dimension of x, as in [batch, 1, seq]")
     # The angles are float64, since at position 100000 float32 would be off by a hundredth of a radian.
     angles = positions[..., None] * base ** -np.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     cos, sin = (part.astype(arithmetic_dtype(x.dtype)) for part in (angles.cos(), angles.sin()))

@@ -44,9 +44,9 @@ def huber_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean", delt
     _require_same_shape(x, target)
     if not delta > 0:
         raise ValueError("delta must be positive")
-    distance = abs(x - target)
-    near = distance.clip(max=float(delta))
-    return _reduced(near * (distance - near / 2), reduction)
+    gap = x - target
+    near = gap.clip(-float(delta), float(delta))
+    return _reduced(near * (gap - near / 2), reduction)
 
 
 @composite(samples=[(_PROBABILITIES, (5, 3)), (_PROBABILITIES, _PROBABILITIES > 0.4, (3,))])

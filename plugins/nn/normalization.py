@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, widening
+from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, composite, is_grad_enabled, op, widening
 from shardwise.kernels.cpu import norm
 
 
@@ -12,7 +12,7 @@ def layer_norm(x: Meta, weight: Meta | None = None, bias: Meta | None = None, ep
     vectors = [vector for vector in (weight, bias) if vector]
     if not x.ndim or any(vector.shape != x.shape[-1:] for vector in vectors):
         raise ValueError("x must be [..., width], and weight and bias [width]")
-    if any(vector.dtype != x.dtype for vector in vectors):
+    if any(vector.dtype not in (x.dtype, arithmetic_dtype(x.dtype)) for vector in vectors):
         raise TypeError("the operands must have one dtype; convert with astype()")
     if not eps >= 0:
         raise ValueError("eps must not be negative")
@@ -30,7 +30,7 @@ class Gradients(NamedTuple):
     samples=[((2, 5, 4), (2, 5, 4), (4,), 1e-5)],
 )
 def _layer_norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float) -> Gradients:
-    vector = Meta(x.shape[-1:], x.dtype)
+    vector = Meta(x.shape[-1:], arithmetic_dtype(x.dtype))
     return Gradients(x, vector, vector)
 
 
@@ -46,11 +46,10 @@ def _standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 @layer_norm.when_split
-@widening
 def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    normed = _standardized(x, eps)[0]
+    normed = _standardized(x.astype(arithmetic_dtype(x.dtype)), eps)[0]
     scaled = normed if weight is None else normed * weight
-    return scaled if bias is None else scaled + bias
+    return (scaled if bias is None else scaled + bias).astype(x.dtype)
 
 
 @layer_norm.grad

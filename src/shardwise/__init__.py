@@ -22,6 +22,7 @@ from shardwise._local import dtensor_from_local, local_map, unshard_dtensor
 from shardwise._math.elementwise import (
     abs,
     add,
+    allclose,
     arccos,
     arcsin,
     arctan,
@@ -116,6 +117,7 @@ from shardwise._math.shapes import (
     broadcast_tensors,
     broadcast_to,
     concat,
+    concatenate,
     expand_dims,
     flip,
     moveaxis,
@@ -134,7 +136,7 @@ from shardwise._math.shapes import (
     unbind,
 )
 from shardwise._pipeline.pipeline import Pipeline
-from shardwise._random import Generator, manual_seed, rand, randint, randn
+from shardwise._random import Generator, manual_seed, rand, rand_like, randint, randn, randn_like
 from shardwise._recompute import recompute
 from shardwise._shard_layer import shard_layer
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
@@ -172,6 +174,7 @@ __all__ = [
     "abs",
     "add",
     "all",
+    "allclose",
     "any",
     "arange",
     "arccos",
@@ -194,6 +197,7 @@ __all__ = [
     "collective",
     "composite",
     "concat",
+    "concatenate",
     "cos",
     "cosh",
     "count_nonzero",
@@ -271,8 +275,10 @@ __all__ = [
     "power",
     "prod",
     "rand",
+    "rand_like",
     "randint",
     "randn",
+    "randn_like",
     "recompute",
     "register",
     "remainder",

@@ -156,9 +156,13 @@ def _as_arrays(sample: Any) -> Any:
         if not all(isinstance(name, str) for name in sample):
             raise TypeError("a sample's keys must be strings")
         return {name: _as_arrays(value) for name, value in sample.items()}
-    if isinstance(sample, tuple) or (isinstance(sample, list) and any(getattr(x, "ndim", 0) for x in sample)):
+    if isinstance(sample, tuple) or (isinstance(sample, list) and _holds_fields(sample)):
         return tuple(map(_as_arrays, sample))
     return as_array(sample)
+
+
+def _holds_fields(items: list[Any]) -> bool:
+    return any(getattr(x, "ndim", 0) for x in items) or len({isinstance(x, list) for x in items}) > 1
 
 
 def _form_of(sample: Any) -> Any:

@@ -1,16 +1,19 @@
 """Crossing between distributed tensors and the ranks' own pieces."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from shardwise._random import salted
 from shardwise.core._tensor import Tensor
 from shardwise.core.errors import describe, naming
 from shardwise.core.registry import ops
 from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.placements import Placement, Placements
+from shardwise.dist.placements import Placement, Placements, per_axis
+from shardwise.dist.world import get_rank
 
 Several = Placements | Sequence[Placements | None] | None
 
@@ -46,9 +49,15 @@ def local_map(
                 raise ValueError("in_placements needs an entry for each positional argument; None passes one as it is")
             home = mesh or next((x.process_mesh for x in args if isinstance(x, Tensor) and x.is_dist()), None)
             pieces = args if home is None else [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
-        result = fn(*pieces, **kwargs)
         if home is None:
-            return result
+            return fn(*args, **kwargs)
+        # Ranks that hold different pieces must not draw one dropout mask, and replicas must.
+        axes = {
+            a for p in inputs if p is not None for a, own in enumerate(per_axis(home, p)) if not own.is_replicated()
+        }
+        path = [home.get_rank_by_dim_and_process_id(axis, get_rank()) for axis in sorted(axes) if home.shape[axis] > 1]
+        with salted(*path) if path else contextlib.nullcontext():
+            result = fn(*pieces, **kwargs)
         several = isinstance(result, tuple | list)
         results = list(result) if several else [result]
         with naming("local_map", results=results, out_placements=outputs):

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from shardwise._creation import Lengths, created, like
 from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import INTEGERS
+from shardwise.core.errors import naming
 from shardwise.core.grad_mode import setting
 from shardwise.core.parameter import Initializer
 from shardwise.core.registry import ops
@@ -92,6 +93,18 @@ def randn(
     return created("randn", normal(generator), shape, dtype, mesh, placements, device, requires_grad)
 
 
+def rand_like(x: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """Uniform draws with the shape, dtype and splits of `x`."""
+    with naming("rand_like", x=x):
+        return uniform(generator)(like(x))
+
+
+def randn_like(x: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """Standard normal draws with the shape, dtype and splits of `x`."""
+    with naming("randn_like", x=x):
+        return normal(generator)(like(x))
+
+
 def randint(
     low: int,
     high: int,
@@ -127,6 +140,15 @@ def next_key(generator: Generator | None) -> Array:
 
 def branch(key: Array, *path: int) -> setting:
     """Within this block, the default generator's draws depend only on `key` and `path`, and leave it as it is."""
-    digest = hashlib.blake2b(repr([*key.tolist(), *path]).encode(), digest_size=8).digest()
-    own, outer = Generator(int.from_bytes(digest)), key_source.get()
+    own, outer = Generator(_mixed(key, path)), key_source.get()
     return setting(key_source, lambda generator: outer(own if generator is _default else generator))
+
+
+def salted(*path: int) -> setting:
+    """Within this block, ranks that pass different paths draw different numbers, yet advance generators alike."""
+    outer = key_source.get()
+    return setting(key_source, lambda generator: np.array([_mixed(outer(generator), path), 0], np.uint64))
+
+
+def _mixed(key: Array, path: tuple[int, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr([*key.tolist(), *path]).encode(), digest_size=8).digest())

@@ -9,14 +9,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from shardwise._random import Generator, key_source
-from shardwise.core._tensor import Tensor
+from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.grad_mode import in_backward, recording, region, setting
 from shardwise.dist.layout import Array
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Kept = tuple[list[Any], list[tuple[Tensor, int]]]  # a node's saved values, and their versions
+
+_PROBED = 256
 
 
 def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -26,7 +30,22 @@ def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwarg
     """
     if not recording.get():
         return fn(*args, **kwargs)
-    return _Region(functools.partial(fn, *args, **kwargs)).run([*args, *kwargs.values()])
+    given, named = [*map(_snapshot, args)], {name: _snapshot(value) for name, value in kwargs.items()}
+    return _Region(functools.partial(fn, *given, **named)).run([*args, *kwargs.values()])
+
+
+def _snapshot(argument: Any) -> Any:
+    return argument.copy() if isinstance(argument, np.ndarray) else argument
+
+
+def _probes(result: Any) -> list[Array]:
+    """A few of this rank's values from each result, to tell whether the second run computed what the first did."""
+    if isinstance(result, dict | list | tuple):
+        return [probe for item in (result.values() if isinstance(result, dict) else result) for probe in _probes(item)]
+    array = piece_of(result).array if isinstance(result, Tensor) else None
+    if array is None:
+        return []
+    return [array.flat[np.linspace(0, array.size - 1, min(array.size, _PROBED), dtype=int)].astype(np.float64)]
 
 
 class _Region:
@@ -35,6 +54,7 @@ class _Region:
         self._function = function
         self._calls: list[Any] = []  # each node's op and outputs
         self._keys: list[Array] = []
+        self._probes: list[Array] = []
         self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._versions: dict[int, int] | None = None  # of what was read, once the first run has ended
         self._twins: dict[int, Kept] | None = None
@@ -50,6 +70,7 @@ class _Region:
         with setting(region, self), setting(key_source, draw_and_note):
             result = self._function()
         self._versions = {key: tensor._version for key, tensor in self._read.items()}
+        self._probes = _probes(result)
         return result
 
     def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> Callable[[], Kept]:
@@ -85,8 +106,8 @@ class _Region:
             setting(recording, True),
             setting(in_backward, False),
         ):
-            self._function()
-        if second.calls != self._calls:
+            probes = _probes(self._function())
+        if second.calls != self._calls or not _alike(probes, self._probes):
             raise _diverged()
         self._function = _diverged  # lets go of the arguments
         return second.kept
@@ -103,8 +124,14 @@ class _SecondRun:
         self.kept.append(kept)
 
 
+def _alike(first: list[Array], second: list[Array]) -> bool:
+    if [probe.shape for probe in first] != [probe.shape for probe in second]:
+        return False
+    return all(np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True) for a, b in zip(first, second, strict=True))
+
+
 def _diverged() -> RuntimeError:
     return RuntimeError(
-        "recompute: its function ran other ops in backward than in forward; "
-        "do not change what it depends on, such as train() and eval(), before backward()"
+        "recompute: its function ran other ops in backward than in forward, or on other values; until backward(), "
+        "change nothing that it reads, such as train() and eval(), or a loop variable that a lambda refers to"
     )

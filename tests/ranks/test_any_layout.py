@@ -62,7 +62,15 @@ def test_replicated_operands_give_a_replicated_result():
     assert (x @ x + x).placements == [R, R]
 
 
-@pytest.mark.parametrize("draw", [sw.rand, sw.randn, lambda *a, **k: F.dropout(sw.ones(*a, **k), 0.5)])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        sw.rand,
+        sw.randn,
+        lambda *a, **k: sw.rand_like(sw.ones(*a, **k)) + sw.randn_like(sw.ones(*a, **k)),
+        lambda *a, **k: F.dropout(sw.ones(*a, **k), 0.5),
+    ],
+)
 def test_random_numbers_ignore_the_layout(draw):
     expected = draw((5, 3, 7)).numpy()
     for placements in all_placements(grid(), 3):

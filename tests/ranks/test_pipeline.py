@@ -5,7 +5,7 @@ import pytest
 from helpers import RANK, WORLD, assert_close, line
 
 import shardwise as sw
-from shardwise import Replicate, nn
+from shardwise import Replicate, nn, optim
 from shardwise._pipeline.schedule import events
 from shardwise.nn import functional as F
 
@@ -52,9 +52,10 @@ def test_several_values_between_meshes_of_any_shape(meshes):
     pipeline = sw.Pipeline([fork, join], F.mse_loss, 3)
     with sw.no_grad():
         assert_close(pipeline.step((X, Y), Y), expected)
+    assert_close(F.mse_loss(everywhere(pipeline(X, Y)), Y), expected)
     assert fork.layer.weight.grad is None
     for _ in range(2):
-        assert_close(pipeline.step((X, Y), Y), expected)
+        assert_close(pipeline.step([X, Y], Y), expected)
     assert_close(everywhere(fork.layer.weight.grad), 2 * slope)
     assert fork.ranks == ({RANK} if meshes[0] is None or meshes[0].contains(RANK) else set())
 
@@ -66,6 +67,23 @@ def test_ranks_outside_a_stage_know_that_its_gradients_hold_pending_sums():
     pipeline.step(sw.shard_tensor(X, OTHERS, [sw.Shard(0)]), Y)
     assert stages[0].weight.grad.placements == [sw.Partial()]
     assert_close(everywhere(stages[0].weight.grad), slope)
+
+
+def test_clipping_gradients_that_the_pipeline_does_not_know_of():
+    first, head = nn.Linear(3, 3), nn.Linear(3, 3)
+    parameters = [*first.parameters(), *head.parameters()]
+    expected = sum(slope.square().sum() for slope in sw.grad(F.mse_loss(head(first(X)), Y), parameters)).sqrt()
+    sw.shard_layer(head, OTHERS)
+    stages = [sw.shard_layer(first, FIRST), sw.shard_layer(nn.Identity(), OTHERS)]
+    sw.Pipeline(stages, lambda output, y: F.mse_loss(head(output), y), 2).step(X, Y)
+    assert_close(optim.clip_grad_norm_(parameters, 1.0), expected)
+
+
+@pytest.mark.skipif(WORLD == 1, reason="needs two meshes")
+def test_a_stage_that_was_placed_elsewhere_before_is_refused():
+    stage = sw.shard_layer(sw.shard_layer(nn.Linear(3, 3), line()), FIRST)
+    with pytest.raises(ValueError, match="only if a pattern"):
+        sw.Pipeline([stage], F.mse_loss, 2).step(X, Y)
 
 
 def test_dropout_depends_on_neither_the_schedule_nor_the_meshes():

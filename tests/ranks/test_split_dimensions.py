@@ -89,6 +89,13 @@ def test_a_label_out_of_range_is_caught_with_the_classes_split():
         F.cross_entropy(sw.shard_tensor(X, line(), [Shard(1)]), sw.tensor([0, 600]))
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_an_ignored_token_may_have_any_logits(smoothing):
+    logits = sw.shard_tensor([[1, 2, 3], [-np.inf] * 3], line(), [Shard(1)], requires_grad=True)
+    F.cross_entropy(logits, sw.tensor([0, -100]), label_smoothing=smoothing).backward()
+    assert logits.grad[1].tolist() == [0, 0, 0]
+
+
 def test_a_mask_keeps_each_ranks_rows_where_they_are():
     x = sw.shard_tensor(X.T, line(), [Shard(0)])
     with sw.trace() as trace:

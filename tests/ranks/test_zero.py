@@ -81,12 +81,12 @@ def test_stage_3_keeps_no_gathered_weight_for_backward():
     table = sw.shard_layer(nn.Embedding(11, 13), line())
     sw.shard_optimizer(optim.SGD(table.parameters(), 0.1), sw.ShardingStage3("x"))
     x = sw.ones((2, 11), mesh=line(), requires_grad=True)
-    loss = (x @ table.weight @ table.weight.T).sum()
-    tensors = [value for value in gc.get_objects() if issubclass(type(value), sw.Tensor) and value.size == 11 * 13]
+    loss = (x @ table.weight @ table.weight.T).sum() + (x @ table.weight.split([1], 1)[1]).sum()
+    tensors = [value for value in gc.get_objects() if issubclass(type(value), sw.Tensor) and value.size in (143, 132)]
     assert [tensor.placements for tensor in tensors] == [[S0]]
     loss.backward()
     weight = table.weight.numpy()
-    assert_close(x.grad, np.ones((2, 11)) @ weight @ weight.T, 1e-4)
+    assert_close(x.grad, np.ones((2, 11)) @ weight @ weight.T + weight[:, 1:].sum(1), 1e-4)
 
 
 def test_stage_3_notices_a_step_before_backward():

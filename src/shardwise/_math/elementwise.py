@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from shardwise._math.operands import Operand, beside
+from shardwise._math.operands import Operand
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.dtypes import get_default_dtype
 from shardwise.core.registry import ops
@@ -116,4 +116,9 @@ def nan_to_num(x: Operand, nan: float = 0.0, posinf: float | None = None, neginf
 
 def isclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether `abs(x - y) <= atol + rtol * abs(y)`."""
-    return ops.isclose(beside(x, y), beside(y, x), rtol, atol, equal_nan)
+    return ops.isclose(x, y, rtol, atol, equal_nan)
+
+
+def allclose(x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere."""
+    return bool(isclose(x, y, rtol, atol, equal_nan).all())

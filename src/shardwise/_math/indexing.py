@@ -2,7 +2,7 @@
 
 from numpy.typing import DTypeLike
 
-from shardwise._math.operands import Operand, beside
+from shardwise._math.operands import Operand
 from shardwise.core._tensor import Tensor
 from shardwise.core.registry import ops
 
@@ -19,12 +19,12 @@ def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
 
 def index_add(x: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
     """`x` with `values` added at the entries that `take` would read. Repeated indices add up."""
-    return ops.index_add(x, indices, beside(values, x), axis)
+    return ops.index_add(x, indices, values, axis)
 
 
 def scatter_add(x: Operand, indices: Operand, values: Operand, axis: int = -1) -> Tensor:
     """`x` with `values` added at the entries that `take_along_axis` would read. Repeated indices add up."""
-    return ops.scatter_add(x, indices, beside(values, x), axis)
+    return ops.scatter_add(x, indices, values, axis)
 
 
 def nonzero(x: Operand) -> tuple[Tensor, ...]:

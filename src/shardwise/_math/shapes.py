@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from shardwise._math.operands import Axis, Lengths, Operand
 from shardwise.core._tensor import Tensor
 from shardwise.core.registry import ops
@@ -28,8 +30,8 @@ def moveaxis(x: Operand, source: Lengths, destination: Lengths) -> Tensor:
     return ops.moveaxis(x, source, destination)
 
 
-def expand_dims(x: Operand, axis: int) -> Tensor:
-    """`x` with a new dimension of length 1 at `axis`."""
+def expand_dims(x: Operand, axis: Lengths) -> Tensor:
+    """`x` with new dimensions of length 1 at `axis`."""
     return ops.expand_dims(x, axis)
 
 
@@ -53,6 +55,9 @@ def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     return ops.concat(tensors, axis)
 
 
+concatenate = concat
+
+
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """The tensors side by side along a new axis."""
     return ops.stack(tensors, axis)
@@ -60,7 +65,7 @@ def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def split(x: Operand, indices_or_sections: Lengths, axis: int = 0) -> list[Tensor]:
     """That many equal parts, or the parts between those indices."""
-    return ops.split(x, indices_or_sections, axis)
+    return ops.split(x, np.asarray(indices_or_sections).tolist(), axis)
 
 
 def unbind(x: Operand, axis: int = 0) -> list[Tensor]:
@@ -78,9 +83,9 @@ def roll(x: Operand, shift: Lengths, axis: Axis = None) -> Tensor:
     return ops.roll(x, shift, axis)
 
 
-def repeat(x: Operand, repeats: Lengths, axis: int | None = None) -> Tensor:
+def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Tensor:
     """Each entry along `axis` that many times in a row; by default of the flattened tensor."""
-    return ops.repeat(x, repeats, axis)
+    return ops.repeat(x, np.asarray(repeats).tolist(), axis)
 
 
 def tile(x: Operand, reps: Lengths) -> Tensor:

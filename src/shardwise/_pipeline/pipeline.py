@@ -2,18 +2,18 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shardwise._pipeline.run import MicroBatch, Run
+from shardwise._pipeline.run import MicroBatch, Run, predict
 from shardwise._pipeline.schedule import SCHEDULES
 from shardwise._pipeline.transfer import carried_over
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
-from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.nn import Module, ModuleList
 
 
@@ -45,6 +45,13 @@ class Pipeline(Module):
         self.loss_fn, self.micro_batches, self.schedule = loss_fn, int(micro_batches), schedule.lower()
         self._weight_fn = weight_fn or _default_weight
 
+    def forward(self, *inputs: Any) -> Any:
+        """The last stage's output for the whole batch, without gradients, and without data outside that stage."""
+        with naming("Pipeline", inputs=list(inputs)):
+            meshes = _meshes(self.stages)
+            given = [_spread(as_tensor(x), meshes[0]) for x in inputs]
+        return predict(list(self.stages), meshes, given)
+
     def step(self, inputs: Any, targets: Any) -> Tensor:
         """Add the batch's gradients to `.grad`, or under `no_grad()` only evaluate it, and return its loss.
 
@@ -53,7 +60,7 @@ class Pipeline(Module):
         """
         with naming("Pipeline.step", inputs=inputs, targets=targets):
             meshes = _meshes(self.stages)
-            given = [[*map(as_tensor, x)] if isinstance(x, tuple) else [as_tensor(x)] for x in (inputs, targets)]
+            given = [[*map(as_tensor, x if _is_several(x) else [x])] for x in (inputs, targets)]
             lengths = {x.shape[:1] for side in given for x in side}
             if len(lengths) != 1 or lengths & {(), (0,)} or not all(given):
                 raise ValueError("inputs and targets must have the same number of samples, at least 1, in dimension 0")
@@ -64,7 +71,7 @@ class Pipeline(Module):
         batches = []
         for span in itertools.pairwise(samples * index // count for index in range(count + 1)):
             arguments, labels = _cut(given[0], *span, meshes[0]), _cut(given[1], *span, meshes[-1])
-            batches.append(MicroBatch(arguments, tuple(labels) if isinstance(targets, tuple) else labels[0]))
+            batches.append(MicroBatch(arguments, tuple(labels) if _is_several(targets) else labels[0]))
         return Run(list(self.stages), meshes, self.loss_fn, self._weight_fn, batches).execute(self.schedule)
 
 
@@ -79,13 +86,32 @@ def _meshes(stages: ModuleList) -> list[ProcessMesh | None]:
         if previous and not all(parameter.is_dist() for parameter in stage.parameters()):
             raise ValueError(f"stage {number} has parameters with no mesh; place each stage with shard_layer")
         previous = meshes[number] = meshes[number] or previous
+    users = Counter(parameter for stage in stages for parameter in stage.parameters())
+    for number, (stage, mesh) in enumerate(zip(stages, meshes, strict=True)):
+        for name, parameter in stage.named_parameters():
+            if mesh and users[parameter] == 1 and not same_grid(parameter.process_mesh or mesh, mesh):
+                raise ValueError(
+                    f"stage {number} runs on {mesh}, but its {name} is on {parameter.process_mesh}; "
+                    f"shard_layer moves a placed parameter only if a pattern, such as '*', matches it"
+                )
     return meshes
+
+
+def _is_several(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        raise TypeError(
+            "inputs and targets must each be a tensor, an array or a tuple of them; take them from the dict"
+        )
+    return isinstance(value, tuple) or (isinstance(value, list) and any(getattr(x, "ndim", 0) for x in value))
 
 
 def _cut(tensors: list[Tensor], start: int, stop: int, mesh: ProcessMesh | None) -> list[Tensor]:
     """A slice of a split batch would lie on few ranks, so it is spread again."""
-    parts = [x[start:stop] for x in tensors]
-    return [x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x for x in parts]
+    return [_spread(x[start:stop], mesh) for x in tensors]
+
+
+def _spread(x: Tensor, mesh: ProcessMesh | None) -> Tensor:
+    return x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x
 
 
 def _default_weight(targets: Tensor | tuple[Tensor, ...]) -> Tensor | float:

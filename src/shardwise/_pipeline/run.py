@@ -12,7 +12,7 @@ from shardwise.core._tape import backward
 from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
-from shardwise.core.grad_mode import recording
+from shardwise.core.grad_mode import no_grad, recording
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.dist.world import get_rank
@@ -67,24 +67,15 @@ class Run:
             result = self._stages[stage](*inputs)
             if stage == self._last:
                 result = self._loss_fn(result, self._batches[index].targets)
-        outputs = self._checked(result, stage)
+                if not isinstance(result, Tensor) or result.size != 1:
+                    raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(result)}")
+        outputs = _checked(result, stage, self._meshes[stage])
         if stage == self._last:
             self._score(outputs[0], index)
         else:
             self._outgoing[stage] = outputs
         if recording.get():
             self._outputs[stage, index] = outputs
-
-    def _checked(self, result: Any, stage: int) -> list[Tensor]:
-        if stage == self._last and not (isinstance(result, Tensor) and result.size == 1):
-            raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(result)}")
-        outputs, mesh = list(result) if isinstance(result, tuple | list) else [result], self._meshes[stage]
-        for value in outputs:
-            if not isinstance(value, Tensor) or value._spec.layout.per_rank:
-                raise TypeError(f"Pipeline: stage {stage} must return global tensors, not {describe(value)}")
-            if mesh and not same_grid(value.process_mesh or mesh, mesh):
-                raise ValueError(f"Pipeline: stage {stage} runs on {mesh}, but its result is on {value.process_mesh}")
-        return outputs
 
     def _score(self, loss: Tensor, index: int) -> None:
         """A micro-batch without labels has a mean of 0 / 0, and is left out."""
@@ -122,3 +113,27 @@ class Run:
         mesh = None if None in self._meshes else ProcessMesh(ranks_of(*self._meshes))
         piece = host_piece(loss, arithmetic_dtype(dtypes[-1]) if dtypes else None)
         return from_piece(placed_copy(piece, Tiling.of(mesh, ())))
+
+
+@no_grad()
+def predict(stages: list[Module], meshes: list[ProcessMesh | None], values: list[Any]) -> Any:
+    """One pass through all the stages."""
+    key, rank, is_single = next_key(None), get_rank(), True
+    for number, (stage, mesh) in enumerate(zip(stages, meshes, strict=True)):
+        if number and rank in ranks_of(meshes[number - 1], mesh):
+            values = transfer(values, meshes[number - 1], mesh)
+        with tying.using(tying.borrow([stage], mesh)), branch(key, number):
+            result = stage(*values) if rank in ranks_of(mesh) else ()
+        values, is_single = _checked(result, number, mesh), isinstance(result, Tensor)
+    outputs = announce(values, meshes[-1], *meshes)
+    return outputs[0] if tell(is_single, meshes[-1], *meshes) else tuple(outputs)
+
+
+def _checked(result: Any, stage: int, mesh: ProcessMesh | None) -> list[Tensor]:
+    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    for value in outputs:
+        if not isinstance(value, Tensor) or value._spec.layout.per_rank:
+            raise TypeError(f"Pipeline: stage {stage} must return global tensors, not {describe(value)}")
+        if mesh and not same_grid(value.process_mesh or mesh, mesh):
+            raise ValueError(f"Pipeline: stage {stage} runs on {mesh}, but its result is on {value.process_mesh}")
+    return outputs

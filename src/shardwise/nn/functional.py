@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from shardwise._math.elementwise import sigmoid, tanh
 from shardwise._math.indexing import one_hot
 from shardwise._random import Generator, next_key
 from shardwise.core._tensor import Tensor, as_tensor
@@ -21,6 +22,7 @@ from shardwise.nn._losses import (
 __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "elu",
@@ -33,6 +35,7 @@ __all__ = [
     "leaky_relu",
     "linear",
     "log_softmax",
+    "logsigmoid",
     "mse_loss",
     "nll_loss",
     "normalize",
@@ -41,9 +44,11 @@ __all__ = [
     "rms_norm",
     "rotary_embedding",
     "scaled_dot_product_attention",
+    "sigmoid",
     "silu",
     "softmax",
     "softplus",
+    "tanh",
 ]
 
 
@@ -65,6 +70,12 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without its overflow."""
     return ops.softplus(x)
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    """`log(sigmoid(x))`, without its underflow."""
+    with naming("logsigmoid", x=x):
+        return -ops.softplus(ops.negative(x))
 
 
 def silu(x: Tensor) -> Tensor:
@@ -113,6 +124,13 @@ def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Te
     return ops.normalize(x, p, axis, eps)
 
 
+def cosine_similarity(x: Tensor, y: Tensor, axis: int = -1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the lines of `x` and `y` along `axis`."""
+    with naming("cosine_similarity", x=x, y=y, axis=axis):
+        x, y = ops.broadcast_tensors([x, y])
+        return (normalize(x, 2, axis, eps) * normalize(y, 2, axis, eps)).sum(axis)
+
+
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, *, generator: Generator | None = None) -> Tensor:
     """Zero each element with probability `p`, and scale the rest to keep the mean. The mask ignores the layout."""
     with naming("dropout", x=x, p=p):
@@ -125,8 +143,8 @@ def rotary_embedding(
 ) -> Tensor:
     """Turn pair i of the features of `x` [..., seq, d] by the angle `position * base ** (-2 * i / d)`.
 
-    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` broadcasts to
-    [..., seq], and by default counts from 0.
+    Pair i is the features i and i + d / 2, or if `interleaved`, 2i and 2i + 1. `positions` is [seq] or
+    such as [batch, 1, seq], and by default counts from 0.
     """
     return ops.rotary_embedding(x, positions, base=base, interleaved=interleaved)
 
@@ -147,6 +165,8 @@ def scaled_dot_product_attention(
     query may look, or floats to add to the scores; a query that sees nothing gives zeros. `k` and `v` may have fewer
     heads than `q`, each of which then serves that many neighbouring heads of `q`.
     """
+    if hasattr(is_causal, "shape") and is_causal.shape:
+        raise TypeError("scaled_dot_product_attention: the fourth argument is is_causal; pass a mask as attn_mask=")
     key = None
     if dropout_p:
         with naming("scaled_dot_product_attention", q=q, dropout_p=dropout_p):

@@ -5,9 +5,9 @@ from functools import reduce
 from numbers import Real
 
 from shardwise._creation import tensor
-from shardwise.core._tensor import Tensor, from_piece, piece_of
+from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
 from shardwise.core.buckets import reduce_gradients
-from shardwise.core.dtypes import DType, arithmetic_dtype, result_type
+from shardwise.core.dtypes import FLOATS, DType, arithmetic_dtype, is_float, result_type
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
@@ -27,12 +27,16 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     leaves = list({id(leaf): leaf for leaf in given}.values())
     reduce_gradients(leaves)
     grads = {leaf: leaf.grad for leaf in leaves if leaf.grad is not None}
-    if not grads:
+    # The ranks that take part follow from the parameters, since one outside a mesh may not know of its gradients.
+    homes = [grads.get(leaf, leaf).process_mesh for leaf in leaves if leaf in grads or leaf.is_dist()]
+    if not homes:
         return tensor(0.0)
     with no_grad():
-        squares: dict[ProcessMesh | None, list[Tensor]] = {}
+        squares: dict[ProcessMesh | None, list[Tensor]] = {mesh: [] for mesh in homes}
         for grad in grads.values():
-            squares.setdefault(grad.process_mesh, []).append(ops._square_sum(grad))
+            squares[grad.process_mesh].append(ops._square_sum(grad))
+        for mesh, terms in squares.items():
+            terms += [] if terms else [placeholder(Tiling.of(mesh, (1,)), FLOATS[1])]
         home = _spanning(list(squares))
         norm = reduce(ops.add, [_on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
@@ -44,7 +48,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
                 scales[key] = _on(mesh, scale.astype(dtype))
             scaled = grad * scales[key]
             leaf.grad = scaled if dtype == grad.dtype else scaled.astype(grad.dtype)
-        return norm.astype(result_type(*(dtype for _, dtype in scales)))
+        return norm.astype(result_type(FLOATS[0], *{leaf.dtype for leaf in leaves if is_float(leaf.dtype)}))
 
 
 def _total(terms: list[Tensor]) -> Tensor:
