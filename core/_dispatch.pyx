@@ -237,8 +237,9 @@ cdef class Dispatcher:
 
     cdef run_in_place(self, Plan plan, Binding binding, list values, list placed, uint64_t lineage, bint needs_grad):
         cdef Tensor original, working
-        cdef list originals = self.targets(values), copies = self.targets(self.grouped(values, placed)), before = None
-        if len({id(operand) for operand in placed}) < len(placed) or binding.moves is not None:
+        cdef list originals = self.targets(values), copies = originals, before = None
+        if binding.moves is not None or has_repeats(placed):
+            copies = self.targets(self.grouped(values, placed))
             placed = self.unaliased(values, placed, originals, copies)
         if needs_grad and self.gradients and is_recording():
             if any([original._requires_grad and original._origin is None for original in originals]):
@@ -367,6 +368,16 @@ cdef inline uint64_t mixed(uint64_t state, uint64_t value) noexcept:
 
 cdef inline uint64_t output_id(uint64_t lineage, uint64_t index) noexcept:
     return mixed(lineage, index) if lineage else 0
+
+
+cdef bint has_repeats(list items) except -1:
+    if len(items) > 16:
+        return len({id(item) for item in items}) < len(items)
+    for later in range(len(items)):
+        for earlier in range(later):
+            if items[earlier] is items[later]:
+                return True
+    return False
 
 
 cdef object tagged(value):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ class Place:
         varies = any(anchor.operand is not None for *_, anchor in self._ragged) or (
             source and any(source.layout.ragged)
         )
-        self._constant = None if varies else self._under(tiling, None)
+        self._constant = None if varies else _placed(self.spec, tiling.cuts, source, None, is_updated, self._rank)
 
     def bind(self, all_cuts: Sequence[Cuts], own_cuts: Cuts) -> Placed:
         if self._constant:
@@ -89,15 +90,19 @@ class Place:
         cuts: list[Edges | None] = [None] * len(self.spec.shape)
         for index, dim, anchor in self._ragged:
             cuts[index] = dim.edges(anchor.edges_for(all_cuts), self.spec.shape[index])
-        return self._under(Tiling(self.spec.layout, self.spec.shape, tuple(cuts) if self._ragged else None), own_cuts)
+        wanted = tuple(cuts) if self._ragged else None
+        return _placed(self.spec, wanted, self._source, own_cuts, self._is_updated, self._rank)
 
-    def _under(self, target: Tiling, own_cuts: Cuts) -> Placed:
-        box, move, source = target.box_of(self._rank), None, self._source
-        if source and (source.layout is not target.layout or own_cuts != target.cuts):
-            steps = planner.plan(Tiling(source.layout, source.shape, own_cuts), target)
-            move = (target, not self._is_updated and any(step.communicates for step in steps)) if steps else None
-        large = box is not None and math.prod(box.shape) * self.spec.dtype.itemsize >= SMALLEST_POOLED
-        return Placed(target.cuts, box, move, large)
+
+@lru_cache(maxsize=256)  # the ops of one MoE layer all meet the same new cuts
+def _placed(spec: Spec, cuts: Cuts, source: Spec | None, own_cuts: Cuts, is_updated: bool, rank: int) -> Placed:
+    target = Tiling(spec.layout, spec.shape, cuts)
+    box, move = target.box_of(rank), None
+    if source and (source.layout is not target.layout or own_cuts != cuts):
+        steps = planner.plan(Tiling(source.layout, source.shape, own_cuts), target)
+        move = (target, not is_updated and any(step.communicates for step in steps)) if steps else None
+    large = box is not None and math.prod(box.shape) * spec.dtype.itemsize >= SMALLEST_POOLED
+    return Placed(cuts, box, move, large)
 
 
 def bind(

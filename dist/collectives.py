@@ -48,12 +48,9 @@ def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Pi
 def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece) -> None:
     """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
     transport = _begin("all_to_all", sum([buffer.nbytes for _, buffer in sends]), group, subject)
-
-    def needs_copy(peer: int, buffer: Array) -> bool:
-        return peer != transport.rank and not buffer.flags.c_contiguous
-
-    packed = [(peer, buffer.copy() if needs_copy(peer, buffer) else buffer) for peer, buffer in sends]
-    landed = [(peer, np.empty(to.shape, to.dtype) if needs_copy(peer, to) else to) for peer, to in receives]
+    rank = transport.rank
+    packed = [(peer, part if peer == rank or part.flags.c_contiguous else part.copy()) for peer, part in sends]
+    landed = [(p, to if p == rank or to.flags.c_contiguous else np.empty(to.shape, to.dtype)) for p, to in receives]
     transport.all_to_all(packed, landed)
     for (_, arrived), (_, target) in zip(landed, receives, strict=True):
         if arrived is not target:

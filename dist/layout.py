@@ -136,6 +136,7 @@ class Tiling(NamedTuple):
                 start[dim], shape[dim] = edges[index], edges[index + 1] - edges[index]
         return Box(tuple(start), tuple(shape), self.shape)
 
+    @lru_cache(maxsize=1024)  # noqa: B019  (tilings are small values)
     def box_of(self, rank: int) -> Box | None:
         """The block that `rank` holds, or None outside the mesh."""
         coordinate = coordinate_of(self.layout.mesh, rank)
@@ -147,10 +148,10 @@ class Tiling(NamedTuple):
         return Tiling.of(self.layout.mesh, self.shape, splits, self.layout.partial, cuts, self.layout.per_rank)
 
     def with_partial(self, axes: Iterable[int]) -> "Tiling":
-        old = self.layout
-        return Tiling(
-            Layout(old.mesh, old.splits, tuple(sorted(axes)), old.ragged, old.per_rank), self.shape, self.cuts
-        )
+        old, partial = self.layout, tuple(sorted(axes))
+        if partial == old.partial:
+            return self
+        return Tiling(Layout(old.mesh, old.splits, partial, old.ragged, old.per_rank), self.shape, self.cuts)
 
 
 class Piece(NamedTuple):

@@ -37,10 +37,14 @@ class Transport(ABC):
 
     def all_to_all(self, sends: Messages, receives: Messages) -> None:
         """`exchange`, for messages that may be empty or addressed to oneself."""
-        own_sends, own_receives = ([data for peer, data in side if peer == self.rank] for side in (sends, receives))
-        for source, target in zip(own_sends, own_receives, strict=True):
+        rank = self.rank
+        own = [data for peer, data in sends if peer == rank]
+        for source, target in zip(own, [data for peer, data in receives if peer == rank], strict=True):
             target[...] = source
-        self.exchange(*([m for m in side if m[0] != self.rank and m[1].size] for side in (sends, receives)))
+        self.exchange(
+            [message for message in sends if message[0] != rank and message[1].size],
+            [message for message in receives if message[0] != rank and message[1].size],
+        )
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
         self.all_to_all([(peer, part) for peer in group], _by_peer(whole, counts, group))

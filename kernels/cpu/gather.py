@@ -29,25 +29,41 @@ def add(values: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: 
 def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
     shape = list(out.shape)
     shape[axis] = x.shape[axis]
-    lines = around(spread(x, tuple(shape)), axis)
-    _take(bits(lines), _positions(indices, out, axis, box), bits(around(out, axis)))
+    take_lines(spread(x, tuple(shape)), _positions(indices, out, axis, box), axis, out)
+
+
+def take_lines(x: Array, positions: Array, axis: int, out: Array) -> None:
+    """For local `positions` that have the shape of `out`."""
+    _take(bits(around(x, axis)), around(positions, axis), bits(around(out, axis)))
 
 
 def add_along_axis(values: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
     out.fill(0)
-    _add(around(np.ascontiguousarray(values), axis), _positions(indices, values, axis, box), around(out, axis))
+    positions = _positions(indices, values, axis, box)
+    _add(around(np.ascontiguousarray(values), axis), around(positions, axis), around(out, axis))
 
 
 def _local(indices: Array, dim: int, are_ids: bool, box: Any) -> Array:
     """Flat, and counted from the block's start."""
-    length = box.global_shape[dim]
-    if are_ids:
-        return checked_indices(indices, 0, length, "id") - box.start[dim]
-    return checked_indices(indices, -length, length, "index") % max(length, 1) - box.start[dim]
+    length, local = box.global_shape[dim], np.empty(indices.size, np.int64)
+    low = 0 if are_ids else -length
+    if not _localize(indices.ravel(), low, length, box.start[dim], local):
+        checked_indices(indices, low, length, "id" if are_ids else "index")  # raises, naming the culprit
+    return local
+
+
+@compiled
+def _localize(indices: Array, low: int, length: int, start: int, out: Array) -> bool:
+    valid = True
+    for i in range(indices.size):
+        valid &= (indices[i] >= low) & (indices[i] < length)
+        index = np.int64(indices[i])
+        out[i] = (index + length if index < 0 else index) - start
+    return valid
 
 
 def _positions(indices: Array, like: Array, axis: int, box: Any) -> Array:
-    return around(_local(spread(indices, like.shape), axis, False, box).reshape(like.shape), axis)
+    return _local(spread(indices, like.shape), axis, False, box).reshape(like.shape)
 
 
 def _rows(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -50,20 +51,29 @@ def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def _reduce(loop: Function, identity: Any, x: Array, axes: Sequence[int], out: Array) -> None:
-    """One pass for each run of neighbouring axes, from the last run to the first."""
+    *earlier, (_, length, after) = _passes(x.shape, tuple(axes))
+    for size, span, inner in earlier:
+        result = np.empty(size, out.dtype)
+        loop(x.ravel(), span, np.empty(inner, identity.dtype), identity, result)
+        x = result
+    loop(x.ravel(), length, np.empty(after, identity.dtype), identity, out.ravel())
+
+
+@lru_cache(maxsize=1024)
+def _passes(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """For each run of neighbouring axes, last first: the size of its result, its own, and that of what follows it."""
     runs: list[list[int]] = []
     for axis in sorted(axes):
         if runs and runs[-1][1] == axis:
             runs[-1][1] += 1
         else:
             runs.append([axis, axis + 1])
-    shape, runs = x.shape, runs or [[0, 0]]
-    while runs:
-        start, stop = runs.pop()
-        before, length, after = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
-        result = np.empty(before * after, out.dtype) if runs else out.ravel()
-        loop(x.ravel(), length, np.empty(after, identity.dtype), identity, result)
-        x, shape = result, shape[:start] + shape[stop:]
+    passes = []
+    for start, stop in reversed(runs or [[0, 0]]):
+        length, after = math.prod(shape[start:stop]), math.prod(shape[stop:])
+        shape = shape[:start] + shape[stop:]
+        passes.append((math.prod(shape), length, after))
+    return passes
 
 
 def _folding(combine: Function, fold_line: Function) -> Function:

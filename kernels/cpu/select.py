@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardwise.kernels.cpu.gather import take_lines
 from shardwise.kernels.cpu.shapes import rows_along, writing_rows_along
 from shardwise.kernels.jit import Array, compiled, inlined
 
@@ -14,7 +15,7 @@ def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
 
 def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:
     best_indices(x, axis, True, indices)
-    values[...] = np.take_along_axis(x, indices, axis)
+    take_lines(x, indices, axis, values)
 
 
 def sort(x: Array, axis: int, descending: bool, values: Array, indices: Array) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 
 from shardwise.kernels.jit import Array
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
 
 def rows(array: Array) -> Array:
     """As [everything else, last dimension]. Unlike `reshape(-1, n)`, it accepts n = 0."""
@@ -37,7 +39,7 @@ def writing_rows_along(out: Array, axis: int) -> Iterator[Array]:
 
 def bits(array: Array) -> Array:
     """Copying needs only the size of an element, so one loop serves all dtypes of that size."""
-    return array.view(f"u{array.itemsize}")
+    return array.view(_UNSIGNED[array.itemsize])
 
 
 def spread(array: Array, shape: tuple[int, ...]) -> Array:

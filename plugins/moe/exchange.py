@@ -1,5 +1,7 @@
 """Moving rows between the tokens' side and the experts' side. Each direction is the other's gradient."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from shardwise.core import Tensor, collective, piece_of
@@ -53,6 +55,7 @@ def _exchanged(outgoing: Array, sends: Spans, receives: Spans, route: Route, sub
     return incoming
 
 
+@lru_cache(maxsize=64)
 def _extended(tiling: Tiling, shape: tuple[int, ...]) -> Tiling:
     """The same splits for `shape`, which has one more dimension, whole."""
     layout = tiling.layout

@@ -11,6 +11,7 @@ and only its cuts depend on the data. With experts 0 and 1 on rank 0 and expert 
 import itertools
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -92,6 +93,7 @@ def plan_route(mesh: ProcessMesh | None, x: Tensor, choices: Tensor, experts: Te
     )
 
 
+@lru_cache(maxsize=64)
 def _token_tiling(mesh: ProcessMesh | None, x: Tiling, shape: tuple[int, ...], expert_axes: Axes) -> Tiling:
     """The tokens as they lie, but sliced along experts' axes that replicate them, or each copy would be served."""
     tiling = Tiling.of(mesh, shape, x.layout.splits, cuts=x.cuts, per_rank=x.layout.per_rank)

@@ -36,6 +36,7 @@ class Optimizer(ABC):
             if not self._parameters or len(set(map(id, self._parameters))) < len(self._parameters):
                 raise ValueError("it needs at least one parameter, and each only once")
         self._slots: defaultdict[Tensor, Slots] = defaultdict(dict)  # tensors hash by identity
+        self._situations: dict[Tensor, tuple[Any, ...]] = {}  # what each one's slots were last fitted to
 
     @property
     def lr(self) -> float:
@@ -126,6 +127,10 @@ class Optimizer(ABC):
     def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
         """The parameter's state, made on first use and brought along if it has since been placed or converted."""
         slots, initial = self._slots[parameter], self._initial_slots(group)
+        situation = (parameter._spec, parameter._cuts, parameter._sharding, *initial)
+        if self._situations.get(parameter) == situation:
+            return {name: slots[name] for name in initial}
+        self._situations[parameter] = situation
         tiling = parameter._tiling if parameter._sharding is None else parameter._sharding.split
         dtype = arithmetic_dtype(parameter.dtype)  # in 16 bits, a mean of squared gradients would underflow
         for name, number in initial.items():
