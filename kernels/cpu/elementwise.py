@@ -7,6 +7,8 @@ import numpy as np
 from shardwise.kernels.cpu.shapes import spread
 from shardwise.kernels.jit import Array, Function, compiled, inlined
 
+_ONE_ROW = np.array([[0, 1, 1]], np.int64)  # the walk when nothing broadcasts; a length of 0 stands for all
+
 
 def unary(function: Function) -> Function:
     """The kernel `(x, out)`. It computes in the dtype of `out`."""
@@ -24,7 +26,7 @@ def binary(function: Function, *, compares: bool = False) -> Function:
     operand = _as_it_is if compares else _as_result
 
     def pairs(x: Array, y: Array, out: Array, walk: Array) -> None:
-        length, x_moves, y_moves = walk[0, 0], walk[0, 1], walk[0, 2]
+        length, x_moves, y_moves = walk[0, 0] or max(out.size, 1), walk[0, 1], walk[0, 2]
         for row in range(out.size // length):
             i, j, rest = 0, 0, row
             for dim in range(1, len(walk)):
@@ -44,7 +46,11 @@ def binary(function: Function, *, compares: bool = False) -> Function:
                     result[k] = function(left, operand(b[k], out))
 
     loop = compiled(pairs, function.__name__)
-    return lambda x, y, out: loop(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
+
+    def kernel(x: Array, y: Array, out: Array) -> None:
+        loop(x.ravel(), y.ravel(), out.ravel(), _ONE_ROW if x.size == y.size == out.size else _walk(x.shape, y.shape))
+
+    return kernel
 
 
 def comparison(function: Function) -> Function:
