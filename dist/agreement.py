@@ -1,11 +1,11 @@
-"""Ranks compare their plugins when they first meet, since different ops or rules would give different collectives."""
+"""Ranks compare what decides their collectives: their plugins, and the meshes of a move."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from shardwise.dist.lineage import of_name
-from shardwise.dist.mesh import Group
+from shardwise.dist.mesh import Group, ProcessMesh
 from shardwise.dist.transport import Transport
 
 describe_plugins: Callable[[], str] = str  # a line for each; the layer above supplies it
@@ -32,3 +32,14 @@ def require_same_plugins(transport: Transport, group: Group) -> None:
             f"Install and register the same ones on every rank"
         )
     transport.agreed.add(group)
+
+
+def require_same_part(transport: Transport, part: ProcessMesh, group: Group) -> None:
+    """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
+    found = np.empty(len(group), np.uint64)
+    transport.all_gather(np.array([of_name(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group)
+    if (found != found[0]).any():
+        raise ValueError(
+            f"the ranks name different sub-meshes, this one {part}, as they do with mesh['name']; "
+            f"use one that is the same on all, such as mesh[0], or go through to_local() and dtensor_from_local()"
+        )

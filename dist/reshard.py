@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.dist.agreement import require_same_part
 from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.layout import Array, Box, Piece, Tiling
-from shardwise.dist.mesh import Group, coordinate_of, group_along
+from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along
 from shardwise.dist.planner import Step, plan
-from shardwise.dist.world import get_rank
+from shardwise.dist.world import current_transport, get_rank
 
 # A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
 Action = Callable[[Any, Piece], Array | None]
@@ -128,14 +129,31 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
         return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
 
     outgoing, incoming = overlaps(old, target), overlaps(new, source)
+    part = _part_to_agree_on(source, target)
 
     def exchange(array: Array, subject: Piece) -> Array | None:
+        if part is not None:
+            require_same_part(current_transport.get(), part, group)
         result = np.empty(new.shape if new else 0, subject.dtype)
         sends = [(peer, array[index]) for peer, index in outgoing]
         all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject)
         return result if new else None
 
     return exchange
+
+
+def _part_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
+    """The smaller mesh, if it lies within the other and data must cross its edge."""
+    origin, destination = source.layout.mesh, target.layout.mesh
+    if origin is None or destination is None:
+        return None
+    senders, receivers = {*origin.process_ids}, {*destination.process_ids}
+    if senders < receivers:
+        return origin
+    if receivers < senders:
+        holders = {peer for rank in receivers for peer in group_along(origin, source.layout.split_axes, rank)}
+        return None if holders <= receivers else destination
+    return None
 
 
 _ON_ONE_MESH = {

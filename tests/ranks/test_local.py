@@ -110,3 +110,13 @@ def test_a_cast_weights_gradient_stays_pending():
     weight = sw.ones((3, 2), mesh=line(), requires_grad=True)
     (sw.ones((5, 3), dtype="bfloat16", mesh=line(), placements=[S0]) @ weight.astype("bfloat16")).sum().backward()
     assert (weight.grad.placements, weight.grad.tolist()) == ([P], [[5, 5]] * 3)
+
+
+@pytest.mark.skipif(WORLD != 4, reason="needs two lines of two ranks")
+def test_moves_between_a_mesh_and_its_lines_are_right_or_refused():
+    mesh = grid()
+    assert_close(sw.reshard(sw.shard_tensor(X, mesh, [R, S0]), mesh["b"], [S1]), X)
+    for source, target in [(mesh["b"], mesh), (mesh, mesh["b"])]:
+        with pytest.raises(ValueError, match=r"reshard.*different sub-meshes"):
+            sw.reshard(sw.shard_tensor(X, source, [S0] * source.ndim), target, [R] * target.ndim)
+    assert_close(sw.reshard(sw.shard_tensor(X + 1, mesh[0], [S0]), mesh, [R, R]), X + 1)
