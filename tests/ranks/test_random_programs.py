@@ -125,7 +125,7 @@ def outcome(seed, place, move):
     loss = sum((x * rng.standard_normal(x.shape)).sum() for x in values)
     slopes = sw.grad(loss, leaves, create_graph=seed % 4 == 0)
     if seed % 4 == 0:
-        (loss + sum(slope.sin().sum() for slope in slopes)).backward()
+        (loss + sum((slope * rng.standard_normal(slope.shape)).sum() for slope in slopes)).backward()
         slopes += tuple(leaf.grad for leaf in leaves if leaf.grad is not None)
     return [*values, *slopes]
 
@@ -151,4 +151,4 @@ def test_a_random_program(seed):
         outcome(seed, lambda array: randomly_placed(array, mesh, rng), move), expected, strict=True
     ):
         assert found.dtype == wanted.dtype
-        assert_close(found, wanted, 1e-7)
+        assert_close(found, wanted, 1e-8)
