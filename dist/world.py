@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.dist import mesh as meshes
 from shardwise.dist.launch import connect
-from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.mesh import Group, ProcessMesh
 from shardwise.dist.transport import Transport
 
 _process_transport = connect()
@@ -37,6 +37,12 @@ meshes.calling_rank = get_rank
 def get_world_size() -> int:
     """The number of ranks in the job; 1 without a launcher."""
     return current_transport.get().size
+
+
+def ranks_of(*meshes: ProcessMesh | None) -> Group:
+    """The ranks of any of the meshes, ascending. What has no mesh is on all ranks."""
+    everyone = range(get_world_size())
+    return tuple(sorted({rank for mesh in meshes for rank in (everyone if mesh is None else mesh.process_ids)}))
 
 
 def init_mesh(**sizes: int) -> ProcessMesh:

@@ -38,9 +38,10 @@ def cross_entropy(
         raise ValueError("label_smoothing must be between 0 and 1")
     losses, weights = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
-        scores = ops.log_softmax(_without_ignored(logits, targets != ignore_index))
+        counted = targets != ignore_index
+        scores = ops.log_softmax(_without_ignored(logits, counted))
         scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
-        even = ops.where(targets != ignore_index, -scores.mean(-1), 0)
+        even = ops.where(counted, -scores.mean(-1), 0)
         losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
     return _reduced(losses, weights, reduction)
 

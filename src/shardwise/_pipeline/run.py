@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardwise._pipeline import tying
 from shardwise._pipeline.schedule import Event, events
-from shardwise._pipeline.transfer import announce, ranks_of, tell, transfer
+from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core._tape import backward
 from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
@@ -15,7 +15,7 @@ from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad, recording
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
-from shardwise.dist.world import get_rank
+from shardwise.dist.world import get_rank, ranks_of
 from shardwise.nn import Module
 
 

@@ -1,6 +1,6 @@
 """The order of a pipeline's work and transfers.
 
-It is one order for the whole job, of which each rank does its own part. Transfers block, and so cannot deadlock.
+It is one order for the whole job, of which each rank does its own part, so blocking transfers cannot deadlock.
 """
 
 from functools import lru_cache
@@ -22,6 +22,7 @@ def events(schedule: str, stages: int, micro_batches: int, with_backward: bool) 
     queues = [_passes(schedule, stage, stages, micro_batches, with_backward)[::-1] for stage in range(stages)]
     done: set[Event] = set()
     order: list[Event] = []
+    ends = {(0, True), (stages - 1, False)}  # the passes whose results go to no other stage
 
     def is_ready(event: Event) -> bool:
         source = event.stage + (1 if event.is_backward else -1)
@@ -29,7 +30,6 @@ def events(schedule: str, stages: int, micro_batches: int, with_backward: bool) 
 
     while any(queues):
         tick = [queue.pop() for queue in queues if queue and is_ready(queue[-1])]
-        ends = {(0, True), (stages - 1, False)}
         order += tick + [e._replace(is_transfer=True) for e in tick if (e.stage, e.is_backward) not in ends]
         done.update(tick)
     return tuple(order)

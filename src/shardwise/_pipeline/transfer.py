@@ -7,15 +7,9 @@ from shardwise.core._tensor import Tensor, from_piece, piece_of
 from shardwise.core.dtypes import as_dtype
 from shardwise.dist.collectives import broadcast
 from shardwise.dist.layout import Piece, Tiling
-from shardwise.dist.mesh import Group, ProcessMesh
+from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.reshard import move
-from shardwise.dist.world import get_rank, get_world_size
-
-
-def ranks_of(*meshes: ProcessMesh | None) -> Group:
-    """What has no mesh is on all ranks."""
-    everyone = range(get_world_size())
-    return tuple(sorted({rank for mesh in meshes for rank in (everyone if mesh is None else mesh.process_ids)}))
+from shardwise.dist.world import get_rank, ranks_of
 
 
 def tell(description: Any, source: ProcessMesh | None, *others: ProcessMesh | None) -> Any:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from shardwise._pipeline.transfer import carried_over, ranks_of, transfer
+from shardwise._pipeline.transfer import carried_over, transfer
 from shardwise.core._tape import backward
 from shardwise.core._tensor import piece_of
 from shardwise.core.parameter import Parameter, declared_tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
-from shardwise.dist.world import get_rank
+from shardwise.dist.world import get_rank, ranks_of
 from shardwise.nn import Module
 
 

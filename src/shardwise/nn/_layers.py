@@ -10,7 +10,6 @@ from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import get_default_dtype
 from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer, Parameter
-from shardwise.core.registry import ops
 from shardwise.dist.layout import Tiling
 from shardwise.nn import functional as F
 from shardwise.nn._module import Module
@@ -91,12 +90,12 @@ class SiLU(Module):
 
 class Sigmoid(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return ops.sigmoid(x)
+        return F.sigmoid(x)
 
 
 class Tanh(Module):
     def forward(self, x: Tensor) -> Tensor:
-        return ops.tanh(x)
+        return F.tanh(x)
 
 
 class Identity(Module):

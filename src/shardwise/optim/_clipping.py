@@ -13,7 +13,7 @@ from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.world import get_world_size
+from shardwise.dist.world import ranks_of
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
@@ -36,7 +36,8 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         for grad in grads.values():
             squares[grad.process_mesh].append(ops._square_sum(grad))
         for mesh, terms in squares.items():
-            terms += [] if terms else [placeholder(Tiling.of(mesh, (1,)), FLOATS[1])]
+            if not terms:
+                terms.append(placeholder(Tiling.of(mesh, (1,)), FLOATS[1]))
         home = _spanning(list(squares))
         norm = reduce(ops.add, [_on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
@@ -61,10 +62,7 @@ def _total(terms: list[Tensor]) -> Tensor:
 
 def _spanning(meshes: list[ProcessMesh | None]) -> ProcessMesh | None:
     """A mesh of every rank that holds one of the gradients. Those with no mesh are on all ranks."""
-    if len(meshes) == 1:
-        return meshes[0]
-    ranks = {rank for mesh in meshes for rank in (range(get_world_size()) if mesh is None else mesh.process_ids)}
-    return ProcessMesh(sorted(ranks))
+    return meshes[0] if len(meshes) == 1 else ProcessMesh(ranks_of(*meshes))
 
 
 def _on(mesh: ProcessMesh | None, number: Tensor) -> Tensor:
