@@ -20,9 +20,10 @@ from shardwise.core.grad_mode import is_grad_enabled
 from shardwise.core.halves import widening
 from shardwise.core.hookspecs import hookimpl
 from shardwise.core.meta import Meta
-from shardwise.core.planning import common_mesh
 from shardwise.core.primitive import Op, op
 from shardwise.core.registry import ops
+from shardwise.core.sparse import SelectedRows
+from shardwise.dist.layout import common_mesh
 
 __all__ = [
     "ALL_DTYPES",
@@ -33,6 +34,7 @@ __all__ = [
     "Meta",
     "Op",
     "Scaled",
+    "SelectedRows",
     "Tensor",
     "Window",
     "arithmetic_dtype",

@@ -20,6 +20,7 @@ from shardwise.core.dtypes import FLOATS, default_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
+from shardwise.core.sparse import SelectedRows
 from shardwise.dist import lineage as lineages
 from shardwise.dist.reshard import resolve
 from shardwise.dist.world import current_transport
@@ -28,7 +29,7 @@ cnp.import_array()
 
 MAX_PLANS_PER_OP = 1024
 
-cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED
+cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
 cdef object is_recording = recording.get, get_transport = current_transport.get
 cdef uint64_t plans_made = 0
 
@@ -99,6 +100,7 @@ cdef class Dispatcher:
     cdef object result_type
     cdef uint64_t lineage
     cdef public dict plans
+    cdef readonly dict sparse_forms  # by the names of the parameters that are SelectedRows
 
     def __init__(self, schema):
         self.schema, self.name, self.lineage = schema, schema.name, lineages.of_name(schema.name)
@@ -106,13 +108,15 @@ cdef class Dispatcher:
         self.kinds = tuple([parameter.kind for parameter in schema.parameters])
         self.defaults = tuple([parameter.default for parameter in schema.parameters])
         self.positional, self.updated, self.result_type = schema.positional, schema.updated, schema.result_type
-        self.plans = {}
+        self.plans, self.sparse_forms = {}, {}
 
     def __call__(self, *args, **kwargs):
         global plans_made
         cdef list values = self._arguments(args, kwargs)
         cdef list operands = []
         try:
+            if self.sparse_forms and (form := self._sparse_form(values)) is not None:
+                return self.result_of(form, values)
             key = self.key_of(values, operands)
             plan = self.plans.get(key)
             if plan is None:
@@ -123,10 +127,19 @@ cdef class Dispatcher:
                 self.plans[key] = plan
             if type(plan) is Plan:
                 return self.run(<Plan>plan, values, operands)
-            result = self.schema.call(plan, self.grouped(values, operands))  # the op's `when_split` form
-            return result if self.result_type is None else self.packed(list(result))
+            return self.result_of(plan, self.grouped(values, operands))  # the op's `when_split` form
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.names, values)) from None
+
+    cdef result_of(self, form, list values):
+        result = self.schema.call(form, values)
+        return result if self.result_type is None else self.packed(list(result))
+
+    cpdef _sparse_form(self, list values):
+        for value in values:
+            if type(value) is SPARSE:
+                return self.sparse_forms.get(tuple([name for name, x in zip(self.names, values) if type(x) is SPARSE]))
+        return None
 
     cpdef list _arguments(self, tuple args, dict kwargs):
         """One value for each parameter, in order."""
@@ -398,7 +411,7 @@ cdef object add_operand(value, list values, list operands, bint only_read):
         operands.append(value)
         return (kind, default_dtype[0]) if kind is float else kind
     if not isinstance(value, Tensor):
-        if hasattr(value, "_as_operand"):
+        if isinstance(value, SPARSE):
             operands.append(value._as_operand())
             return kind, operands[-1]._spec
         value = converted(value, values)
@@ -412,6 +425,8 @@ cdef object add_operand(value, list values, list operands, bint only_read):
 
 cdef Tensor converted(value, list values):
     """Host data as a tensor. Python floats keep all their digits beside a float64 operand."""
+    if isinstance(value, SPARSE):
+        raise TypeError("it takes no SelectedRows there; convert it with to_dense()")
     if not hasattr(value, "dtype") and any([getattr(other, "dtype", None) is FLOATS[1] for other in values]):
         wide = as_tensor(value, FLOATS[1])
         if np.asarray(value).dtype.kind == "f":

@@ -22,6 +22,7 @@ from shardwise.core.gradient import gradient_tiling
 from shardwise.core.meta import Spec
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
+from shardwise.core.sparse import SelectedRows, densified, sparse_sum
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import same_grid
 
@@ -54,19 +55,27 @@ cdef class Node:
 
 def backward(list roots, list seeds, bint retain_graph=False):
     """One pass from several roots at once, each of which requires a gradient. A seed of None stands for ones."""
-    cdef Tensor leaf
+    cdef Tensor leaf, total
     cdef Sweep sweep = Sweep(None, retain_graph)
     cdef set handed_out = set()
     with setting(recording, False), setting(in_backward, True):
         sweep.start(roots, seeds)
         for leaf in sweep.leaves:
-            if leaf._grad is not None:
+            if isinstance(leaf._grad, Tensor):
                 sweep.receive(leaf, 0, leaf._grad)
-            leaf._grad = sweep.total(leaf, 0).alias()
+            elif leaf._grad is not None:
+                sweep.receive_rows(leaf, 0, leaf._grad)
+            if id(leaf) in sweep.sparse_terms:
+                rows = sparse_sum(sweep.sparse_terms.pop(id(leaf)))
+                if (id(leaf), 0) not in sweep.terms:
+                    leaf._grad = rows
+                    continue
+                sweep.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
+            leaf._grad = total = sweep.total(leaf, 0).alias()
             # One term may reach several leaves, and DLPack lets others write to a gradient.
-            if id(leaf._grad._buffer) in handed_out:
-                leaf._grad.prepare_write()
-            handed_out.add(id(leaf._grad._buffer))
+            if id(total._buffer) in handed_out:
+                total.prepare_write()
+            handed_out.add(id(total._buffer))
 
 
 cdef record(op, list arguments, list outputs, tuple lengths):
@@ -142,6 +151,7 @@ cdef class Sweep:
     cdef set on_path  # ids of the nodes that lead to a target
     cdef bint retain_graph
     cdef dict terms  # (id of origin, index) -> the tensors received so far, no two of one layout
+    cdef dict sparse_terms  # id of a leaf -> the SelectedRows received so far
     cdef list queue
     cdef set seen
     cdef list leaves
@@ -150,6 +160,7 @@ cdef class Sweep:
         if targets is not None:
             self.targets = {(id(origin), index) for origin, index in targets}
         self.retain_graph, self.terms, self.queue, self.seen, self.leaves = retain_graph, {}, [], set(), []
+        self.sparse_terms = {}
 
     cdef start(self, list roots, list seeds):
         cdef Tensor root
@@ -171,6 +182,18 @@ cdef class Sweep:
                 terms[position] = ops.add(earlier, term)
                 return
         terms.append(term)
+        self.reach(origin)
+
+    cdef receive_rows(self, origin, int index, term):
+        """Only `.grad` may be sparse: gradient functions and callers of `grad` expect tensors."""
+        if type(origin) is Node or self.targets is not None:
+            spec, cuts = described(origin, index)
+            self.receive(origin, index, densified(term, Tiling(spec.layout, spec.shape, cuts)))
+        else:
+            self.sparse_terms.setdefault(id(origin), []).append(term)
+            self.reach(origin)
+
+    cdef reach(self, origin):
         if id(origin) not in self.seen:
             self.seen.add(id(origin))
             if type(origin) is Node:
@@ -255,9 +278,12 @@ cdef class Sweep:
                 if item is not None and self.wants(edge):
                     self.send(node, edge, item)
             return
-        if not isinstance(result, Tensor):
-            raise TypeError(f"op {node.op.name}: its gradient must return tensors, got {describe(result)}")
         origin, index = edges
+        if not isinstance(result, Tensor):
+            spec = described(origin, index)[0]
+            if not isinstance(result, SelectedRows) or result.shape != spec.shape:
+                raise TypeError(f"op {node.op.name}: its gradient must return tensors, got {describe(result)}")
+            return self.receive_rows(origin, index, result if result.dtype == spec.dtype else result.astype(spec.dtype))
         spec, found = described(origin, index)[0], (<Tensor>result)._spec
         if found is not spec and (found.shape != spec.shape or found.dtype is not spec.dtype):
             result = unbroadcast(result, spec, node.op.name)

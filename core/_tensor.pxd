@@ -14,7 +14,7 @@ cdef class Tensor(Methods):
     cdef bint _from_indexing
     cdef readonly object _origin  # where gradients go: a tape node, or the leaf that this is a moved copy of
     cdef readonly int _index  # which of the node's outputs this is
-    cdef Tensor _grad
+    cdef object _grad  # a Tensor or a SelectedRows
     cdef dict _copies  # implicit reshards by tiling, shared by this tensor's consumers
     cdef tuple _resolved  # (the one of those that has no pending sum, the `recompute` run that last asked for it)
     cdef public object _sharding  # for a parameter under ZeRO

@@ -31,7 +31,7 @@ class Tensor:
     _origin: Any
     _index: int
     requires_grad: bool
-    grad: Tensor | None
+    grad: Any  # a Tensor, a SelectedRows or None
     def _hold(self, piece: Piece) -> None: ...
     def _moved(self, tiling: Tiling) -> Tensor: ...
     @property

@@ -14,8 +14,8 @@ from operator import methodcaller
 import numpy as np
 
 from shardwise.core._dlpack import exported
-from shardwise.core.dtypes import as_array, is_float, require_cpu
-from shardwise.core.errors import naming
+from shardwise.core.dtypes import arithmetic_dtype, as_array, is_float, require_cpu
+from shardwise.core.errors import describe, naming
 from shardwise.core.grad_mode import recording, region, setting
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
@@ -360,13 +360,19 @@ cdef class Tensor(Methods):
 
     @property
     def grad(self):
-        """What `backward` has accumulated. It may hold a pending sum, which reading it does not reduce."""
+        """What `backward` has accumulated. It may hold a pending sum, which reading it does not reduce.
+
+        From a sparse embedding it is a `SelectedRows`. For a 16-bit tensor it may be float32, as after unscaling.
+        """
         return self._grad
 
     @grad.setter
-    def grad(self, Tensor grad):
-        if grad is not None and (grad.shape, grad.dtype) != (self.shape, self.dtype):
-            raise ValueError(f"grad: the gradient of a {self._spec} needs its shape and dtype, got {grad._spec}")
+    def grad(self, grad):
+        if grad is not None:
+            if not isinstance(grad, Tensor) and not hasattr(grad, "_as_operand"):
+                raise TypeError(f"grad: it must be a Tensor, a SelectedRows or None, got {describe(grad)}")
+            if grad.shape != self.shape or (grad.dtype != self.dtype and grad.dtype != arithmetic_dtype(self.dtype)):
+                raise ValueError(f"grad: a {self._spec} needs a gradient of its shape and dtype, got {describe(grad)}")
         self._grad = grad
 
     def backward(self, grad=None, retain_graph=False):

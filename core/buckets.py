@@ -21,8 +21,8 @@ BUCKET_BYTES = 32 * 2**20
 
 
 def reduce_gradients(leaves: Iterable[Tensor]) -> None:
-    """Leave no `.grad` Partial, and under ZeRO, split."""
-    pending: list[Any] = [leaf for leaf in leaves if leaf.grad is not None]
+    """Leave no `.grad` Partial, and under ZeRO, split. A sparse one is left for the op that reads it."""
+    pending = [leaf for leaf in leaves if isinstance(leaf.grad, Tensor)]
     with pooled():
         _scatter_gradients([leaf for leaf in pending if leaf._sharding is not None and leaf._sharding.divides])
         for leaf in pending:
@@ -30,7 +30,7 @@ def reduce_gradients(leaves: Iterable[Tensor]) -> None:
             if layout.partial and ways(layout, layout.partial) == 1:
                 leaf.grad = leaf.grad._moved(leaf.grad._tiling.with_partial(()))
         pending = [leaf for leaf in pending if leaf.grad._spec.layout.partial]
-        for bucket in _buckets(pending, lambda leaf: (leaf.grad.process_mesh, leaf.grad._spec.layout.partial)):
+        for bucket in _buckets(pending, _pending_axes):
             _reduce(bucket)
 
 
@@ -49,8 +49,12 @@ def _scatter_gradients(leaves: list[Any]) -> None:
             whole.append(leaf)
         elif tiling.with_partial(()) != sharding.split:
             leaf.grad = leaf.grad._moved(sharding.split)
-    for bucket in _buckets(whole, _zero_axis):
+    for bucket in _buckets(whole, lambda leaf: (_zero_axis(leaf), leaf.grad.dtype)):
         _scatter(bucket)
+
+
+def _pending_axes(leaf: Any) -> Hashable:
+    return leaf.grad.process_mesh, leaf.grad._spec.layout.partial, leaf.grad.dtype
 
 
 def _zero_axis(leaf: Any) -> Hashable:

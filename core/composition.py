@@ -8,11 +8,10 @@ from shardwise.core._tensor import Tensor
 from shardwise.core.declaration import Declaration, Differentiable
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import no_grad
-from shardwise.core.planning import common_mesh
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample
 from shardwise.core.schema import Names, Schema
-from shardwise.dist.layout import Piece
+from shardwise.dist.layout import Piece, common_mesh
 from shardwise.dist.world import get_rank
 
 
@@ -44,6 +43,8 @@ class CompositeOp(Declaration):
         values = self._arguments(args, kwargs)
         try:
             self.schema.check_types(values)
+            if self.sparse_forms and (form := self._sparse_form(values)):
+                return self.schema.call(form, values)
             return self._run(*self._with_tensors(values, self._gathers))
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.schema.names, values, strict=True)) from None

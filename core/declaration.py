@@ -28,6 +28,20 @@ class Declaration(Dispatcher):
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self.schema.names)})>"
 
+    def when_sparse(self, names: Names) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Declare the op again, in other ops, for when just these parameters are `SelectedRows`.
+
+        Unlike a sparse kernel it gets the arguments as they were given, so it may return or update a `SelectedRows`.
+        """
+        key = tuple(self.schema.names[position] for position in sorted(self.schema.positions(names, "when_sparse")))
+
+        def add(function: Callable[..., Any]) -> Callable[..., Any]:
+            self.schema.require_parameters("when_sparse", function, self.schema.names)
+            self.sparse_forms[key] = function
+            return function
+
+        return add
+
     def link(self, ops: Mapping[str, "Declaration"]) -> None:
         """Resolve the names of other ops. The registry calls it once they are all known."""
 
@@ -37,9 +51,12 @@ class Declaration(Dispatcher):
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes whatever is added to this op from now on."""
         state = {name: value.copy() if isinstance(value, list | dict) else value for name, value in vars(self).items()}
+        forms = dict(self.sparse_forms)
 
         def restore() -> None:
             vars(self).update(state)
+            self.sparse_forms.clear()
+            self.sparse_forms.update(forms)
             self.plans.clear()
 
         return restore

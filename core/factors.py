@@ -57,6 +57,7 @@ class Factors:
 
     linear:  groups, separated by "|", in which the op is jointly linear, so that a pending sum may pass through.
     added:   added to the result, like a bias, so counted on one rank only whenever the result is Partial.
+    termwise: updated a term at a time, so that each keeps any pending sum. The outputs combine over those axes.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class Factors:
         each: Names = (),
         linear: str = "",
         added: Names = (),
+        termwise: Names = (),
         combine: str = "sum",
     ) -> None:
         if isinstance(equation, str):
@@ -79,11 +81,13 @@ class Factors:
         self.inputs, self.outputs = self._sides[0], self._sides[-1]
         self.whole, self.summed, self.pinned = split_names(whole), split_names(summed), split_names(pinned)
         self.each, self.added, self.combine = split_names(each), split_names(added), combine
+        self.termwise = split_names(termwise)
         self.linear = tuple(tuple(group.split()) for group in linear.split("|") if group.strip())
 
     def __repr__(self) -> str:
         sides = (", ".join(" ".join(map(str, term)) for term in side) for side in self._sides)
-        options = {name: " ".join(getattr(self, name)) for name in ("whole", "summed", "pinned", "each", "added")}
+        listed = ("whole", "summed", "pinned", "each", "added", "termwise")
+        options = {name: " ".join(getattr(self, name)) for name in listed}
         options["linear"] = " | ".join(map(" ".join, self.linear))
         options["combine"] = "" if self.combine == "sum" else self.combine
         shown = "".join(f", {name}={value!r}" for name, value in options.items() if value)
@@ -94,7 +98,7 @@ class Factors:
         outputs = [] if not schema.outputs and self.outputs == [()] else self.outputs
         if problem := self._problem(schema, outputs):
             raise schema.error("rule", f"in {self}, {problem}")
-        schema.positions([*self.added, *(name for group in self.linear for name in group)], "rule")
+        schema.positions([*self.added, *self.termwise, *(name for group in self.linear for name in group)], "rule")
         return dict(zip(schema.tensors + schema.outputs, self.inputs + outputs, strict=True))
 
     def _problem(self, schema: Schema, outputs: list[Any]) -> str | None:
@@ -122,6 +126,8 @@ class Factors:
                 return (
                     f"{name} would add up entries that are split differently; make it a list, or combine by max or min"
                 )
+        if self.termwise and (not self.each or self.linear or self.added):
+            return "`termwise` is for lists whose factors are `each`, without `linear` and `added`"
         if self.combine not in ("sum", "max", "min", "prod") or (self.combine != "sum" and (self.linear or self.added)):
             return "combine must be 'sum', or without `linear` and `added`, 'max', 'min' or 'prod'"
         return None

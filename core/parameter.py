@@ -8,6 +8,7 @@ from shardwise.core._tensor import Tensor, as_tensor, piece_of, placed_copy
 from shardwise.core.dtypes import DType
 from shardwise.core.errors import naming
 from shardwise.core.sharding import Sharding
+from shardwise.core.sparse import densified
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 
@@ -45,7 +46,9 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
     else:
         _hold_lazily(tensor, tiling, source.dtype, source._initializer)
     if tensor.grad is not None:
-        tensor.grad = tensor.grad.astype(tensor.dtype)._moved(tiling.with_partial(()))
+        tensor.grad = (
+            densified(tensor.grad, Tiling.of(None, tensor.shape)).astype(tensor.dtype)._moved(tiling.with_partial(()))
+        )
 
 
 def declared_tiling(parameter: Tensor) -> Tiling:

@@ -16,8 +16,7 @@ from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import ABSENT, Schema
 from shardwise.core.solver import Problem
 from shardwise.dist.joining import gather_shapes, joined
-from shardwise.dist.layout import Array, Cuts, Layout, Shape, Tiling, ways
-from shardwise.dist.mesh import ProcessMesh, same_grid
+from shardwise.dist.layout import Array, Cuts, Shape, Tiling, common_mesh, ways
 from shardwise.dist.world import get_rank, get_world_size
 
 _NARROW_INTEGERS = [dtype for dtype in INTEGERS if dtype.itemsize < 8]
@@ -46,7 +45,7 @@ class Call:
             if length != ABSENT and (length is not None) != (name in schema.lists):
                 raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
-        if all(is_float(meta.dtype) for _, meta in self.outputs):
+        if self.updated or all(is_float(meta.dtype) for _, meta in self.outputs):
             # Arithmetic on 16-bit floats runs in float32, so a Python number need not lose its digits first.
             self.operands = [
                 (name, spec if isinstance(value, Tensor) else Spec(spec.layout, (), arithmetic_dtype(spec.dtype)))
@@ -87,17 +86,6 @@ class Call:
                     raise ValueError(f"only the ranks of {self.mesh} would update {name}; place it on that mesh")
                 if varies and not spec.layout.per_rank:
                     raise ValueError(f"{name} is the same on all ranks, but per-rank operands would update it")
-
-
-def common_mesh(layouts: Sequence[Layout]) -> ProcessMesh | None:
-    """The first operand's mesh, once the others are known to agree with it."""
-    meshes = [layout.mesh for layout in layouts if layout.mesh is not None]
-    for other in meshes[1:]:
-        if not same_grid(meshes[0], other):
-            raise ValueError(f"the operands are on different meshes, {meshes[0]} and {other}; reshard one of them")
-    if meshes and any(layout.per_rank for layout in layouts):
-        raise ValueError("a per-rank tensor cannot meet a distributed one; join its pieces with dtensor_from_local")
-    return meshes[0] if meshes else None
 
 
 def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:

@@ -42,7 +42,8 @@ def op(
 
     spmd:     the rule, or a function of the same arguments that returns it. Without one, operands are replicated.
     samples:  example arguments, on which the op is checked.
-    updates:  the parameters that it overwrites. They come first in the result, as `<name>_out`.
+    updates:  the parameters that it overwrites. They come first in the result, as `<name>_out`; a dict gives
+              other names.
     constant: the operands that get no gradient.
     dtype_of: the parameter whose dtype chooses the kernel; by default the first tensor that is present.
     backward: the op, or the name of the op, that is its gradient. The same as `.grad(that_op)`.

@@ -6,7 +6,7 @@ import enum
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -70,7 +70,8 @@ class Schema:
         else:
             outputs = {"result" if "out" in self.names else "out": returns}
         self.outputs = tuple(outputs)
-        self.results = tuple(f"{self.names[position]}_out" for position in self.updated) + self.outputs
+        renamed = updates if isinstance(updates, Mapping) else {}
+        self.results = (*(renamed.get(self.names[p], f"{self.names[p]}_out") for p in self.updated), *self.outputs)
         self.lists = {p.name for p in self.parameters if p.kind is Kind.LIST}
         self.lists |= {name for name, annotation in outputs.items() if _kind(annotation, operand_type) is Kind.LIST}
         everything = (*self.names, *self.results, "boxes")

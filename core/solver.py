@@ -89,6 +89,9 @@ class Problem:
             ]
             sums = choice.carries or any(pending) or any(self._is_pending(slot, choice) for slot in accumulators)
             pending_operands = [bool(sums) and s.name in (*choice.carries, *self.rule.added) for s in self.operands]
+            for index, (slot, layout) in enumerate(zip(self.operands, self.layouts, strict=True)):
+                if slot.name in self.rule.termwise and axis in layout.partial:
+                    pending_operands[index], pending = True, [True] * len(pending)
             for axes, is_pending in zip(partial, pending_operands + pending, strict=True):
                 axes += [axis] * is_pending
         tilings = [

@@ -3,14 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from shardwise.core._tensor import Tensor, as_tensor, piece_of
+from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
 from shardwise.core.dtypes import DType
 from shardwise.core.errors import naming
 from shardwise.core.meta import checked_shape
-from shardwise.core.planning import common_mesh
-from shardwise.dist.layout import Array, Box, Piece, Shape, Tiling
-from shardwise.dist.mesh import coordinate_of
+from shardwise.core.registry import ops
+from shardwise.dist.layout import Array, Box, Piece, Shape, Tiling, common_mesh
+from shardwise.dist.mesh import ProcessMesh, coordinate_of
 from shardwise.dist.world import get_rank
 
 
@@ -37,6 +38,32 @@ class SelectedRows:
     def dtype(self) -> DType:
         return self.value.dtype
 
+    @property
+    def process_mesh(self) -> ProcessMesh | None:
+        return self.value.process_mesh or self.rows.process_mesh
+
+    def astype(self, dtype: DTypeLike) -> "SelectedRows":
+        return SelectedRows(self.rows, self.value.astype(dtype), self.height)
+
+    def to_dense(self) -> Tensor:
+        """The tensor that this stands for."""
+        with naming("to_dense", x=self):
+            return densified(self, Tiling.of(None, self.shape))
+
+    def numpy(self) -> Array:
+        """The global value, dense. Every rank of its mesh must call it."""
+        return self.to_dense().numpy()
+
+    def merged(self) -> "SelectedRows":
+        """The same tensor with each row listed once, ascending. Every rank of its mesh must call it."""
+        with naming("merged", x=self):
+            rows = self.rows.numpy()
+            _require_in_range(rows, self.height)
+            distinct, positions = np.unique(rows, return_inverse=True)
+            per_rank = self.rows._spec.layout.per_rank
+            listed = from_piece(Piece(distinct, Tiling.of(None, distinct.shape, per_rank=per_rank), distinct.dtype))
+            return SelectedRows(listed, SelectedRows(positions, self.value, distinct.size).to_dense(), self.height)
+
     def __repr__(self) -> str:
         return f"SelectedRows({self.rows.shape[0]} of {self.dtype}{list(self.shape)})"
 
@@ -49,10 +76,28 @@ class SelectedRows:
         rows, value = (piece_of(tensor, Tiling.of(mesh, tensor.shape)).array for tensor in (self.rows, self.value))
         local = None
         if rows is not None and value is not None:
-            if (outside := (rows < 0) | (rows >= self.height)).any():
-                raise IndexError(f"row {rows[outside][0]} is out of range for a height of {self.height}")
+            _require_in_range(rows, self.height)
             local = LocalRows(rows.astype(np.int64), np.ascontiguousarray(value), self.height)
         return SparseOperand(self, local, Tiling.of(mesh, self.shape, per_rank=per_rank))
+
+
+def densified(x: Tensor | SelectedRows, like: Tiling) -> Tensor:
+    """`x` if it is dense; else its rows added up, of which a rank makes only those that it has under `like`."""
+    if isinstance(x, Tensor):
+        return x
+    return ops._scatter(x.value, [x.rows], placeholder(like.with_partial(()), x.dtype), 0, True)
+
+
+def sparse_sum(terms: list[SelectedRows]) -> SelectedRows:
+    if len(terms) == 1:
+        return terms[0]
+    rows = ops.concat([term.rows.astype(np.int64) for term in terms])
+    return SelectedRows(rows, ops.concat([term.value for term in terms]), terms[0].height)
+
+
+def _require_in_range(rows: Array, height: int) -> None:
+    if (outside := (rows < 0) | (rows >= height)).any():
+        raise IndexError(f"row {rows[outside][0]} is out of range for a height of {height}")
 
 
 class LocalRows(NamedTuple):

@@ -9,7 +9,7 @@ from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
 from shardwise.dist.placements import Partial, Shard, per_axis
 from shardwise.dist.reshard import resolve
-from shardwise.dist.world import get_rank, require_usable
+from shardwise.dist.world import get_rank, get_world_size, require_usable
 
 __all__ = [
     "Array",
@@ -27,6 +27,7 @@ __all__ = [
     "coordinate_of",
     "gather_shapes",
     "get_rank",
+    "get_world_size",
     "group_along",
     "joined",
     "per_axis",

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.dist.interning import Interned
-from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of
+from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of, same_grid
 from shardwise.dist.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
 
 MAX_DIMS = 32
@@ -179,3 +179,14 @@ def default_edges(length: int, sizes: tuple[int, ...]) -> Edges:
 def ways(layout: Layout, axes: Iterable[int]) -> int:
     """The number of ranks that `axes` span."""
     return math.prod(layout.sizes(axes))
+
+
+def common_mesh(layouts: Sequence[Layout]) -> ProcessMesh | None:
+    """The first operand's mesh, once the others are known to agree with it."""
+    meshes = [layout.mesh for layout in layouts if layout.mesh is not None]
+    for other in meshes[1:]:
+        if not same_grid(meshes[0], other):
+            raise ValueError(f"the operands are on different meshes, {meshes[0]} and {other}; reshard one of them")
+    if meshes and any(layout.per_rank for layout in layouts):
+        raise ValueError("a per-rank tensor cannot meet a distributed one; join its pieces with dtensor_from_local")
+    return meshes[0] if meshes else None

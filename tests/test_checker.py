@@ -16,7 +16,9 @@ NO_GRADIENT = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "any", "all", "argmax", "argmin"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
     *("isnan", "isinf", "isfinite", "isclose", "count_nonzero", "nonzero", "argsort", "one_hot"),
-    *("full_like", "sgd_", "momentum_", "adamw_"),
+    *("full_like", "sgd_", "momentum_", "adagrad_", "adam_", "adamw_", "adamax_", "merged_adam_", "dgc_"),
+    *("dgc_momentum_", "check_finite_and_unscale_", "number_count", "assign_pos", "limit_by_capacity"),
+    *("prune_gate_by_capacity", "random_routing"),
 }
 
 

@@ -1,5 +1,7 @@
 import copy
+import json
 
+import formulas
 import numpy as np
 import pytest
 from helpers import assert_close
@@ -87,3 +89,52 @@ def test_a_deep_copy_keeps_the_state():
     run(optimizer, first, GRADS[3:])
     run(copied, second, GRADS[3:])
     assert first.tolist() == second.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
+        ("Adagrad", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1}),
+        ("Adam", {"lr": 0.1, "betas": (0.8, 0.5), "amsgrad": True, "weight_decay": 0.1}),
+        ("Adamax", {"lr": 0.1, "betas": (0.8, 0.5), "eps": 0.01}),
+    ],
+)
+def test_the_classes_follow_the_formulas(name, options):
+    parameter, zeros = sw.tensor(START, requires_grad=True), np.zeros(START.shape)
+    run(getattr(optim, name)([parameter], **options), parameter, GRADS)
+    betas = {"beta1": 0.8, "beta2": 0.5, "beta1_pow": 0.8}
+    formula, state = {
+        "SGD": (formulas.momentum_, {"velocity": zeros, "mu": 0.8, "use_nesterov": True}),
+        "Adagrad": (formulas.adagrad_, {"moment": zeros, "epsilon": 0.01}),
+        "Adam": (
+            formulas.adam_,
+            dict.fromkeys(["moment1", "moment2", "moment2_max"], zeros) | betas | {"beta2_pow": 0.5, "amsgrad": True},
+        ),
+        "Adamax": (formulas.adamax_, {"moment": zeros, "inf_norm": zeros, "epsilon": 0.01} | betas),
+    }[name]
+    state["param"] = START
+    for step, grad in enumerate(GRADS, start=2):
+        state |= formula(**state, grad=grad + options.get("weight_decay", 0) * state["param"], learning_rate=0.1)
+        state |= {"beta1_pow": 0.8**step} if name == "Adamax" else {}
+    assert_close(parameter, state["param"])
+
+
+def rates(make, steps):
+    optimizer = optim.SGD([{"params": sw.ones(1)}, {"params": sw.ones(1), "lr": 2}], lr=1)
+    schedule, found = make(optimizer), []
+    for _ in range(steps):
+        found.append(optimizer.lr)
+        assert optimizer.param_groups[1]["lr"] == 2 * optimizer.lr
+        state, schedule = json.dumps(schedule.state_dict()), make(optimizer)
+        schedule.load_state_dict(json.loads(state))
+        schedule.step()
+    return found
+
+
+def test_schedules_also_when_resumed_at_every_step():
+    assert rates(lambda o: optim.WarmupSchedule(o, 4), 6) == [0.25, 0.5, 0.75, 1, 1, 1]
+    cosine = rates(lambda o: optim.CosineSchedule(o, 5, warmup_steps=2, final_factor=0.2), 7)
+    assert_close(cosine, [0.5, 1, 1, 0.8, 0.4, 0.2, 0.2])
+    with pytest.raises(ValueError, match="at least warmup_steps"):
+        rates(lambda o: optim.CosineSchedule(o, 1, warmup_steps=2), 1)

@@ -48,7 +48,7 @@ def test_writing_never_shows_through_a_view(view):
 def test_an_unshared_buffer_is_updated_where_it_is():
     x = sw.ones((300, 300))
     address = sw.core.piece_of(x).array.ctypes.data
-    assert sw.ops.sgd_(x, 1.0, sw.ones((300, 300))) is x
+    assert sw.ops.sgd_(x, 1.0, sw.ones((300, 300))).param_out is x
     assert sw.core.piece_of(x).array.ctypes.data == address
 
 

@@ -17,13 +17,13 @@ from shardwise.kernels.jit import Array, compiled
 def take(x: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
     """`indices` broadcast, and name entries of the dimensions from `axis` on. Unlike them, ids are never negative."""
     rows, table, result = _rows(x, indices, axis, are_ids, box, out)
-    _take_rows(bits(table), rows, bits(result))
+    take_rows(bits(table), rows, bits(result))
 
 
 def add(values: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
     out.fill(0)
     rows, table, terms = _rows(out, indices, axis, are_ids, box, np.ascontiguousarray(values).reshape(values.shape))
-    _add_rows(terms, rows, table)
+    add_rows(terms, rows, table)
 
 
 def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
@@ -82,7 +82,7 @@ def _rows(
 
 
 @compiled
-def _take_rows(table: Array, rows: Array, out: Array) -> None:
+def take_rows(table: Array, rows: Array, out: Array) -> None:
     for outer in range(out.shape[0]):
         for i in range(rows.size):
             line = out[outer, i]
@@ -96,7 +96,7 @@ def _take_rows(table: Array, rows: Array, out: Array) -> None:
 
 
 @compiled
-def _add_rows(values: Array, rows: Array, table: Array) -> None:
+def add_rows(values: Array, rows: Array, table: Array) -> None:
     for outer in range(values.shape[0]):
         for i in range(rows.size):
             if 0 <= rows[i] < table.shape[1]:

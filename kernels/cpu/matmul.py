@@ -49,7 +49,8 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
 
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`."""
+    """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
+    out[counts.sum() :] = 0
     x, weight = _for_blas(x, out), _for_blas(weight, out)
     for group, span in _groups(counts, len(x)):
         result = out[span]
@@ -70,7 +71,7 @@ def grouped_sum(counts: Array, x: Array, out: Array) -> None:
 
 def _groups(counts: Array, height: int) -> Iterator[tuple[int, slice]]:
     edges = list(itertools.accumulate(counts.ravel().tolist(), initial=0))
-    if edges[-1] != height or edges != sorted(edges):
+    if edges[-1] > height or edges != sorted(edges):
         raise ValueError(f"the counts {counts.ravel().tolist()} do not divide this rank's {height} rows into groups")
     return enumerate(itertools.starmap(slice, itertools.pairwise(edges)))
 

@@ -1,21 +1,28 @@
-"""Sorting tokens' rows by the expert that they chose, and back."""
+"""Sorting tokens' rows by the expert that they chose, and back. The id -1 is a dropped choice, and has no slot."""
 
 import numpy as np
 
+from shardwise.kernels.cpu.gather import take_rows
 from shardwise.kernels.cpu.lines import line_dot
-from shardwise.kernels.cpu.shapes import bits, checked_indices, rows
+from shardwise.kernels.cpu.shapes import bits, rows
 from shardwise.kernels.jit import Array, compiled
 
 
-def sort_choices(choices: Array, experts: int) -> tuple[Array, Array]:
-    """How often each expert is chosen, and each choice's slot once they are stably sorted by expert.
+def slots_of(ids: Array, counts: Array) -> Array:
+    """Each choice's slot once they are stably sorted by expert. `counts` must be the true counts of `ids`.
 
-    Choices [[2, 0], [0, 1]] of 3 experts give the counts [2, 1, 1] and the slots [[3, 0], [1, 2]].
+    The choices [[2, 0], [0, -1]] have the counts [2, 0, 1] and the slots [[2, 0], [1, -1]].
     """
-    flat = checked_indices(choices, 0, experts, "expert")
-    counts, slots = np.bincount(flat, minlength=experts), np.empty(flat.size, np.int64)
-    _assign_slots(flat, np.cumsum(counts) - counts, slots)
-    return counts, rows(slots.reshape(choices.shape))
+    slots = np.empty(ids.shape, np.int64)
+    _assign_slots(ids.ravel(), np.cumsum(counts) - counts, slots.ravel())
+    return slots
+
+
+def positions_of(slots: Array, count: int) -> Array:
+    """For each of the `count` slots, the flat position of the choice that has it."""
+    positions = np.empty((count, 1), np.int64)
+    to_slots(np.arange(slots.size).reshape(-1, 1, 1), slots.reshape(-1, 1), positions)
+    return positions.ravel()
 
 
 def to_slots(x: Array, slots: Array, out: Array) -> None:
@@ -24,7 +31,8 @@ def to_slots(x: Array, slots: Array, out: Array) -> None:
 
 
 def from_slots(sorted_rows: Array, slots: Array, out: Array) -> None:
-    np.take(sorted_rows, slots.ravel(), axis=0, out=rows(out), mode="clip")  # "raise" would buffer the output
+    """A dropped choice gets zeros."""
+    take_rows(bits(np.ascontiguousarray(sorted_rows))[None], slots.ravel(), bits(rows(out))[None])
 
 
 def weighted_sum(x: Array, weights: Array, out: Array) -> None:
@@ -39,17 +47,21 @@ def weighted_sum_grad(upstream: Array, x: Array, weights: Array, x_grad: Array, 
 @compiled
 def _assign_slots(choices: Array, next_slot: Array, slots: Array) -> None:
     for i in range(choices.size):
-        slots[i] = next_slot[choices[i]]
-        next_slot[choices[i]] += 1
+        if choices[i] < 0:
+            slots[i] = -1
+        else:
+            slots[i] = next_slot[choices[i]]
+            next_slot[choices[i]] += 1
 
 
 @compiled
 def _to_slots(x: Array, slots: Array, out: Array) -> None:
     for token in range(slots.shape[0]):
         for choice in range(slots.shape[1]):
-            source, target = x[token, min(choice, x.shape[1] - 1)], out[slots[token, choice]]
-            for k in range(source.size):
-                target[k] = source[k]
+            if slots[token, choice] >= 0:
+                source, target = x[token, min(choice, x.shape[1] - 1)], out[slots[token, choice]]
+                for k in range(source.size):
+                    target[k] = source[k]
 
 
 @compiled

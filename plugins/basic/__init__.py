@@ -22,6 +22,7 @@ from shardwise.plugins.basic import (
     selection,
     shaping,
     slicing,
+    sparse,
 )
 
 
@@ -32,3 +33,8 @@ def register_ops() -> list[Any]:
         *(shaping, joining, arranging, slicing, gathering, masking, indexing, placing),
     )
     return [op for module in modules for op in module.OPS]
+
+
+@hookimpl
+def extend_ops(ops: Any) -> None:
+    sparse.extend(ops)

@@ -15,6 +15,7 @@ from shardwise.core import (
     INTEGERS,
     Factors,
     Meta,
+    SelectedRows,
     Tensor,
     composite,
     op,
@@ -79,7 +80,7 @@ def _gather(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
 
 
 @_gather.kernel("cpu", dtypes=ALL_DTYPES + HALVES)
-def _(x: Array, indices: list[Array], axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
+def _gather_kernel(x: Array, indices: list[Array], axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.take(x, indices, axis, are_ids, boxes.x, out)
 
 
@@ -113,9 +114,24 @@ def _(values: Array, indices: list[Array], like: Array, axis: int, are_ids: bool
 _scatter.grad(lambda grad, indices, axis, are_ids: _gather(grad, indices, axis, are_ids))
 
 
-def looked_up(x: Tensor, indices: list[Tensor], axis: int, are_ids: bool = False) -> Tensor:
+@op(spmd=_gather_rule, constant="indices", samples=[((3, 4), [_INDICES % 3], 0, True)])
+def _gather_sparsely(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
+    """`_gather` of rows by their ids, whose gradient lists only those rows."""
+    return Meta(_entries_shape(x, indices, axis), x.dtype)
+
+
+_gather_sparsely.kernel("cpu", dtypes=FLOATS + HALVES)(_gather_kernel)
+
+
+@_gather_sparsely.grad
+def _(grad: Tensor, x: Meta, indices: list[Tensor]) -> SelectedRows:
+    (ids,) = indices
+    return SelectedRows(ids.flatten(), grad.reshape(ids.size, *x.shape[1:]), x.shape[0])
+
+
+def looked_up(x: Tensor, indices: list[Tensor], axis: int, are_ids: bool = False, sparse: bool = False) -> Tensor:
     """`x` at `indices`, which broadcast and cover the dimensions from `axis` on."""
-    entries = _gather(x, indices, axis, are_ids)
+    entries = (_gather_sparsely if sparse else _gather)(x, indices, axis, are_ids)
     tiling = target = tiling_of(entries)
     # Where one mesh axis splits both the table and the indices, the sum is scattered so that the batch stays split.
     for index in indices if tiling.layout.partial else ():
@@ -211,4 +227,4 @@ def scatter_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = -1) -> T
     return x + _add_along_axis(terms, indices, blank(tiling_of(x), x.dtype), axis)
 
 
-OPS = [take, take_along_axis, index_add, scatter_add, _gather, _scatter, _add_along_axis]
+OPS = [take, take_along_axis, index_add, scatter_add, _gather, _gather_sparsely, _scatter, _add_along_axis]

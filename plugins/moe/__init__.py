@@ -3,9 +3,9 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.moe import layer, mixing
+from shardwise.plugins.moe import counting, layer, mixing, scattering
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    return [*layer.OPS, *mixing.OPS]
+    return [*counting.OPS, *scattering.OPS, *layer.OPS, *mixing.OPS]

@@ -5,9 +5,9 @@ from functools import lru_cache
 import numpy as np
 
 from shardwise.core import Tensor, collective, piece_of
-from shardwise.dist import Array, Piece, Tiling, all_to_all, get_rank
+from shardwise.dist import Piece, Tiling, get_rank
 from shardwise.kernels.cpu import routing
-from shardwise.plugins.moe.route import Route, Spans
+from shardwise.plugins.moe.route import Route
 
 
 @collective()
@@ -17,42 +17,26 @@ def dispatch(x: Tensor, route: Route) -> Piece:
     tiling = _extended(route.rows, route.rows.shape + x.shape[-1:])
     if piece.array is None:
         return Piece(None, tiling, x.dtype)
-    outgoing = np.empty((route.slots.size, x.shape[-1]), x.dtype)
+    outgoing = np.empty((route.messages.rows_sent, x.shape[-1]), x.dtype)
     routing.to_slots(piece.array, route.slots, outgoing)
-    return Piece(_exchanged(outgoing, route.token_spans, route.expert_spans, route, piece), tiling, x.dtype)
+    return Piece(route.messages.exchange(outgoing, piece, spare=route.slots.size - len(outgoing)), tiling, x.dtype)
 
 
 @collective()
 def combine(rows: Tensor, route: Route) -> Piece:
-    """The routed [rows, width] back to [..., k, width]."""
+    """The routed [rows, width] back to [..., k, width], with zeros for the dropped choices."""
     piece = piece_of(rows, _extended(route.rows, rows.shape))
     tiling = _extended(route.choices, route.choices.shape + rows.shape[-1:])
     box = tiling.box_of(get_rank())
     if piece.array is None or box is None:
         return Piece(None, tiling, rows.dtype)
     returned = np.empty(box.shape, rows.dtype)
-    routing.from_slots(
-        _exchanged(piece.array, route.expert_spans, route.token_spans, route, piece), route.slots, returned
-    )
+    routing.from_slots(route.messages.reversed().exchange(piece.array, piece), route.slots, returned)
     return Piece(returned, tiling, rows.dtype)
 
 
 dispatch.grad(lambda grad, route: combine(grad, route))
 combine.grad(lambda grad, route: dispatch(grad, route))
-
-
-def _exchanged(outgoing: Array, sends: Spans, receives: Spans, route: Route, subject: Piece) -> Array:
-    """One message for each (expert, rank), which lands in its final place, so nothing is sorted twice."""
-    if len(route.group) == 1:
-        return outgoing
-    incoming = np.empty((receives[-1][1].stop if receives else 0, outgoing.shape[1]), outgoing.dtype)
-    all_to_all(
-        [(peer, outgoing[span]) for peer, span in sends],
-        [(peer, incoming[span]) for peer, span in receives],
-        route.group,
-        subject,
-    )
-    return incoming
 
 
 @lru_cache(maxsize=64)

@@ -1,59 +1,123 @@
 """The experts of an MoE layer as one op. What lies between its ends depends on the layout, and stays private."""
 
-from typing import Literal
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
-from shardwise.core import Tensor, common_mesh, composite, is_float, ops, tiling_of
-from shardwise.dist import Tiling
+from shardwise.core import Tensor, common_mesh, composite, is_float, ops, piece_of, tiling_of
+from shardwise.dist import Tiling, get_rank
+from shardwise.plugins.basic.placing import _as_piece, _retile
 from shardwise.plugins.moe.exchange import combine, dispatch
 from shardwise.plugins.moe.grouped import grouped_linear
-from shardwise.plugins.moe.route import plan_route
+from shardwise.plugins.moe.route import Route, plan_route
+
+Activation = Literal["gelu_tanh", "gelu", "relu", "swiglu"]
+Expert = Callable[[int, int, Tensor, list[Tensor]], Tensor]  # (replica, expert, its rows, its parameters) -> rows
 
 _CHOICES = np.array([[[0, 3], [3, 0], [1, 0]], [[3, 1], [0, 1], [0, 3]]])
+_MLP = [(5, 4, 3), (5, 3), (5, 3, 4), (5, 4)]
+_SAMPLE = ((2, 3, 4), _CHOICES, (2, 3, 2))
 
 
-@composite(samples=[((2, 3, 4), _CHOICES, (2, 3, 2), (5, 4, 3), (5, 3), (5, 3, 4), (5, 4), "gelu_tanh")])
+@composite(
+    samples=[
+        (*_SAMPLE, _MLP, "gelu_tanh"),
+        (*_SAMPLE, _MLP + _MLP[:2], "swiglu", 1.25, np.array(6), _CHOICES != 1),
+        (*_SAMPLE, [(5, 4)], lambda replica, expert, rows, own: (rows * own[0]).tanh() + expert, 1.0),
+    ]
+)
 def _mix_experts(
     x: Tensor,
     choices: Tensor,
     weights: Tensor,
-    up_weight: Tensor,
-    up_bias: Tensor,
-    down_weight: Tensor,
-    down_bias: Tensor,
-    activation: Literal["gelu_tanh", "gelu", "relu"],
-) -> tuple[Tensor, Tensor]:
-    """Each token's weighted sum over its chosen experts, split like `x`; and how many choices each expert served."""
-    parameters = [up_weight, up_bias, down_weight, down_bias]
-    _check(x, choices, weights, parameters)
+    parameters: list[Tensor],
+    experts: Activation | Expert,
+    capacity_factor: float | None = None,
+    tokens: Tensor | None = None,
+    spared: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's weighted sum over its chosen experts, split like `x`; and each expert's choices, made and served.
+
+    `parameters` are stacked by expert. `tokens` counts those that are no padding, and `spared` marks the choices
+    that random routing lets through.
+    """
+    _check(x, choices, weights, parameters, experts)
     mesh = common_mesh([tiling_of(tensor).layout for tensor in (x, choices, weights, *parameters)])
-    route = plan_route(mesh, x, choices, up_weight)
+    capacity = _capacity(capacity_factor, choices, tokens, len(parameters[0]))
+    route = plan_route(mesh, x, choices, parameters[0], capacity, spared)
     rows = dispatch(x.reshape(*x.shape[:-1], 1, x.shape[-1]), route)
-    rows = grouped_linear(route.counts, rows, up_weight, up_bias)
-    rows = ops.relu(rows) if activation == "relu" else ops.gelu(rows, "none" if activation == "gelu" else "tanh")
-    rows = grouped_linear(route.counts, rows, down_weight, down_bias)
+    rows = (
+        _mlps(rows, route, parameters, experts) if isinstance(experts, str) else _each(rows, route, parameters, experts)
+    )
     y = ops._weighted_sum(combine(rows, route), weights)
     splits = tiling_of(x).layout.splits
     if tiling_of(y).layout.splits != splits:
         y = ops.reshard(y, mesh, Tiling.of(mesh, y.shape, splits).layout.placements)
-    return y, route.tokens_per_expert
+    return y, route.demand, route.served
 
 
-def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor]) -> None:
-    if x.ndim < 2 or choices.shape[:-1] != x.shape[:-1] or weights.shape != choices.shape:
-        raise ValueError("x must be [tokens..., width], and choices and weights [tokens..., k]")
-    count, hidden, width = (*parameters[1].shape, 0, 0)[:2] + x.shape[-1:]
-    if [p.shape for p in parameters] != [
-        (count, width, hidden),
-        (count, hidden),
-        (count, hidden, width),
-        (count, width),
-    ]:
-        raise ValueError(
-            "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
+def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, experts: int) -> int | None:
+    if factor is None:
+        return None
+    count: Any = math.prod(choices.shape[:-1])
+    if tokens is not None:
+        count = piece_of(tokens, tiling_of(tokens).with_partial(())).array or 0  # None outside the mesh
+    return math.ceil(min(factor * choices.shape[-1] * int(count) / experts, choices.size))
+
+
+def _mlps(rows: Tensor, route: Route, parameters: list[Tensor], activation: str) -> Tensor:
+    up_weight, up_bias, down_weight, down_bias, *gate = parameters
+    hidden = grouped_linear(route.counts, rows, up_weight, up_bias)
+    if activation == "swiglu":
+        hidden = ops.silu(grouped_linear(route.counts, rows, *gate)) * hidden
+    else:
+        hidden = (
+            ops.relu(hidden) if activation == "relu" else ops.gelu(hidden, "none" if activation == "gelu" else "tanh")
         )
-    if not is_float(x.dtype) or any(tensor.dtype != x.dtype for tensor in (weights, *parameters)):
+    return grouped_linear(route.counts, hidden, down_weight, down_bias)
+
+
+def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) -> Tensor:
+    """Run this rank's experts one by one, on its own pieces."""
+    owners, local = tiling_of(route.counts), rows.to_local()
+    box: Any = owners.box_of(get_rank())
+    stacks = [_beside_rows(parameter, owners).to_local() for parameter in parameters]
+    edges = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
+    *parts, dropped = local.split(edges[1:]) if box.shape[1] else [local]
+    results = []
+    for place, (part, *own) in enumerate(zip(parts, *(stack.unbind() for stack in stacks if parts), strict=True)):
+        result = expert(box.start[0], box.start[1] + place, part, own)
+        if not isinstance(result, Tensor) or (result.shape, result.dtype) != (part.shape, part.dtype):
+            raise ValueError(f"an expert must map [rows, width] to the same shape and dtype, and returned {result!r}")
+        results.append(result)
+    # Backward must reach the rows and all parameters on every rank, also on one without experts, or it would hang.
+    nothing = sum(stack[:0].sum() for stack in stacks).astype(rows.dtype)  # type: ignore[union-attr]
+    result = ops.concat([*results, dropped + nothing])
+    return _as_piece(result, tiling_of(rows)) if rows.is_dist() else result
+
+
+def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
+    """Split by expert as the counts are, and otherwise whole."""
+    if owners.layout.mesh is None:
+        return parameter
+    whole = Tiling.of(owners.layout.mesh, parameter.shape)
+    return _retile(parameter, whole.with_dim(0, owners.layout.splits[1], owners.edges(1)))
+
+
+def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor], experts: Activation | Expert) -> None:
+    if x.ndim < 2 or choices.shape[:-1] != x.shape[:-1] or weights.shape != choices.shape or choices.dtype.kind != "i":
+        raise ValueError("x must be [tokens..., width], and weights and the integer choices [tokens..., k]")
+    if isinstance(experts, str):
+        count, hidden, width = (*parameters[1].shape, 0, 0)[:2] + x.shape[-1:]
+        up, down = [(count, width, hidden), (count, hidden)], [(count, hidden, width), (count, width)]
+        if [p.shape for p in parameters] != up + down + up * (experts == "swiglu"):
+            raise ValueError(
+                "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
+            )
+    alike = [weights, *parameters] if isinstance(experts, str) else [weights]
+    if not is_float(x.dtype) or any(tensor.dtype != x.dtype for tensor in alike):
         raise TypeError("the input and the parameters must have one float dtype; convert with astype() or to()")
 
 

@@ -329,4 +329,4 @@ __all__ = [
     "zeros_like",
 ]
 
-_registry.builtin += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim")]
+_registry.builtin += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim", "dgc")]

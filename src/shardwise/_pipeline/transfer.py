@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwise.core._tensor import Tensor, from_piece, piece_of
 from shardwise.core.dtypes import as_dtype
+from shardwise.core.sparse import SelectedRows
 from shardwise.dist.collectives import broadcast
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.mesh import ProcessMesh
@@ -32,8 +33,8 @@ def carried_over(tiling: Tiling, mesh: ProcessMesh | None) -> Tiling:
 
 
 def announce(
-    values: Sequence[Tensor | None], source: ProcessMesh | None, *others: ProcessMesh | None
-) -> list[Tensor | None]:
+    values: Sequence[Tensor | SelectedRows | None], source: ProcessMesh | None, *others: ProcessMesh | None
+) -> list[Any]:
     """`values` as the ranks of `source` have them, and without data on those of `others`, which pass nothing."""
     found = tell([_description(value) for value in values], source, *others)
     if get_rank() in ranks_of(source) or get_rank() not in ranks_of(*others):
@@ -53,15 +54,19 @@ def transfer(
     return [None if value is None else moved(value) for value in announce(values, source, target)]
 
 
-def _described(entry: dict[str, Any], mesh: ProcessMesh | None) -> Tensor:
+def _described(entry: dict[str, Any], mesh: ProcessMesh | None) -> Tensor | SelectedRows:
+    if "height" in entry:
+        return SelectedRows(_described(entry["rows"], mesh), _described(entry["value"], mesh), entry["height"])
     cuts = entry["cuts"] and [edges and tuple(edges) for edges in entry["cuts"]]
     tiling = Tiling.of(mesh, tuple(entry["shape"]), [*map(tuple, entry["splits"])], entry["partial"], cuts)
     return from_piece(Piece(None, tiling, as_dtype(entry["dtype"]), entry["id"])).requires_grad_(entry["requires_grad"])
 
 
-def _description(value: Tensor | None) -> dict[str, Any] | None:
+def _description(value: Tensor | SelectedRows | None) -> dict[str, Any] | None:
     if value is None:
         return None
+    if isinstance(value, SelectedRows):
+        return {"rows": _description(value.rows), "value": _description(value.value), "height": value.height}
     layout = value._spec.layout
     return {
         "shape": value.shape,

@@ -8,6 +8,7 @@ from shardwise._pipeline.transfer import carried_over, transfer
 from shardwise.core._tape import backward
 from shardwise.core._tensor import piece_of
 from shardwise.core.parameter import Parameter, declared_tiling
+from shardwise.core.sparse import densified
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.dist.world import get_rank, ranks_of
 from shardwise.nn import Module
@@ -50,6 +51,7 @@ def repay(loan: Loan) -> None:
     """Add the copy's gradient to the original's. Communicates."""
     away, home = loan.copy.process_mesh, loan.original.process_mesh
     if get_rank() in ranks_of(away, home):
-        (grad,) = transfer([loan.copy.grad] if get_rank() in ranks_of(away) else [], away, home)
+        grad = None if loan.copy.grad is None else densified(loan.copy.grad, loan.copy._tiling)
+        (grad,) = transfer([grad] if get_rank() in ranks_of(away) else [], away, home)
         if grad is not None and get_rank() in ranks_of(home):
             backward([loan.original], [grad])

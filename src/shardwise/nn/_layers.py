@@ -28,14 +28,14 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A table of `count` vectors, which start standard normal."""
+    """A table of `count` vectors, which start standard normal. If `sparse`, its gradient lists only the rows used."""
 
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, width: int, sparse: bool = False) -> None:
         require_sizes(self, count=count, width=width)
-        self.weight = parameter((count, width), normal())
+        self.weight, self.sparse = parameter((count, width), normal()), bool(sparse)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        return F.embedding(ids, self.weight, sparse=self.sparse)
 
 
 class LayerNorm(Module):

@@ -103,9 +103,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.linear(x, weight, bias)
 
 
-def embedding(ids: Tensor, weight: Tensor) -> Tensor:
-    """Row `id` of `weight` for each of `ids`."""
-    return ops.embedding(ids, weight)
+def embedding(ids: Tensor, weight: Tensor, *, sparse: bool = False) -> Tensor:
+    """Row `id` of `weight` for each of `ids`. If `sparse`, `weight.grad` is a `SelectedRows` of just those rows."""
+    return ops.embedding(ids, weight, sparse)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:

@@ -1,6 +1,20 @@
-"""Optimizers and gradient clipping."""
+"""Optimizers, learning-rate schedules, loss scaling and gradient clipping."""
 
 from shardwise.optim._clipping import clip_grad_norm_
-from shardwise.optim._optimizers import SGD, AdamW
+from shardwise.optim._dgc import DGCMomentum
+from shardwise.optim._optimizers import SGD, Adagrad, Adam, Adamax, AdamW
+from shardwise.optim._scaler import GradScaler
+from shardwise.optim._schedules import CosineSchedule, WarmupSchedule
 
-__all__ = ["SGD", "AdamW", "clip_grad_norm_"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "CosineSchedule",
+    "DGCMomentum",
+    "GradScaler",
+    "WarmupSchedule",
+    "clip_grad_norm_",
+]

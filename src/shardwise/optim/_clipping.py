@@ -5,7 +5,7 @@ from functools import reduce
 from numbers import Real
 
 from shardwise._creation import tensor
-from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
+from shardwise.core._tensor import Tensor, placeholder
 from shardwise.core.buckets import reduce_gradients
 from shardwise.core.dtypes import FLOATS, DType, arithmetic_dtype, is_float, result_type
 from shardwise.core.errors import describe
@@ -13,7 +13,8 @@ from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.world import ranks_of
+from shardwise.optim._base import optimizers
+from shardwise.optim._meshes import homes_of, on, spanning
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
@@ -25,10 +26,13 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     if not isinstance(max_norm, Real) or not max_norm >= 0 or not all(isinstance(p, Tensor) for p in given):
         raise ValueError(f"clip_grad_norm_({describe(given)}, {max_norm!r}): pass tensors, and a norm of 0 or more")
     leaves = list({id(leaf): leaf for leaf in given}.values())
+    if any(id(leaf) in optimizers and optimizers[id(leaf)]._needs_terms for leaf in leaves):
+        raise ValueError(
+            "clip_grad_norm_: it would all-reduce gradients that DGCMomentum is to compress; give that a clip_norm"
+        )
     reduce_gradients(leaves)
     grads = {leaf: leaf.grad for leaf in leaves if leaf.grad is not None}
-    # The ranks that take part follow from the parameters, since one outside a mesh may not know of its gradients.
-    homes = [grads.get(leaf, leaf).process_mesh for leaf in leaves if leaf in grads or leaf.is_dist()]
+    homes = homes_of(leaves)
     if not homes:
         return tensor(0.0)
     with no_grad():
@@ -38,17 +42,16 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         for mesh, terms in squares.items():
             if not terms:
                 terms.append(placeholder(Tiling.of(mesh, (1,)), FLOATS[1]))
-        home = _spanning(list(squares))
-        norm = reduce(ops.add, [_on(home, _total(terms)) for terms in squares.values()]).sqrt()
+        home = spanning(homes)
+        norm = reduce(ops.add, [on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
         scales: dict[tuple[ProcessMesh | None, DType], Tensor] = {}
         while grads:  # each old gradient dies as its new one is made
             leaf, grad = grads.popitem()
             mesh, dtype = key = (grad.process_mesh, arithmetic_dtype(grad.dtype))
             if key not in scales:
-                scales[key] = _on(mesh, scale.astype(dtype))
-            scaled = grad * scales[key]
-            leaf.grad = scaled if dtype == grad.dtype else scaled.astype(grad.dtype)
+                scales[key] = on(mesh, scale.astype(dtype))
+            leaf.grad = ops.scale(grad, scales[key])
         return norm.astype(result_type(FLOATS[0], *{leaf.dtype for leaf in leaves if is_float(leaf.dtype)}))
 
 
@@ -58,12 +61,3 @@ def _total(terms: list[Tensor]) -> Tensor:
     for term in terms:
         alike[term._spec] = alike[term._spec] + term if term._spec in alike else term
     return reduce(ops.add, alike.values()).reshape(())
-
-
-def _spanning(meshes: list[ProcessMesh | None]) -> ProcessMesh | None:
-    """A mesh of every rank that holds one of the gradients. Those with no mesh are on all ranks."""
-    return meshes[0] if len(meshes) == 1 else ProcessMesh(ranks_of(*meshes))
-
-
-def _on(mesh: ProcessMesh | None, number: Tensor) -> Tensor:
-    return number if number.process_mesh == mesh else from_piece(piece_of(number, Tiling.of(mesh, ())))

@@ -1,34 +1,98 @@
-"""The optimizers: thin layers over the in-place update ops."""
+"""The optimizers: thin layers over the in-place update ops, whose arguments their slots are named after."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from shardwise.core._tensor import Tensor
+from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.registry import ops
-from shardwise.optim._base import Group, Optimizer, Params, Slots, require_within
+from shardwise.core.sparse import densified
+from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, require_within
 
 
 class SGD(Optimizer):
-    """`p -= lr * v`, where `v = momentum * v + grad`."""
+    """`p -= lr * v`, where `v = momentum * v + grad + weight_decay * p`."""
 
-    def __init__(self, params: Params, lr: float, momentum: float = 0) -> None:
-        super().__init__(params, lr=lr, momentum=momentum)
+    def __init__(
+        self, params: Params, lr: float, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False
+    ) -> None:
+        super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
 
     def _check_options(self, group: Group) -> None:
-        require_within("lr", group["lr"], 0, math.inf)
-        require_within("momentum", group["momentum"], 0, math.inf)
+        require_options(group, "lr momentum weight_decay", flags="nesterov")
 
-    def _initial_slots(self, group: Group) -> dict[str, float | None]:
+    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         return {"velocity": None} if group["momentum"] else {}
 
-    def _update(self, parameter: Tensor, grad: Tensor, slots: Slots, group: Group) -> None:
-        if slots:
-            ops.momentum_(parameter, grad, slots["velocity"], float(group["lr"]), mu=group["momentum"])
+    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+        grad, common = _decayed(grad, parameter, slots, group), arguments(slots, group)
+        if group["momentum"]:
+            ops.momentum_(parameter, grad, **common, mu=group["momentum"], use_nesterov=group["nesterov"])
         else:
-            ops.sgd_(parameter, float(group["lr"]), grad)
+            ops.sgd_(parameter, grad=grad, **common)
 
 
-class AdamW(Optimizer):
+class Adagrad(Optimizer):
+    """`p -= lr * grad / (sqrt(h) + eps)`, where `h` is the sum of all squared gradients so far."""
+
+    def __init__(self, params: Params, lr: float = 1e-2, eps: float = 1e-6, *, weight_decay: float = 0) -> None:
+        super().__init__(params, lr=lr, eps=eps, weight_decay=weight_decay)
+
+    def _check_options(self, group: Group) -> None:
+        require_options(group, "lr eps weight_decay")
+
+    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+        return {"moment": None}
+
+    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+        grad = _decayed(grad, parameter, slots, group)
+        ops.adagrad_(parameter, grad, **arguments(slots, group), epsilon=group["eps"])
+
+
+class _WithBetas(Optimizer):
+    def _check_options(self, group: Group) -> None:
+        require_options(group, "lr eps weight_decay", flags="amsgrad lazy_mode")
+        if not isinstance(group["betas"], Sequence) or len(group["betas"]) != 2:
+            raise ValueError(f"betas must be two numbers, got {group['betas']!r}")
+        for beta in group["betas"]:
+            require_within("each of betas", beta, 0, 1)
+        if group.get("lazy_mode") and group["weight_decay"]:
+            raise ValueError("weight_decay moves every row, which lazy_mode must not; use one or the other")
+
+    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+        moments = dict.fromkeys(["moment1", "moment2"] + ["moment2_max"] * group["amsgrad"])
+        return {**moments, "beta1_pow": group["betas"][0], "beta2_pow": group["betas"][1]}
+
+    def _arguments(self, slots: Slots, group: Group) -> dict[str, Any]:
+        beta1, beta2 = group["betas"]
+        return arguments(slots, group) | {"beta1": beta1, "beta2": beta2, "epsilon": group["eps"]}
+
+
+class Adam(_WithBetas):
+    """Adam; `weight_decay * p` joins the gradient. With `lazy_mode`, a sparse gradient moves only its own rows."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        lazy_mode: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, lazy_mode=lazy_mode
+        )
+
+    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+        grad, common = _decayed(grad, parameter, slots, group), self._arguments(slots, group)
+        ops.adam_(parameter, grad, **common, amsgrad=group["amsgrad"], lazy_mode=group["lazy_mode"])
+
+
+class AdamW(_WithBetas):
     """Adam with decoupled weight decay: each step first shrinks a parameter by `lr * weight_decay`."""
 
     def __init__(
@@ -38,29 +102,51 @@ class AdamW(Optimizer):
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        amsgrad: bool = False,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+
+    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+        grad, common = densified(grad, parameter._tiling), self._arguments(slots, group)
+        ops.adamw_(parameter, grad, **common, amsgrad=group["amsgrad"], coeff=group["weight_decay"], with_decay=True)
+
+
+class Adamax(_WithBetas):
+    """Adam that divides by a decaying maximum of the gradient's magnitude."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 2e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _check_options(self, group: Group) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            require_within(name, group[name], 0, math.inf)
-        if not isinstance(group["betas"], Sequence) or len(group["betas"]) != 2:
-            raise ValueError(f"betas must be two numbers, got {group['betas']!r}")
-        for beta in group["betas"]:
-            require_within("each of betas", beta, 0, 1)
+    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+        return {"moment": None, "inf_norm": None, "beta1_pow": group["betas"][0]}
 
-    def _initial_slots(self, group: Group) -> dict[str, float | None]:
-        return {"moment1": None, "moment2": None, "beta1_pow": group["betas"][0], "beta2_pow": group["betas"][1]}
+    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+        grad = _decayed(densified(grad, parameter._tiling), parameter, slots, group)
+        ops.adamax_(parameter, grad, **self._arguments(slots, group))
+        slots["beta1_pow"].assign(slots["beta1_pow"] * group["betas"][0])
 
-    def _update(self, parameter: Tensor, grad: Tensor, slots: Slots, group: Group) -> None:
-        ops.adamw_(
-            parameter,
-            grad,
-            float(group["lr"]),
-            **slots,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            epsilon=group["eps"],
-            coeff=group["weight_decay"],
-            with_decay=True,
-        )
+
+def arguments(slots: Slots, group: Group) -> dict[str, Any]:
+    return {**slots, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in slots}
+
+
+def require_options(group: Group, numbers: str, flags: str = "") -> None:
+    for name in numbers.split():
+        require_within(name, group[name], 0, math.inf)
+    for name in flags.split():
+        if not isinstance(group.get(name, False), bool):
+            raise ValueError(f"{name} must be True or False, got {group[name]!r}")
+
+
+def _decayed(grad: Gradient, parameter: Tensor, slots: Slots, group: Group) -> Gradient:
+    if not group["weight_decay"]:
+        return grad
+    weights = slots.get("master_param", parameter.detach()).astype(arithmetic_dtype(parameter.dtype))
+    return densified(grad, parameter._tiling) + weights * float(group["weight_decay"])

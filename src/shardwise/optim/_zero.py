@@ -46,6 +46,8 @@ def shard_optimizer(optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = N
             raise TypeError("pass an optimizer, and a stage such as ShardingStage1('dp')")
         if shard_fn is None:
             return optimizer
+        if optimizer._needs_terms:
+            raise ValueError("DGCMomentum compresses whole gradients, which ZeRO would split; use one or the other")
         shardings = [
             Sharding.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name) for p in optimizer._parameters
         ]

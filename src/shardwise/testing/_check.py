@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.core.declaration import Declaration
-from shardwise.core.dtypes import FLOATS, as_dtype
+from shardwise.core.dtypes import FLOATS, HALVES, as_dtype
 from shardwise.core.grad_mode import recording, setting
 from shardwise.core.kernel import summary
 from shardwise.core.primitive import Op
@@ -131,7 +131,7 @@ def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: s
 
 def _kernel_calls(op: Op, values: list[Any]) -> list[KernelCall]:
     """The sample, drawn in each way that reaches a kernel; the most precise dense one first."""
-    one_each = {kernel: key.dtype for key, kernel in op.kernels.items()}
+    one_each = {kernel: key.dtype for key, kernel in sorted(op.kernels.items(), key=lambda k: k[0].dtype not in HALVES)}
     dtypes = dict.fromkeys([*FLOATS[::-1], as_dtype(int), *one_each.values()])
     calls, errors = [], []
     for sparse in sorted({key.sparse for key in op.kernels} | {()}):
