@@ -70,7 +70,8 @@ def moe(size: str) -> Figures:
 
     def step() -> None:
         windows = rng.integers(measure.VOCABULARY, size=(shape.batch, shape.context + 1), dtype=np.uint8)
-        train_moe.training_loss(model, *train_moe.place(windows, mesh)).backward()
+        ids, targets = train_moe.place(windows, mesh)
+        train_moe.training_loss(*model(ids), targets).backward()
         optimizer.step()
         optimizer.zero_grad()
 

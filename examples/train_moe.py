@@ -39,11 +39,17 @@ class Size(NamedTuple):
     batch: int
 
 
+class Routing(NamedTuple):
+    gate: str = "topk"
+    capacity_factor: float | None = None
+
+
+DROPLESS = Routing()
 SIZES = {
     "small": Size(width=128, heads=4, hidden=256, layers=2, context=64, batch=16),
     "medium": Size(width=256, heads=4, hidden=512, layers=4, context=128, batch=16),
 }
-VOCABULARY, EXPERTS, TOP_K = 256, 8, 2
+VOCABULARY, EXPERTS = 256, 8
 BALANCE_WEIGHT, PEAK_RATE, MAX_NORM = 0.01, 3e-3, 1.0
 
 # What each mesh axis splits: dp is data parallelism, ep expert, sp sequence, and tp tensor.
@@ -78,9 +84,9 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, routing: Routing) -> None:
         self.norm1, self.attention = nn.LayerNorm(size.width), Attention(size)
-        self.norm2, self.moe = nn.LayerNorm(size.width), nn.MoE(size.width, size.hidden, EXPERTS, TOP_K)
+        self.norm2, self.moe = nn.LayerNorm(size.width), nn.MoE(size.width, size.hidden, EXPERTS, **routing._asdict())
 
     def forward(self, x: sw.Tensor) -> tuple[sw.Tensor, nn.MoEStats]:
         x = x + self.attention(self.norm1(x))
@@ -91,10 +97,10 @@ class Block(nn.Module):
 class LanguageModel(nn.Module):
     """Maps bytes [batch, length] to the logits of each next byte, and each layer's routing statistics."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, routing: Routing = DROPLESS) -> None:
         self.token = nn.Embedding(VOCABULARY, size.width)
         self.position = nn.Embedding(size.context, size.width)
-        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(Block(size, routing) for _ in range(size.layers))
         self.norm = nn.LayerNorm(size.width)
         self.head = nn.Linear(size.width, VOCABULARY, bias=False)
 
@@ -112,9 +118,9 @@ def on(mesh: sw.ProcessMesh, splits: dict[str, Any]) -> list[Any]:
     return [splits.get(axis, sw.Replicate()) for axis in mesh.dim_names]
 
 
-def build(size: Size, mesh: sw.ProcessMesh) -> LanguageModel:
+def build(size: Size, mesh: sw.ProcessMesh, routing: Routing = DROPLESS) -> LanguageModel:
     placements = {pattern: on(mesh, splits) for pattern, splits in PARAMETER_SPLITS.items()}
-    return sw.shard_layer(LanguageModel(size), mesh, placements)
+    return sw.shard_layer(LanguageModel(size, routing), mesh, placements)
 
 
 def place(windows: Bytes, mesh: sw.ProcessMesh) -> list[sw.Tensor]:
@@ -122,52 +128,49 @@ def place(windows: Bytes, mesh: sw.ProcessMesh) -> list[sw.Tensor]:
     return [sw.shard_tensor(part, mesh, on(mesh, BATCH_SPLITS)) for part in (windows[:, :-1], windows[:, 1:])]
 
 
-def training_loss(model: LanguageModel, ids: sw.Tensor, targets: sw.Tensor) -> sw.Tensor:
-    logits, routing = model(ids)
+def training_loss(logits: sw.Tensor, routing: list[nn.MoEStats], targets: sw.Tensor) -> sw.Tensor:
     return F.cross_entropy(logits, targets) + BALANCE_WEIGHT * sum(stats.balance_loss for stats in routing)
 
 
-def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> float:
-    loss = training_loss(model, ids, targets)
+def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> dict[str, Any]:
+    """Returns the loss, and how many choices of experts were dropped."""
+    logits, routing = model(ids)
+    loss = training_loss(logits, routing, targets)
     loss.backward()
     optim.clip_grad_norm_(model.parameters(), MAX_NORM)
     optimizer.step()
     optimizer.zero_grad()
-    return loss.item()
-
-
-def learning_rate(step: int, steps: int) -> float:
-    """A linear warm-up over the first twentieth of the run, under a cosine decay to a tenth of the peak."""
-    warm_up = min(1, step / math.ceil(steps / 20))
-    return PEAK_RATE * warm_up * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+    return {"loss": loss.item(), "dropped": sum(stats.dropped.item() for stats in routing)}
 
 
 def train(
     model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh, steps: int, seed: int, zero: int
-) -> Iterator[float]:
-    """Train on random windows of `text`, yielding each step's loss."""
+) -> Iterator[dict[str, Any]]:
+    """Train on random windows of `text`, yielding each step's figures."""
     optimizer = optim.AdamW(model.parameters(), lr=PEAK_RATE)
     if zero:
         sw.shard_optimizer(optimizer, ZERO_STAGES[zero]("dp" if "dp" in mesh.dim_names else "ep"))
     windows = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)
     rng = np.random.default_rng(seed)
-    for step in range(1, steps + 1):
-        optimizer.lr = learning_rate(step, steps)
-        yield train_step(model, optimizer, *place(windows[rng.integers(len(windows), size=size.batch)], mesh))
+    schedule = optim.CosineSchedule(optimizer, steps, warmup_steps=math.ceil(steps / 20), final_factor=0.1)
+    for _ in range(steps):
+        figures = train_step(model, optimizer, *place(windows[rng.integers(len(windows), size=size.batch)], mesh))
+        schedule.step()
+        yield figures
 
 
 @sw.no_grad()
 def evaluate(model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh) -> tuple[float, NDArray[np.float64]]:
-    """The cross-entropy of every byte of `text` but the first, and each expert's share of its layer's load."""
+    """The cross-entropy of every byte of `text` but the first; and by layer, the shares served and then dropped."""
     full = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)[:: size.context]
     rest = text[None, len(full) * size.context :]
     batches = [full[start : start + size.batch] for start in range(0, len(full), size.batch)]
-    total, load = 0.0, np.zeros((size.layers, EXPERTS))
+    total, load = 0.0, np.zeros((size.layers, EXPERTS + 1))
     for windows in tqdm(batches + [rest] * (rest.size > 1), "validating", leave=False, disable=not SPEAKS):
         ids, targets = place(windows, mesh)
         logits, routing = model(ids)
         total += F.cross_entropy(logits, targets).item() * targets.size
-        load += [stats.tokens_per_expert.numpy() for stats in routing]
+        load += [[*stats.tokens_per_expert.tolist(), stats.dropped.item()] for stats in routing]
     return total / (len(text) - 1), load / load.sum(axis=1, keepdims=True)
 
 
@@ -184,8 +187,8 @@ def generate(model: LanguageModel, prompt: Bytes, length: int, seed: int, temper
 
 def report(val_loss: float, load: NDArray[np.float64], sample: bytes) -> None:
     print(f"val_loss {val_loss:.4f} nats a byte\n\nload per expert")
-    for layer, shares in enumerate(load):
-        print(f"  layer {layer}:", *(f"{share:6.1%}" for share in shares))
+    for layer, (*shares, dropped) in enumerate(load):
+        print(f"  layer {layer}:", *(f"{share:6.1%}" for share in shares), f"  dropped {dropped:.1%}")
     # A model can emit any byte, and neither a terminal's control codes nor its encoding should be put to the test.
     text = "".join(
         c if c.isprintable() or c in "\n\t" else "?" for c in sample.decode(errors="replace").replace("\r", "")
@@ -245,7 +248,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--size", choices=SIZES, default="small", help="the model's size (default: %(default)s)")
     parser.add_argument("--steps", type=int, default=400, help="optimizer steps (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="for weights, batches and sample (default: %(default)s)")
-    parser.add_argument("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss, and then val_loss")
+    parser.add_argument(
+        "--log", type=Path, metavar="FILE", help="JSON lines: each step's loss and drops, then val_loss"
+    )
     parser.add_argument("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp (default: %(default)s)")
     parser.add_argument(
         "--zero",
@@ -256,7 +261,13 @@ def parse_arguments() -> argparse.Namespace:
         default=0,
         help="ZeRO stage (alone: 3), along dp, or else ep",
     )
+    parser.add_argument("--gate", choices=("topk", "switch", "gshard"), default="topk", help="(default: %(default)s)")
+    parser.add_argument(
+        "--capacity-factor", type=float, metavar="F", help="an expert serves F times an even share (default: all)"
+    )
     arguments = parser.parse_args()
+    if arguments.capacity_factor is not None and not 0 < arguments.capacity_factor < math.inf:
+        fail("--capacity-factor must be a positive number")
     if arguments.steps < 0 or arguments.seed < 0:
         fail("--steps and --seed must not be negative")
     return arguments
@@ -269,19 +280,21 @@ def main() -> None:
 
     sw.manual_seed(seed)
     mesh = make_mesh(arguments.mesh, arguments.zero)
-    model = build(size, mesh)
+    model = build(size, mesh, Routing(arguments.gate, arguments.capacity_factor))
 
     with open_log(arguments.log, arguments.data) as log:
         losses = train(model, training_text, size, mesh, steps, seed, arguments.zero)
         with tqdm(losses, "training", steps, unit="step", mininterval=0.5, disable=not SPEAKS) as progress:
             progress.set_postfix_str("the first run compiles kernels")
             previous = time.perf_counter()
-            for step, loss in enumerate(progress, start=1):
+            for step, figures in enumerate(progress, start=1):
                 now = time.perf_counter()
                 rate, previous = size.batch * size.context / (now - previous), now
-                progress.set_postfix_str(f"loss {loss:.3f}, {rate:,.0f} tokens/s", refresh=False)
-                print(json.dumps({"step": step, "loss": loss}), file=log)
-        val_loss, load = evaluate(model, validation_text, size, mesh)
+                progress.set_postfix_str(
+                    "loss {loss:.3f}, {dropped} dropped, {:,.0f} tokens/s".format(rate, **figures), refresh=False
+                )
+                print(json.dumps({"step": step, **figures}), file=log)
+        val_loss, load = evaluate(model.eval(), validation_text, size, mesh)
         print(json.dumps({"val_loss": val_loss}), file=log)
 
     sample = generate(model, validation_text[: size.context], 200, seed)

@@ -56,3 +56,15 @@ def test_the_ops_page_names_every_function():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ops.md").read_text()))
     math = {name for name in sw.__all__ if getattr(getattr(sw, name), "__module__", "").startswith("shardwise._math")}
     assert len(math) > 100 and math | set(sw.nn.functional.__all__) <= named
+
+
+def test_the_code_of_the_moe_and_optimizer_pages():
+    script = "\n".join(
+        [
+            "import numpy as np, shardwise as sw",
+            "from shardwise import nn, optim",
+            *blocks("docs/moe.md", "python"),
+            *blocks("docs/optimizers.md", "python"),
+        ]
+    )
+    succeeds("-c", script + "assert back.shape == tokens.shape and scaler.get_scale() > 0", ranks=2)

@@ -87,3 +87,21 @@ def test_the_log_cannot_overwrite_the_text(text):
     before = text.read_bytes()
     assert run_python(EXAMPLE, "--data", text, "--log", text, timeout=60).returncode == 1
     assert text.read_bytes() == before
+
+
+@pytest.mark.parametrize("gate", ["switch", "gshard"])
+def test_gates_and_drops_do_not_depend_on_the_mesh(text, gate):
+    options = ("--steps", 3, "--gate", gate, "--capacity-factor", 0.8)
+    (result, alone), (_, split) = train(text, None, *options), train(text, 3, *options, "--mesh", "sp=3")
+    assert [entry["dropped"] for entry in alone[:-1]] == [entry["dropped"] for entry in split[:-1]]
+    assert alone[0]["dropped"] > 0 and "dropped" in result.stdout
+    assert alone[-1]["val_loss"] == pytest.approx(split[-1]["val_loss"], abs=1e-3)
+
+
+def test_the_dgc_example(text):
+    plot, log = text.with_name("plot.svg"), text.with_name("log.jsonl")
+    result = succeeds("examples/train_dgc.py", "--data", text, "--steps", 20, "--plot", plot, "--log", log, ranks=2)
+    points = [json.loads(entry) for entry in log.read_text().splitlines()]
+    dense, dgc = ([point for point in points if point["run"] == name] for name in ("dense", "dgc"))
+    assert dgc[-1]["val_loss"] < dgc[0]["val_loss"] and dgc[-1]["bytes_sent"] < dense[-1]["bytes_sent"] / 10
+    assert "501x fewer bytes" in result.stdout and plot.read_text().startswith("<?xml")

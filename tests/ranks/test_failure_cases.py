@@ -214,6 +214,14 @@ def test_a_token_gets_the_gradient_of_both_its_experts():
     assert_close(x.grad, np.tile(slopes.mean(0), (3, 1)))
 
 
+def test_six_tokens_pick_one_expert_of_capacity_four():
+    layer = sw.shard_layer(nn.MoE(4, 3, 3, top_k=1, capacity_factor=2), line(), {"experts.*": [S0]})
+    layer.gate.weight.assign(0)
+    y, stats = layer(split(np.ones((6, 4))))
+    assert (stats.tokens_per_expert.tolist(), stats.dropped.item()) == ([4, 0, 0], 2)
+    assert y.numpy().any(axis=1).tolist() == [True] * 4 + [False] * 2
+
+
 def test_the_balance_loss_is_of_this_call_alone():
     layer, x = experts(2, 1), split(np.ones((4, 4)), requires_grad=True)
     layer.gate.weight.assign(np.log([[0.9, 0.1], [1, 1], [1, 1], [1, 1]]))

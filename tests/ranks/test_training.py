@@ -19,14 +19,20 @@ BATCHES = np.random.default_rng(0).integers(256, size=(12, SIZE.batch, SIZE.cont
 def language_model():
     model = train_moe.build(SIZE, EXPERTS)
     optimizer = optim.AdamW(model.parameters(), lr=0.01)
-    return model, optimizer, lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, EXPERTS))
+    return (
+        model,
+        optimizer,
+        lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, EXPERTS))["loss"],
+    )
 
 
 def test_float64_losses_equal_those_of_one_process():
     sw.set_default_dtype(np.float64)
     plain = train_moe.LanguageModel(SIZE)
     optimizer = optim.AdamW(plain.parameters(), lr=0.01)
-    expected = [train_moe.train_step(plain, optimizer, sw.tensor(b[:, :-1]), sw.tensor(b[:, 1:])) for b in BATCHES]
+    expected = [
+        train_moe.train_step(plain, optimizer, sw.tensor(b[:, :-1]), sw.tensor(b[:, 1:]))["loss"] for b in BATCHES
+    ]
     sw.manual_seed(0)
     *_, step = language_model()
     np.testing.assert_allclose([step(batch) for batch in BATCHES], expected, rtol=0, atol=1e-9)
@@ -37,12 +43,17 @@ def test_the_collectives_of_a_step():
     with sw.trace() as trace:
         step(BATCHES[0])
     shared = sum(4 * p.size for name, p in model.named_parameters() if ".experts." not in name)
-    layer = [("all_gather", 8 * train_moe.EXPERTS), ("all_to_all", None), ("all_to_all", None), ("all_reduce", 4)]
+    layer = [
+        ("all_gather", 8 * train_moe.EXPERTS),
+        ("all_to_all", None),
+        ("all_to_all", None),
+        *[("all_reduce", 4)] * 2,
+    ]
     loss, backward = [("all_reduce", 4)] * 2, [("all_to_all", None)] * 2 * SIZE.layers
     update = [("all_reduce", shared), ("all_reduce", 8)]  # the one bucket, and the norm of the experts' gradients
     found = [(c.kind, None if c.kind == "all_to_all" else c.nbytes) for c in trace.collectives]
     assert found == if_parallel(layer * SIZE.layers + loss + backward + update)
-    routed = SIZE.batch * SIZE.context * train_moe.TOP_K * SIZE.width
+    routed = SIZE.batch * SIZE.context * 2 * SIZE.width
     assert all(np.prod(c.shape) <= routed for c in trace.collectives if c.kind == "all_to_all")
 
 
@@ -72,7 +83,7 @@ def test_backward_works_on_local_shapes(monkeypatch):
             monkeypatch.setattr(op, "plans", {})
     model, *_ = language_model()
     ids, targets = train_moe.place(BATCHES[0], EXPERTS)
-    loss = train_moe.training_loss(model, ids, targets)
+    loss = train_moe.training_loss(*model(ids), targets)
     seen.clear()
     loss.backward()
     batch_lengths = [shape[0] for shape in seen if len(shape) > 2 or shape[1:] == (SIZE.context,)]
