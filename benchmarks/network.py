@@ -8,25 +8,28 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from measure import TIMEOUT_SECONDS, Figures
 
-_OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+_OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"}
 
 
 def output_across(arguments: list[str], megabits: int) -> Figures:
     """What a Python script emits on two ranks, with each direction of their link limited to `megabits` a second."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     environment = os.environ | _OVER_TCP | {"PATH": path, "MPIEXEC_TIMEOUT": str(TIMEOUT_SECONDS)}
+    environment["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // 2, 1))  # each believes it has a machine
     with _namespace() as near, _namespace() as far:
-        _run(near, f"ip link add near type veth peer name far netns {far}")
-        for number, (holder, device) in enumerate([(near, "near"), (far, "far")], start=1):
-            _run(holder, f"ip address add 10.77.0.{number}/24 dev {device}")
-            _run(holder, f"ip link set {device} up")
-            _run(holder, f"tc qdisc add dev {device} root tbf rate {megabits}mbit burst 64kb latency 50ms")
+        _run(near, f"ip link add wire type veth peer name wire netns {far}")
+        for number, holder in enumerate((near, far), start=1):
+            _run(holder, f"ip address add 10.77.0.{number}/24 dev wire")
+            _run(holder, "ip link set wire up")
+            _run(holder, f"tc qdisc add dev wire root tbf rate {megabits}mbit burst 64kb latency 50ms")
+        time.sleep(1.5)  # Linux may take a second to report the carrier, and MPI passes over a device without one
         ranks = [["-n", "1", *_inside(holder), sys.executable, *arguments] for holder in (near, far)]
         command = [shutil.which("mpiexec", path=path) or "mpiexec", *ranks[0], ":", *ranks[1]]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS + 10)

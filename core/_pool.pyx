@@ -5,9 +5,10 @@ An array remembers which allocator made it, so its block comes back exactly when
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport SIZE_MAX
+from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strcpy
+from posix.mman cimport madvise
 from posix.stdlib cimport posix_memalign
 
 cnp.import_array()
@@ -28,12 +29,23 @@ cdef extern from "numpy/ndarraytypes.h":
 cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
 
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifndef MADV_HUGEPAGE
+    #define MADV_HUGEPAGE MADV_NORMAL
+    #endif
+    """
+    int MADV_HUGEPAGE
+
 cdef enum:
     HEADER_BYTES = 64  # also the alignment
     SMALLEST_CLASS = 1 << 14  # malloc does well enough below this
     LARGEST_CLASS = 1 << 28
     CLASSES = 64  # four to an octave, so at most a fifth of a block is wasted
     MAX_IDLE_BYTES = 1 << 29
+    PAGE_BYTES = 1 << 12
+    SMALLEST_HUGE = 1 << 22
 
 SMALLEST_POOLED = SMALLEST_CLASS
 
@@ -79,6 +91,8 @@ cdef void *pool_malloc(void *_context, size_t size) noexcept with gil:
     if size > SIZE_MAX - HEADER_BYTES or posix_memalign(<void **>&block, HEADER_BYTES, HEADER_BYTES + size):
         release_idle()
         return NULL
+    if size >= SMALLEST_HUGE:  # as NumPy's own allocator does: fewer page faults, and fewer misses in the TLB
+        madvise(<void *>((<uintptr_t>block | (PAGE_BYTES - 1)) + 1), size - PAGE_BYTES, MADV_HUGEPAGE)
     block.capacity, block.size_class = size, size_class
     return <char *>block + HEADER_BYTES
 
