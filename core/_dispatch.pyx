@@ -15,13 +15,16 @@ from functools import partial
 
 import numpy as np
 
+from shardwise.core import audit
 from shardwise.core._tensor import as_tensor, from_piece, piece_of
 from shardwise.core.dtypes import FLOATS, default_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
-from shardwise.dist import lineage as lineages
+from shardwise.dist.guard.settings import FULL
+from shardwise.dist.lineage import next_leaf
+from shardwise.dist.naming import of_name
 from shardwise.dist.reshard import resolve
 from shardwise.dist.world import current_transport
 
@@ -32,6 +35,7 @@ MAX_PLANS_PER_OP = 1024
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
 cdef object is_recording = recording.get, get_transport = current_transport.get
 cdef uint64_t plans_made = 0
+cdef bint AUDITING = FULL
 
 
 def plan_misses():
@@ -68,6 +72,7 @@ cdef class Plan:
     cdef tuple unknown_dims  # for each output, the dimensions whose lengths depend on data
     cdef object measure  # None, unless there are some: (buffers, cuts) -> the outputs' true (specs, cuts)
     cdef Binding latest
+    cdef uint64_t lineage  # of the op and its attributes
 
     def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure):
         self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
@@ -103,7 +108,7 @@ cdef class Dispatcher:
     cdef readonly dict sparse_forms  # by the names of the parameters that are SelectedRows
 
     def __init__(self, schema):
-        self.schema, self.name, self.lineage = schema, schema.name, lineages.of_name(schema.name)
+        self.schema, self.name, self.lineage = schema, schema.name, of_name(schema.name)
         self.names = tuple([parameter.name for parameter in schema.parameters])
         self.kinds = tuple([parameter.kind for parameter in schema.parameters])
         self.defaults = tuple([parameter.default for parameter in schema.parameters])
@@ -121,6 +126,8 @@ cdef class Dispatcher:
             plan = self.plans.get(key)
             if plan is None:
                 plan = self._plan(self.grouped(values, operands))
+                if type(plan) is Plan:
+                    (<Plan>plan).lineage = of_name(self.name + repr(self.plain_attributes(values)))
                 plans_made += 1
                 if len(self.plans) >= MAX_PLANS_PER_OP:
                     self.plans.pop(next(iter(self.plans)), None)
@@ -132,7 +139,10 @@ cdef class Dispatcher:
             raise named(error, self.name, zip(self.names, values)) from None
 
     cdef result_of(self, form, list values):
-        result = self.schema.call(form, values)
+        if AUDITING:
+            result = audit.as_one_op(self.name, self.schema.call, form, values)
+        else:
+            result = self.schema.call(form, values)
         return result if self.result_type is None else self.packed(list(result))
 
     cpdef _sparse_form(self, list values):
@@ -168,6 +178,9 @@ cdef class Dispatcher:
                         item = converted(item, values)
                     operands.append((<Tensor>item).gathered() if gathers else item)
         return self.grouped(values, operands), operands
+
+    cdef list plain_attributes(self, list values):
+        return [spelled(value) for kind, value in zip(self.kinds, values) if kind is ATTRIBUTE]
 
     cdef checked_list(self, position, value):
         if not isinstance(value, (list, tuple)):
@@ -205,7 +218,7 @@ cdef class Dispatcher:
 
     cdef object run(self, Plan plan, list values, list operands):
         cdef Tensor operand
-        cdef uint64_t lineage = self.lineage
+        cdef uint64_t lineage = plan.lineage
         cdef bint needs_grad = False, distributed = False
         for index in range(len(operands)):
             if not isinstance(operands[index], Tensor):
@@ -217,6 +230,8 @@ cdef class Dispatcher:
                 lineage, distributed = mixed(lineage, operand._lineage), True
         if not distributed:
             lineage = 0
+        elif AUDITING:
+            audit.note(self.name, lineage, zip([name for name, _ in self.schema.operands(values)], operands))
 
         cdef Binding binding = plan.binding_for(operands)
         cdef list outputs, placed = operands
@@ -311,9 +326,12 @@ cdef class Dispatcher:
                 arguments += regrouped(buffers, plan.lengths)
             if binding.boxes is not None:
                 arguments.append(binding.boxes)
+            clean = AUDITING and not audit.has_nan(arrays)
             returned = plan.kernel(*arguments)
             if plan.returns:
                 buffers = self.checked_returns(returned, plan, binding)
+            if clean and audit.has_nan(arrays + buffers):
+                audit.found_nan(self.name, operands)
         if plan.measure is None:
             specs, cuts = plan.output_specs, binding.output_cuts
         else:
@@ -368,7 +386,14 @@ cdef class Dispatcher:
         cdef list outputs = [from_piece(piece) for piece in pieces]
         for index, operand in enumerate(outputs):
             mesh = operand._spec.layout.mesh
-            operand._lineage = 0 if mesh is None else mixed(lineage, index) if distributed else lineages.next_leaf(mesh)
+            if mesh is None or not distributed:
+                operand._lineage = next_leaf(mesh)
+            elif operand._lineage and mesh != (<Tensor>operands[0])._spec.layout.mesh:
+                operand._lineage = mixed(self.lineage, operand._lineage)  # as the ranks agreed while it changed meshes
+            else:
+                operand._lineage = mixed(lineage, index)
+            if AUDITING and mesh is not None:
+                audit.note(self.name, operand._lineage, [("its result", operand)])
         if is_recording() and any([operand._requires_grad for operand in operands]):
             record(self, self.grouped(values, operands), outputs, lengths)
         return self.packed(regrouped(outputs, lengths))
@@ -402,6 +427,15 @@ cdef object tagged(value):
     if isinstance(value, (Tensor, cnp.ndarray)):
         raise TypeError(f"got {type(value).__name__} for an argument that is not a tensor; pass a Python value")
     return type(value), value
+
+
+cdef object spelled(value):
+    """As much of an attribute as is sure to read the same in every process."""
+    if isinstance(value, (tuple, list)):
+        return [spelled(item) for item in value]
+    if isinstance(value, slice):
+        return spelled((value.start, value.stop, value.step))
+    return int(value) if isinstance(value, (int, np.integer)) else value if isinstance(value, (float, str)) else None
 
 
 cdef object add_operand(value, list values, list operands, bint only_read):

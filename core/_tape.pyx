@@ -11,9 +11,10 @@ from libc.stdint cimport uint64_t
 
 from shardwise.core._tensor cimport Tensor
 
+import sys
 from heapq import heappop, heappush
 
-from shardwise.core import grad_mode
+from shardwise.core import audit, grad_mode
 from shardwise.core._tensor import placeholder
 from shardwise.core.dtypes import BFLOAT16
 from shardwise.core.errors import describe
@@ -23,13 +24,16 @@ from shardwise.core.meta import Spec
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
 from shardwise.core.sparse import SelectedRows, densified, sparse_sum
+from shardwise.dist import sites
+from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import same_grid
 
 cnp.import_array()
 
 cdef uint64_t nodes_made = 0
-cdef object current_region = grad_mode.region.get
+cdef object current_region = grad_mode.region.get, current_frame = sys._getframe, is_own_module = sites.is_own_module
+cdef bint AUDITING = FULL
 
 
 @cython.final
@@ -46,6 +50,7 @@ cdef class Node:
     # can be made again (spec, cuts, recipe).
     cdef list saved
     cdef list versions  # (tensor, its version then) for each argument that was saved
+    cdef tuple site  # of the user's call, for reports
     cdef object restore  # within `recompute`, what gives back `saved` and `versions`
 
     def backward(self, Tensor root, Tensor seed, bint retain_graph):
@@ -58,7 +63,7 @@ def backward(list roots, list seeds, bint retain_graph=False):
     cdef Tensor leaf, total
     cdef Sweep sweep = Sweep(None, retain_graph)
     cdef set handed_out = set()
-    with setting(recording, False), setting(in_backward, True):
+    with setting(recording, False), setting(in_backward, True), setting(sites.sweep, sweep):
         sweep.start(roots, seeds)
         for leaf in sweep.leaves:
             if isinstance(leaf._grad, Tensor):
@@ -98,6 +103,7 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     cdef Tensor output
     nodes_made += 1
     node.op, node.order, node.edges, node.lengths, node.versions = op, nodes_made, edges, lengths, []
+    node.site = user_site()
     node.outputs = [(output._spec, output._cuts) for output in outputs]
     for position in range(count):
         if is_tensor >> position & 1:
@@ -137,7 +143,7 @@ def grad(output, inputs, bint create_graph=False):
         raise ValueError(f"grad({describe(output)}, ...): the output must have one element; reduce it, as with sum()")
     cdef list edges = edge_to(wanted) or []
     cdef Sweep sweep = Sweep(edges, create_graph)
-    with setting(recording, create_graph), setting(in_backward, True):
+    with setting(recording, create_graph), setting(in_backward, True), setting(sites.sweep, sweep):
         sweep.start([output], [None])
         totals = [sweep.total(origin, index) for origin, index in edges]
     return tuple([total._moved(total._tiling if total.ndim else total._tiling.with_partial(())) for total in totals])
@@ -155,6 +161,7 @@ cdef class Sweep:
     cdef list queue
     cdef set seen
     cdef list leaves
+    cdef readonly tuple site  # of the node that is being run
 
     def __init__(self, list targets, bint retain_graph):
         if targets is not None:
@@ -171,6 +178,7 @@ cdef class Sweep:
             self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
         while self.queue:  # latest first: the order is the tape's, and so the same on every rank
             self.run(heappop(self.queue)[1])
+        self.site = None
 
     cdef receive(self, origin, int index, Tensor term):
         cdef Tensor earlier
@@ -253,6 +261,7 @@ cdef class Sweep:
             wanted |= <uint64_t>self.wants(node.edges[position]) << position
         if not wanted:
             return
+        self.site = node.site
         if node.restore is not None:
             node.saved, node.versions = node.restore()
             node.restore = None
@@ -260,7 +269,12 @@ cdef class Sweep:
         cdef dict totals = {}
         for function, of, mask, sources in node.op.gradients:
             if wanted & <uint64_t>mask:
-                results = function(*[self.argument(node, source, totals) for source in sources])
+                arguments = [self.argument(node, source, totals) for source in sources]
+                if AUDITING:
+                    results = audit.as_one_op(f"the gradient of {node.op.name}", function, *arguments)
+                else:
+                    results = function(*arguments)
+                del arguments
                 if len(of) == 1:
                     results = (results,)
                 elif not isinstance(results, tuple) or len(results) != len(of):
@@ -331,6 +345,13 @@ cpdef list regrouped(list flat, tuple lengths):
             groups.append(flat[taken] if length is None else flat[taken:taken + length])
             taken += 1 if length is None else length
     return groups
+
+
+cdef tuple user_site():
+    frame = current_frame()
+    while is_own_module[frame.f_globals.get("__name__")] and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 cdef bint is_scattered(origin) except -1:

@@ -5,12 +5,14 @@ from typing import Any
 
 from shardwise.core._pool import pooled
 from shardwise.core._tensor import Tensor
+from shardwise.core.audit import as_one_op
 from shardwise.core.declaration import Declaration, Differentiable
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample
 from shardwise.core.schema import Names, Schema
+from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Piece, common_mesh
 from shardwise.dist.world import get_rank
 
@@ -45,6 +47,8 @@ class CompositeOp(Declaration):
             self.schema.check_types(values)
             if self.sparse_forms and (form := self._sparse_form(values)):
                 return self.schema.call(form, values)
+            if FULL:
+                return as_one_op(self.name, self._run, *self._with_tensors(values, self._gathers))
             return self._run(*self._with_tensors(values, self._gathers))
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.schema.names, values, strict=True)) from None

@@ -1,6 +1,7 @@
-"""Collectives over raw buffers: the one door to the transport, so that a trace sees all communication.
+"""Collectives over raw buffers: the one door to the transport, so that the guard and a trace see all communication.
 
-Every rank of `group` must make the call. `subject` is the value that the collective is about.
+Every rank of `group` must make the call. `subject` is the value that the collective is about, and `purpose` a few
+words on what becomes of it; the ranks must agree on both, though not on its array or its cuts.
 """
 
 import json
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.dist.agreement import require_same_plugins
+from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.mesh import Group
 from shardwise.dist.tracing import note
@@ -24,30 +26,32 @@ def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> A
     if len(group) == 1:
         return term
     total = np.empty(term.shape, term.dtype)
-    _begin("all_reduce", term.nbytes, group, subject).all_reduce(term.ravel(), total.ravel(), group, how)
+    meeting = Meeting("all_reduce", group, subject, "" if how == "sum" else f"by {how}", (term.size, term.itemsize))
+    _begin(meeting, term.nbytes).all_reduce(term.ravel(), total.ravel(), group, how)
     return total
 
 
-def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece) -> Array:
+def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
     """The ranks' parts, flat and end to end. `counts` has their sizes."""
     if len(group) == 1:
         return part.ravel()
     whole = np.empty(sum(counts), part.dtype)
-    _begin("all_gather", part.nbytes, group, subject).all_gather(part.ravel(), whole, counts, group)
+    meeting = Meeting("all_gather", group, subject, purpose, (*counts, part.itemsize))
+    _begin(meeting, part.nbytes).all_gather(part.ravel(), whole, counts, group)
     return whole
 
 
-def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece) -> Array:
+def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
     """This rank's flat part of the sum of the ranks' terms. `counts` has the parts' sizes."""
-    transport = _begin("reduce_scatter", term.nbytes, group, subject)
+    transport = _begin(Meeting("reduce_scatter", group, subject, purpose, (*counts, term.itemsize)), term.nbytes)
     part = np.empty(counts[group.index(transport.rank)], term.dtype)
     transport.reduce_scatter(term.ravel(), part, counts, group, "sum")
     return part
 
 
-def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece) -> None:
+def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece, purpose: str = "") -> None:
     """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
-    transport = _begin("all_to_all", sum([buffer.nbytes for _, buffer in sends]), group, subject)
+    transport = _begin(Meeting("all_to_all", group, subject, purpose), sum([buffer.nbytes for _, buffer in sends]))
     rank = transport.rank
     packed = [(peer, part if peer == rank or part.flags.c_contiguous else part.copy()) for peer, part in sends]
     landed = [(p, to if p == rank or to.flags.c_contiguous else np.empty(to.shape, to.dtype)) for p, to in receives]
@@ -60,7 +64,7 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
 def broadcast(description: Any, root: int, group: Group) -> Any:
     """What `root` passes, which must be JSON: how ranks learn the shape of something that only others have seen."""
     text = np.frombuffer(json.dumps(description).encode(), np.uint8).copy()
-    transport, length = _begin("broadcast", text.size, group, _NOTHING), np.array([text.size])
+    transport, length = _begin(Meeting("broadcast", group, _NOTHING), text.size), np.array([text.size])
     if transport.rank == root:
         transport.exchange([(peer, part) for peer in group if peer != root for part in (length, text)], [])
     else:
@@ -73,12 +77,25 @@ def broadcast(description: Any, root: int, group: Group) -> Any:
 def barrier() -> None:
     """Wait until every rank of the job has arrived."""
     everyone = tuple(range(current_transport.get().size))
-    _begin("barrier", 0, everyone, _NOTHING).barrier(everyone)
+    _begin(Meeting("barrier", everyone, _NOTHING), 0).barrier(everyone)
 
 
-def _begin(kind: str, nbytes: int, group: Group, subject: Piece) -> Transport:
-    transport = current_transport.get()
+def all_gather_json(value: Any, purpose: str) -> list[Any]:
+    """What each rank of the job passes."""
+    everyone = tuple(range(current_transport.get().size))
+    meeting = Meeting("all_gather", everyone, _NOTHING, purpose)
+    return _begin(meeting, len(json.dumps(value))).gather_json(value, everyone)
+
+
+def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", data: int = 0) -> int:
+    """Only the guard's part of a collective. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
+    return current_transport.get().meet(Meeting(call, group, subject or _NOTHING, purpose, data=data))
+
+
+def _begin(meeting: Meeting, nbytes: int) -> Transport:
+    transport, group = current_transport.get(), meeting.group
     if len(group) > 1:
+        transport.meet(meeting)
         require_same_plugins(transport, group)
-        note(kind, nbytes, group, subject)
+        note(meeting.kind, nbytes, group, meeting.subject)
     return transport

@@ -1,20 +1,26 @@
 """Joining the job that a launcher started, and ending all of it when one rank fails."""
 
+import atexit
+import functools
 import importlib
 import multiprocessing
 import os
+import reprlib
 import sys
-import time
-from collections.abc import Callable
 from types import TracebackType
+from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
+from shardwise.dist.guard.report import Status
+from shardwise.dist.guard.settings import LEVEL
+from shardwise.dist.sites import user_line
 from shardwise.dist.transport import Alone, Transport
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+_REMEDY = "use the mpiexec of the library that mpi4py loads (with the `mpich` extra, the one beside this Python)"
 
 
 def connect() -> Transport:
@@ -24,17 +30,14 @@ def connect() -> Transport:
     if int(os.environ.get("MPI_LOCALNRANKS", 1)) > len(_usable_cores()):
         # Otherwise MPICH's waiting ranks spin, and starve the ones that they wait for.
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
-    try:
-        transport = importlib.import_module("shardwise.dist.mpi").MpiTransport()
-    except (ImportError, RuntimeError) as error:
-        raise RuntimeError(
-            "this process was started by an MPI launcher, but no MPI library could be loaded; load your site's MPI, "
-            "or install Shardwise with its `mpich` extra"
-        ) from error
+    transport = _start_mpi()
     _require_matching_launcher(transport.size)
     if transport.size > 1:
-        _end_job_on_exception(transport.rank, transport.abort)
-        _share_cores(transport.ranks_sharing(_usable_cores()))
+        _watch_the_end(transport)
+        _require_same_level(transport)
+        sharers = transport.ranks_sharing(_usable_cores())
+        transport.watch.spins = sharers <= len(_usable_cores())
+        _share_cores(sharers)
     return transport
 
 
@@ -50,29 +53,53 @@ def _ranks_started() -> int | None:
     return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), None)
 
 
+def _start_mpi() -> Any:
+    """MPICH aborts as it starts under Open MPI's launcher, so the library is first loaded and asked for its name."""
+    try:
+        options = importlib.import_module("mpi4py").rc
+        options.initialize, options.finalize = False, options.finalize is not False
+        library = importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "this process was started by an MPI launcher, but no MPI library could be loaded; load your site's MPI, "
+            "or install Shardwise with its `mpich` extra"
+        ) from error
+    if not library.Is_initialized():
+        vendor = library.get_vendor()[0]
+        if "OMPI_COMM_WORLD_SIZE" in os.environ and vendor in ("MPICH", "Intel MPI", "MVAPICH"):
+            raise RuntimeError(f"Open MPI's launcher started this process, but the MPI library is {vendor}; {_REMEDY}")
+        library.Init_thread()
+    return importlib.import_module("shardwise.dist.mpi").MpiTransport()
+
+
 def _require_matching_launcher(size: int) -> None:
     started = _ranks_started()
     if started not in (None, size):
-        raise RuntimeError(
-            f"the launcher started {started} ranks but the MPI library sees {size}; use the mpiexec that belongs to "
-            f"the library which mpi4py loads (with the `mpich` extra, the one beside this Python)"
-        )
+        raise RuntimeError(f"the launcher started {started} ranks but the MPI library sees {size}; {_REMEDY}")
 
 
-def _end_job_on_exception(rank: int, abort: Callable[[int], None]) -> None:
-    report = sys.excepthook
+def _require_same_level(transport: Transport) -> None:
+    if len(levels := {*transport.gather_json(LEVEL, tuple(range(transport.size)))}) > 1:
+        raise RuntimeError(f"the ranks' SHARDWISE_CHECK differs ({', '.join(sorted(levels))}); set the same on all")
 
-    def report_and_abort(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        try:
-            print(f"shardwise: rank {rank} failed, which ends the job", file=sys.stderr)
-            report(kind, error, traceback)
-            sys.stderr.flush()
-            sys.stdout.flush()
-            time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of the abort
-        finally:
-            abort(1)
 
-    sys.excepthook = report_and_abort
+def _watch_the_end(transport: Any) -> None:
+    """An uncaught exception stops the job, and so does an exit while other ranks wait for this one."""
+    show, leave, process = sys.excepthook, sys.exit, os.getpid()
+    parting = [Status("has exited")]
+
+    def stop_the_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if os.getpid() != process:
+            return show(kind, error, traceback)
+        transport.watch.fail(error, lambda: show(kind, error, traceback))
+
+    @functools.wraps(leave)
+    def note_and_exit(status: Any = None, /) -> NoReturn:  # by the time of `atexit`, the caller is no longer known
+        parting[0] = Status(f"has exited, by sys.exit({'' if status is None else reprlib.repr(status)})", user_line())
+        leave(status)
+
+    sys.excepthook, sys.exit = stop_the_job, note_and_exit
+    atexit.register(lambda: os.getpid() == process and transport.leave(parting[0]))  # a forked child is no rank
 
 
 def _share_cores(sharers: int) -> None:

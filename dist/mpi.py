@@ -5,6 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from mpi4py import MPI
 
+from shardwise.dist.guard.ledger import Entry, first_difference
+from shardwise.dist.guard.meeting import Meeting
+from shardwise.dist.guard.report import Status
+from shardwise.dist.guard.settings import ENABLED, FULL
+from shardwise.dist.guard.watch import Watch
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import Group
 from shardwise.dist.transport import Messages, Transport, is_half
@@ -20,6 +25,7 @@ class MpiTransport(Transport):
         self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
         super().__init__(self._world.rank, self._world.size)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+        self.watch = Watch(self._world)
 
     def ranks_sharing(self, cores: set[int]) -> int:
         """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
@@ -31,8 +37,24 @@ class MpiTransport(Transport):
         node.Free()
         return count
 
-    def abort(self, status: int) -> None:
-        MPI.COMM_WORLD.Abort(status)
+    def meet(self, meeting: Meeting) -> int:
+        lineage = self.watch.meet(meeting) if ENABLED else meeting.subject.lineage
+        if FULL:
+            self._compare_ledgers(meeting.group)
+        return lineage
+
+    def leave(self, status: Status) -> None:
+        """The last thing that a rank does."""
+        if not MPI.Is_finalized():
+            self.watch.leave(status)
+            if FULL:
+                self._compare_ledgers(tuple(range(self.size)))
+
+    def _compare_ledgers(self, group: Group) -> None:
+        ledgers = self.gather_json(self.ledger.news(group), group)
+        if entries := first_difference([[Entry(*entry) for entry in ledger] for ledger in ledgers]):
+            own = entries[group.index(self.rank)]
+            self.watch.stop("values", Status(own.doing, own.site) if own else Status("holds another block"))
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         requests = [self._world.Irecv((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(receives)]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from shardwise.dist.agreement import require_same_part
-from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.layout import Array, Box, Piece, Tiling
-from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along
+from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.planner import Step, plan
-from shardwise.dist.world import current_transport, get_rank
+from shardwise.dist.world import current_transport, get_rank, ranks_of
 
 # A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
 Action = Callable[[Any, Piece], Array | None]
@@ -20,7 +20,9 @@ Action = Callable[[Any, Piece], Array | None]
 
 def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
-    array = piece.array
+    array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
+    if origin is not destination and origin is not None and destination is not None:
+        piece = _handed_over(piece, target, origin, destination)
     for action in _actions(piece.tiling, target, get_rank(), general):
         array = action(array, piece)
     return Piece(array, target, piece.dtype, piece.lineage)
@@ -32,6 +34,18 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     if array is not None:
         array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
     return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage)
+
+
+def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
+    """Ranks outside a mesh need not have followed its work, so they learn the lineage of what it sends them."""
+    group, rank = ranks_of(origin, destination), get_rank()
+    if same_grid(origin, destination) or rank not in group:
+        return piece
+    known = piece if origin.contains(rank) else piece._replace(lineage=0)
+    lineage = agree("reshard", group, known, f"to {target.layout.placements} on another mesh")
+    if (part := _part_to_agree_on(piece.tiling, target)) is not None:
+        require_same_part(current_transport.get(), part, group)
+    return piece._replace(lineage=lineage or piece.lineage)
 
 
 @lru_cache(maxsize=4096)
@@ -91,11 +105,12 @@ def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _parts(step.target, step, rank)
+    purpose = _purpose(step)
 
     def scatter(array: Array, subject: Piece) -> Array:
         if math.prod(old.shape[:dim]) != 1:
             array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
-        return reduce_scatter(array, counts, group, subject).reshape(new.shape)
+        return reduce_scatter(array, counts, group, subject, purpose).reshape(new.shape)
 
     return scatter
 
@@ -110,11 +125,11 @@ def _parts(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box],
 def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Action:
     """Every rank receives the overlaps of its new box with the old boxes of one replica."""
     source, target = step.source, step.target
-    senders, receivers = (mesh.process_ids if (mesh := t.layout.mesh) else [] for t in (source, target))
+    senders = source.layout.mesh.process_ids if source.layout.mesh else []
     if source.layout.mesh == target.layout.mesh:
         group = group_along(source.layout.mesh, step.axes, rank)
     else:
-        group = tuple(sorted({*senders, *receivers}))
+        group = ranks_of(source.layout.mesh, target.layout.mesh)
 
     def replica(peer: int) -> list[int]:
         # A rank reads from its own replica; those outside the source mesh spread over the replicas.
@@ -129,19 +144,22 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
         return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
 
     outgoing, incoming = overlaps(old, target), overlaps(new, source)
-    part = _part_to_agree_on(source, target)
+    purpose = _purpose(step)
 
     def exchange(array: Array, subject: Piece) -> Array | None:
-        if part is not None:
-            require_same_part(current_transport.get(), part, group)
         result = np.empty(new.shape if new else 0, subject.dtype)
         sends = [(peer, array[index]) for peer, index in outgoing]
-        all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject)
+        all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject, purpose)
         return result if new else None
 
     return exchange
 
 
+def _purpose(step: Step) -> str:
+    return f"to {step.target.layout.placements}"
+
+
+@lru_cache(maxsize=256)
 def _part_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
     """The smaller mesh, if it lies within the other and data must cross its edge."""
     origin, destination = source.layout.mesh, target.layout.mesh

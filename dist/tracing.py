@@ -1,6 +1,5 @@
 """A record of the collectives that a stretch of code runs."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 
 from shardwise.dist.layout import Piece, Shape
 from shardwise.dist.mesh import Group
+from shardwise.dist.sites import user_line
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Collective:
     ranks: Group
     shape: Shape  # the global shape of the value
     dtype: str
-    source: str  # "file:line" of the innermost caller outside Shardwise
+    source: str  # "file:line" of the innermost caller outside Shardwise; in backward, of the forward op
     lineage: int = field(repr=False)
 
 
@@ -46,13 +46,6 @@ def note(kind: str, nbytes: int, group: Group, subject: Piece) -> None:
     """Add a collective to the open traces."""
     traces = _open_traces.get()
     if traces:
-        entry = Collective(kind, nbytes, group, subject.tiling.shape, subject.dtype.name, _user_line(), subject.lineage)
+        entry = Collective(kind, nbytes, group, subject.tiling.shape, subject.dtype.name, user_line(), subject.lineage)
         for opened in traces:
             opened.collectives.append(entry)
-
-
-def _user_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("shardwise", "contextlib"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,12 +1,16 @@
 """What carries bytes between ranks. A transport needs only `exchange`; it may override the rest to be faster."""
 
 import itertools
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from shardwise.dist.guard.ledger import Ledger
+from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, default_edges
 from shardwise.dist.mesh import Group, ProcessMesh
 
@@ -30,6 +34,11 @@ class Transport(ABC):
         self.size = size
         self.agreed: set[Group] = set()  # the groups known to have the same plugins
         self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
+        self.ledger = Ledger()
+
+    def meet(self, meeting: Meeting) -> int:
+        """Return the value's lineage once the group's ranks are known to agree. Only real ranks need a guard."""
+        return meeting.subject.lineage
 
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -60,6 +69,14 @@ class Transport(ABC):
         part = np.empty(counts[group.index(self.rank)], term.dtype)
         self.reduce_scatter(term, part, counts, group, how)
         self.all_gather(part, total, counts, group)
+
+    def gather_json(self, value: Any, group: Group) -> list[Any]:
+        """What each rank of `group` passes."""
+        text, lengths = np.frombuffer(json.dumps(value).encode(), np.uint8), np.empty(len(group), np.int64)
+        self.all_gather(np.array([text.size]), lengths, [1] * len(group), group)
+        texts = np.empty(lengths.sum(), np.uint8)
+        self.all_gather(text, texts, lengths.tolist(), group)
+        return [json.loads(part.tobytes()) for part in np.split(texts, lengths.cumsum()[:-1])]
 
     def barrier(self, group: Group) -> None:
         self.all_gather(np.zeros(1, np.uint8), np.empty(len(group), np.uint8), [1] * len(group), group)

@@ -26,7 +26,7 @@ from shardwise.nn import functional as F
 Windows = NDArray[np.uint8]  # [samples, CONTEXT + 1]
 
 VOCABULARY, CONTEXT, WIDTH, HIDDEN, BATCH = 256, 8, 64, 512, 256
-PEAK_RATE, MOMENTUM, CLIP_NORM = 0.1, 0.9, 1.0
+PEAK_RATE, MOMENTUM, CLIP_NORM = 0.2, 0.9, 1.0
 RAMP = [0.75, 0.9375, 0.984375, 0.996]  # the paper's, which leads up to --sparsity
 EVALUATIONS, VALIDATION_SAMPLES = 20, 16384
 

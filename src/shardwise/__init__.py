@@ -1,6 +1,8 @@
 """Train neural networks across MPI ranks: write the model once, and place a few tensors on a mesh."""
 
 from shardwise import nn, optim, testing
+from shardwise._checkpoint.load import load_state_dict
+from shardwise._checkpoint.save import save_state_dict
 from shardwise._creation import (
     arange,
     dtensor_from_fn,
@@ -136,9 +138,10 @@ from shardwise._math.shapes import (
     unbind,
 )
 from shardwise._pipeline.pipeline import Pipeline
-from shardwise._random import Generator, manual_seed, rand, rand_like, randint, randn, randn_like
+from shardwise._random import Generator, default_generator, manual_seed, rand, rand_like, randint, randn, randn_like
 from shardwise._recompute import recompute
 from shardwise._shard_layer import shard_layer
+from shardwise._signals import StopSignal
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
 from shardwise.core._tape import grad
 from shardwise.core.dtypes import get_default_dtype, set_default_dtype
@@ -170,6 +173,7 @@ __all__ = [
     "ShardingStage1",
     "ShardingStage2",
     "ShardingStage3",
+    "StopSignal",
     "Tensor",
     "abs",
     "add",
@@ -202,6 +206,7 @@ __all__ = [
     "cosh",
     "count_nonzero",
     "cumsum",
+    "default_generator",
     "divide",
     "dtensor_from_fn",
     "dtensor_from_local",
@@ -236,6 +241,7 @@ __all__ = [
     "less",
     "less_equal",
     "linspace",
+    "load_state_dict",
     "local_map",
     "log",
     "log1p",
@@ -288,6 +294,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "save_state_dict",
     "scatter_add",
     "set_default_dtype",
     "shard_dataloader",

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardwise._agreement import agree_on, fingerprint_of
 from shardwise.core._dlpack import imported
 from shardwise.core._tensor import Tensor, from_piece, host_piece, piece_of, placed_copy, placeholder
 from shardwise.core.dtypes import as_array, as_dtype, is_float, require_cpu
@@ -50,7 +51,7 @@ def shard_tensor(
 ) -> Tensor:
     """A copy of `data` on a mesh, placed by `placements` (by default replicated) or by `dist_attr`.
 
-    Every rank passes the whole value, and nothing is communicated unless `data` is itself distributed. The result
+    Every rank of the mesh passes the whole value, and no data moves unless `data` is itself distributed. The result
     is a new leaf, or a Parameter if `data` is one; only the result of a recorded op keeps its history.
     """
     with naming("shard_tensor", data=data, mesh=mesh, placements=placements, dist_attr=dist_attr):
@@ -67,6 +68,7 @@ def shard_tensor(
             return ops.reshard(source, mesh, placements)
         result = Tensor.__new__(Parameter if isinstance(data, Parameter) else Tensor)
         hold_copy(result, source, Tiling.placed(mesh, source.shape, placements, source.dtype))
+        agree_on("shard_tensor", mesh, [result], [fingerprint_of(source, mesh)])
         if isinstance(result, Parameter):
             result._placed_from = weakref.ref(data)
         return result.requires_grad_(wants_grad)

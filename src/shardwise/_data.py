@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise._agreement import agree_on
 from shardwise.core._tensor import Tensor, from_piece
 from shardwise.core.dtypes import as_array, as_dtype
 from shardwise.core.errors import naming
@@ -45,6 +46,9 @@ def shard_dataloader(
         chosen = per_axis(require_usable(mesh), [Shard(0)] if placements is None else placements)
         if any(p.is_partial() or (isinstance(p, Shard) and p.dim < 0) for p in chosen):
             raise ValueError("each placement must be Replicate(), or Shard(dim) with dim counted from the front")
+        agree_on(
+            "shard_dataloader", mesh, [], [len(dataset), int(batch_size), bool(shuffle), int(seed), bool(drop_last)]
+        )
         return ShardedLoader(dataset, mesh, chosen, int(batch_size), bool(shuffle), int(seed), bool(drop_last))
 
 

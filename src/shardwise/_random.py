@@ -1,13 +1,15 @@
 """Random numbers. Each draw takes the next stream of a generator, and is the same on any layout."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardwise._agreement import agree_on
 from shardwise._creation import Lengths, created, like
 from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import INTEGERS
@@ -15,6 +17,7 @@ from shardwise.core.errors import naming
 from shardwise.core.grad_mode import setting
 from shardwise.core.parameter import Initializer
 from shardwise.core.registry import ops
+from shardwise.dist.guard import meeting
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import Placements
@@ -38,20 +41,33 @@ class Generator:
             raise TypeError(f"manual_seed: the seed must be an integer, got {seed!r}")
         self._seed, self._draws = int(seed) % 2**64, 0
 
+    def state_dict(self) -> dict[str, int]:
+        """JSON values, which hold for any mesh."""
+        return {"seed": self._seed, "draws": self._draws}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        with naming("Generator.load_state_dict", state=state):
+            if state.keys() != {"seed", "draws"} or not all(
+                isinstance(n, Integral) and 0 <= n < 2**64 for n in state.values()
+            ):
+                raise ValueError("the state must come from a Generator")
+        self._seed, self._draws = int(state["seed"]), int(state["draws"])
+
 
 def _advance(generator: Generator) -> Array:
     generator._draws += 1
     return np.array([generator._seed, generator._draws], np.uint64)
 
 
-_default = Generator()
+default_generator = Generator()
+meeting.default_stream = lambda: (default_generator._seed, default_generator._draws)
 # Where draws get their (seed, stream). `recompute` replays keys, and a pipeline gives each pass its own.
 key_source: ContextVar[Callable[[Generator], Array]] = ContextVar("key_source", default=_advance)
 
 
 def manual_seed(seed: int) -> None:
     """Seed the default generator, which starts at 0. Every rank passes the same seed."""
-    _default.manual_seed(seed)
+    default_generator.manual_seed(seed)
 
 
 def uniform(generator: Generator | None = None) -> Initializer:
@@ -76,7 +92,7 @@ def rand(
     generator: Generator | None = None,
 ) -> Tensor:
     """Uniform draws in [0, 1)."""
-    return created("rand", uniform(generator), shape, dtype, mesh, placements, device, requires_grad)
+    return _drawn("rand", ops._uniform, generator, shape, dtype, mesh, placements, device, requires_grad)
 
 
 def randn(
@@ -90,7 +106,7 @@ def randn(
     generator: Generator | None = None,
 ) -> Tensor:
     """Standard normal draws."""
-    return created("randn", normal(generator), shape, dtype, mesh, placements, device, requires_grad)
+    return _drawn("randn", ops._normal, generator, shape, dtype, mesh, placements, device, requires_grad)
 
 
 def rand_like(x: Tensor, *, generator: Generator | None = None) -> Tensor:
@@ -117,22 +133,29 @@ def randint(
     generator: Generator | None = None,
 ) -> Tensor:
     """Uniform integers from `low` up to but not including `high`, which may be at most 2**32 apart."""
-    draw = uniform(generator)
 
-    def fill(template: Tensor) -> Tensor:
+    def fill(template: Tensor, key: Array) -> Tensor:
         if template.dtype not in INTEGERS or not isinstance(low, Integral) or not isinstance(high, Integral):
             raise TypeError("low, high and dtype must be integers")
         limits = np.iinfo(template.dtype)
         if not limits.min <= low < high <= min(limits.max + 1, int(low) + 2**32):
             raise ValueError(f"low={low} must be below high={high} by at most 2**32, and the draws must fit the dtype")
-        offsets = (draw(like(template, np.float64)) * (int(high) - int(low))).astype(np.int64)
+        offsets = (ops._uniform(like(template, np.float64), key) * (int(high) - int(low))).astype(np.int64)
         return offsets.astype(template.dtype) + int(low)
 
-    return created("randint", fill, shape, dtype, mesh, placements, device, False)
+    return _drawn("randint", fill, generator, shape, dtype, mesh, placements, device, False)
+
+
+def _drawn(name: str, fill: Callable[[Tensor, Array], Tensor], generator: Generator | None, *form: Any) -> Tensor:
+    key = next_key(generator)
+    result = created(name, lambda template: fill(template, key), *form)
+    if result.process_mesh is not None:
+        agree_on(name, result.process_mesh, [result], key.tolist())
+    return result
 
 
 def next_key(generator: Generator | None) -> Array:
-    generator = _default if generator is None else generator
+    generator = default_generator if generator is None else generator
     if not isinstance(generator, Generator):
         raise TypeError(f"generator must be a shardwise.Generator, got {generator!r}")
     return key_source.get()(generator)
@@ -141,7 +164,7 @@ def next_key(generator: Generator | None) -> Array:
 def branch(key: Array, *path: int) -> setting:
     """Within this block, the default generator's draws depend only on `key` and `path`, and leave it as it is."""
     own, outer = Generator(_mixed(key, path)), key_source.get()
-    return setting(key_source, lambda generator: outer(own if generator is _default else generator))
+    return setting(key_source, lambda generator: outer(own if generator is default_generator else generator))
 
 
 def salted(*path: int) -> setting:

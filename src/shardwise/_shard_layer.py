@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from shardwise._agreement import agree_on, fingerprint_of
 from shardwise.core._tensor import Tensor
 from shardwise.core.errors import naming
 from shardwise.core.parameter import Parameter, declared_tiling, hold_copy
@@ -28,6 +29,7 @@ def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placemen
         require_usable(mesh)
         if not isinstance(layer, Module):
             raise TypeError(f"layer must be an nn.Module, got {type(layer).__name__}")
+        fingerprints = [fingerprint_of(parameter, mesh) for parameter in layer.parameters()]
         if isinstance(shard_fn, Mapping):
             for parameter, tiling in _matched(layer, mesh, shard_fn):
                 hold_copy(parameter, parameter, tiling)
@@ -38,6 +40,7 @@ def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placemen
     for parameter in layer.parameters():
         if not parameter.is_dist():
             hold_copy(parameter, parameter, Tiling.of(mesh, parameter.shape))
+    agree_on("shard_layer", mesh, list(layer.parameters()), fingerprints)
     layer._placed_on = mesh
     return layer
 

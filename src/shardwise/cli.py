@@ -6,7 +6,9 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
+from shardwise._checkpoint.export import export
 from shardwise.core.composition import CollectiveOp
 from shardwise.core.declaration import Declaration
 from shardwise.core.factors import Factors
@@ -17,7 +19,7 @@ from shardwise.testing import CheckError, check_op
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="shardwise", description="Inspect and check the installed ops.")
+    parser = argparse.ArgumentParser(prog="shardwise", description="Inspect and check ops, and export checkpoints.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in (
         ("ops", "list ops with their plugin, devices, dtypes and rule"),
@@ -26,8 +28,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("names", nargs="*", metavar="OP", help="by default, all")
         command.add_argument("--plugin", help="only the ops of this plugin")
+    purpose = "write a checkpoint's tensors, whole, to one plain safetensors file"
+    command = commands.add_parser("export", help=purpose, description=purpose)
+    command.add_argument("checkpoint", type=Path, help="a folder written by save_state_dict")
+    command.add_argument("output", type=Path, help="such as model.safetensors")
+    command.add_argument("--key", default="", help='only what is under this key, such as "model", and without it')
     arguments = parser.parse_args(argv)
+    return _export(arguments) if arguments.command == "export" else _inspect(arguments, parser)
 
+
+def _export(arguments: argparse.Namespace) -> int:
+    try:
+        written, skipped = export(arguments.checkpoint, arguments.output, arguments.key)
+    except (OSError, ValueError) as error:
+        print(f"shardwise export: error: {error}", file=sys.stderr)
+        return 1
+    print(f"wrote {written} tensor(s) to {str(arguments.output)!r}")
+    if skipped:
+        print(f"left out {len(skipped)} JSON value(s) or per-rank tensor(s), such as {skipped[0]!r}")
+    return 0
+
+
+def _inspect(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)
         registry.load()

@@ -1,0 +1,67 @@
+"""What SHARDWISE_CHECK=full adds to each op: noting its operands for ranks to compare, and catching the first NaN."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from shardwise.core._tensor import Tensor, piece_of
+from shardwise.core.dtypes import is_float
+from shardwise.core.grad_mode import setting
+from shardwise.dist.guard.ledger import Entry
+from shardwise.dist.guard.meeting import fingerprint
+from shardwise.dist.mesh import coordinate_of
+from shardwise.dist.sites import user_line
+from shardwise.dist.world import current_transport
+
+_suspects: ContextVar[list[str] | None] = ContextVar("suspects", default=None)  # within `as_one_op`
+
+
+def note(op: str, lineage: int, named: Iterable[tuple[str, Tensor]]) -> None:
+    """Ranks that hold the same block of an operand, as all do of a number, must hold the same values."""
+    transport, site = current_transport.get(), user_line()
+    for position, (name, tensor) in enumerate(named):
+        array, tiling, *_ = piece_of(tensor)
+        if isinstance(array, np.ndarray) and not tiling.layout.per_rank:
+            here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
+            block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], tiling.layout.mesh
+            checksum = fingerprint(array)
+            shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec}, checksum {checksum:08x})"
+            transport.ledger.add(Entry(f"{lineage} {position} {block}", checksum, f"{op} with {name} {shown}", site))
+
+
+def has_nan(value: Any) -> bool:
+    """In this rank's pieces."""
+    if isinstance(value, list | tuple):
+        return any(map(has_nan, value))
+    if isinstance(value, Tensor):
+        return has_nan(piece_of(value).array)
+    return isinstance(value, np.ndarray) and is_float(value.dtype) and bool((value != value).any())
+
+
+def found_nan(op: str, operands: Sequence[Tensor]) -> None:
+    """A kernel has made NaN out of operands that had none."""
+    call, suspects = f"{op}({', '.join(str(operand._spec) for operand in operands)})", _suspects.get()
+    if suspects is None:
+        raise _nan_error(call)
+    suspects.append(call)
+
+
+def as_one_op(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A formula may make a NaN and then mask it, so within one, a NaN counts only if it reaches the result."""
+    if _suspects.get() is not None:
+        return function(*arguments)
+    suspects: list[str] = []
+    with setting(_suspects, suspects):
+        result = function(*arguments)
+    if suspects and has_nan(result):
+        raise _nan_error(f"{name}, in {suspects[0]},")
+    return result
+
+
+def _nan_error(culprit: str) -> FloatingPointError:
+    return FloatingPointError(
+        f"{culprit} at {user_line()} is the first op to produce a NaN; check that its operands are finite and within "
+        f"its domain. SHARDWISE_CHECK=full makes this an error"
+    )

@@ -1,0 +1,202 @@
+"""Meeting, waiting and stopping, over MPI. Importing this module starts MPI.
+
+A meeting is a dissemination barrier whose messages are headers: in round r a rank sends its header 2**r places ahead
+in the group, and goes on only if the one from as far behind is equal. So whoever leaves it knows that all agree, and
+the data's own collective, which blocks, cannot hang. Two ranks must come to the meetings that they share in one order,
+so a single channel serves all groups, and a meeting that is out of order shows as a difference.
+
+A rank that has waited for a while sends a probe to the rank that it waits for. If that one has not sent the header in
+question and is itself waiting, it passes the probe on. A probe that comes home proves a deadlock, and one that reaches
+a rank that has exited proves a wait without end (Chandy, Misra and Haas, 1983). A busy rank does not listen, and is
+given time.
+"""
+
+import contextlib
+import functools
+import json
+import signal
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from mpi4py import MPI
+
+from shardwise.dist.guard.meeting import Header, Meeting
+from shardwise.dist.guard.report import Status, report
+from shardwise.dist.guard.settings import TIMEOUT_SECONDS
+from shardwise.dist.mesh import Group
+from shardwise.dist.sites import user_line
+
+_HEADER = struct.Struct(f"<{len(Header._fields)}Q")
+
+_SPIN_SECONDS = 0.1  # waking from a sleep would slow the short waits of every step
+_LISTEN_SECONDS = 0.05
+_PROBE_SECONDS = 1.25  # and again at each doubling
+_NOTICE_SECONDS = 10
+_GRACE_SECONDS = 1.5  # for the other ranks to say what they are doing, once the job is to stop
+
+
+class Watch:
+    def __init__(self, world: MPI.Intracomm) -> None:
+        self.rank, self.size = world.rank, world.size
+        self.spins = True  # unless ranks outnumber cores, when that starves the one waited for
+        self._headers, self._talk = world.Dup(), world.Dup()
+        self._sent, self._received = [0] * self.size, [0] * self.size  # headers, by peer
+        self._inbox = bytearray(_HEADER.size)
+        self._outbox: list[MPI.Request] = []
+
+    def meet(self, meeting: Meeting) -> int:
+        """Return the value's lineage once all ranks of the group are in the same collective, or stop the job."""
+        fields = meeting.header()
+        header = _HEADER.pack(*fields)
+        try:
+            for ahead, behind in _rounds(meeting.group, self.rank):
+                receiving, sending = self._headers.Irecv(self._inbox, behind), self._headers.Isend(header, ahead)
+                self._sent[ahead] += 1
+                if not receiving.Test():
+                    self._wait(receiving, meeting, behind, self._received[behind])
+                self._received[behind] += 1
+                if not sending.Test():
+                    self._wait(sending, meeting, ahead, None)
+                if self._inbox != header:
+                    fields = self._reconciled(fields, meeting)
+                    header = _HEADER.pack(*fields)
+        except BaseException as error:  # a signal handler's; half a meeting cannot be taken back
+            self.fail(error, functools.partial(sys.__excepthook__, type(error), error, error.__traceback__))
+        return fields[1]
+
+    def leave(self, status: Status) -> None:
+        """Wait for the others to exit too, and stop the job if any of them turns out to wait for this rank."""
+        request = self._talk.Ibarrier()
+        while not request.Test():
+            if any(path for _, path in self._probes(lambda: status)):
+                self.stop("exit", status)
+            time.sleep(0.002)
+
+    def fail(self, error: BaseException, show: Callable[[], object]) -> NoReturn:
+        """Stop the job for an exception, whose traceback `show` prints."""
+        interrupted = isinstance(error, KeyboardInterrupt)
+        doing = "was interrupted" if interrupted else f"raised {type(error).__name__}"
+        status = Status(doing, user_line(error.__traceback__), error=str(error).partition("\n")[0][:500])
+        self.stop("failure", status, show, 130 if interrupted else 1)
+
+    def stop(self, cause: str, status: Status, show: Callable[[], object] = str, code: int = 1) -> NoReturn:
+        """Several ranks may come here at once. They hear of each other, and one of them reports for all."""
+        try:
+            _prepare_to_stop()
+            for _ in self._probes(lambda: status):  # does not return if another rank is stopping the job already
+                pass
+            for peer in {*range(self.size)} - {self.rank}:
+                self._say(peer, "stop", [cause, status])
+            statuses, causes = {self.rank: status}, {self.rank: cause}
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while len(statuses) < self.size and time.monotonic() < deadline:
+                for peer, topic, content in self._messages():
+                    if topic in ("stop", "status"):
+                        causes |= {peer: content[0]} if topic == "stop" else {}
+                        statuses[peer] = Status(*content[1])
+                time.sleep(0.005)
+            if min(causes, key=lambda rank: (causes[rank] != "failure", rank)) != self.rank:
+                self._await_the_end(status)
+            print(report(cause, self.rank, statuses, self.size), file=sys.stderr)
+            show()
+            _flush()
+            time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of the abort
+        finally:
+            MPI.COMM_WORLD.Abort(code)
+
+    def _reconciled(self, fields: tuple[int, ...], meeting: Meeting) -> tuple[int, ...]:
+        """The headers may differ only in that one of them does not know the lineage."""
+        own, other = Header(*fields), Header(*_HEADER.unpack(self._inbox))
+        if own._replace(lineage=own.lineage or other.lineage) != other._replace(lineage=other.lineage or own.lineage):
+            self.stop("mismatch", _status(meeting))
+        return own._replace(lineage=own.lineage or other.lineage)
+
+    def _wait(self, request: MPI.Request, meeting: Meeting, peer: int, received: int | None) -> None:
+        """`received` counts the headers had from `peer`, if it is the next of those that is awaited."""
+        start, next_probe, peer_waits = time.monotonic(), _PROBE_SECONDS, False
+        while not request.Test():
+            waited = time.monotonic() - start
+            if waited > _SPIN_SECONDS or not self.spins:
+                time.sleep(min(waited / 50, 0.005))
+            if waited < _LISTEN_SECONDS:
+                continue
+            for sender, path in self._probes(lambda: _status(meeting)):
+                if path is None:
+                    peer_waits |= sender == peer
+                    continue
+                self._say(sender, "waiting", None)
+                if received is not None and path[0] == self.rank:
+                    self.stop("cycle", _status(meeting))
+                if received is not None and self.rank not in path:
+                    self._say(peer, "probe", [received, [*path, self.rank]])
+            if waited > TIMEOUT_SECONDS:
+                self.stop("timeout", _status(meeting))
+            if waited > next_probe:
+                if next_probe >= _NOTICE_SECONDS and not peer_waits:  # so only those next to the slow rank speak
+                    notice = (
+                        f"rank {self.rank} has waited {waited:.0f} s for rank {peer}, in {meeting} at {user_line()}"
+                    )
+                    print(f"shardwise: {notice}", file=sys.stderr, flush=True)
+                self._say(peer, "probe", [received, [self.rank]])
+                next_probe, peer_waits = 2 * next_probe, False
+
+    def _probes(self, status: Callable[[], Status]) -> Iterator[tuple[int, Any]]:
+        """The sender and path of each probe that still holds; the path None says that the sender is waiting too."""
+        for peer, topic, content in self._messages():
+            if topic == "stop":
+                self._await_the_end(status(), peer)
+            elif topic == "waiting":
+                yield peer, None
+            elif topic == "probe" and content[0] == self._sent[peer]:
+                yield peer, content[1]
+
+    def _await_the_end(self, status: Status, *askers: int) -> NoReturn:
+        """Answer the ranks that are stopping the job. Should the reporter die first, stop it all the same."""
+        _prepare_to_stop()
+        deadline = time.monotonic() + 10 * _GRACE_SECONDS
+        while time.monotonic() < deadline:
+            for peer in [*askers, *(peer for peer, topic, _ in self._messages() if topic == "stop")]:
+                self._say(peer, "status", [None, status])
+            askers = ()
+            time.sleep(0.005)
+        MPI.COMM_WORLD.Abort(1)
+
+    def _say(self, peer: int, topic: str, content: Any) -> None:
+        self._outbox = [request for request in self._outbox if not request.Test()]
+        self._outbox.append(self._talk.Isend(json.dumps([topic, content]).encode(), peer))
+
+    def _messages(self) -> Iterator[tuple[int, str, Any]]:
+        found = MPI.Status()
+        # Some libraries see a message only at the probe after the one that has let it arrive.
+        while self._talk.Iprobe(status=found) or self._talk.Iprobe(status=found):
+            text = bytearray(found.Get_count())
+            self._talk.Recv(text, found.source)
+            topic, content = json.loads(text)
+            yield found.source, topic, content
+
+
+@functools.lru_cache(maxsize=4096)
+def _rounds(group: Group, rank: int) -> list[tuple[int, int]]:
+    ordered = sorted(group)
+    place, size = ordered.index(rank), len(ordered)
+    return [(ordered[(place + 2**r) % size], ordered[(place - 2**r) % size]) for r in range((size - 1).bit_length())]
+
+
+def _status(meeting: Meeting) -> Status:
+    return Status(str(meeting), user_line(), meeting.group, meeting.header())
+
+
+def _prepare_to_stop() -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _flush()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
+            stream.flush()

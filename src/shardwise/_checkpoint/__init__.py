@@ -1,0 +1,1 @@
+"""Sharded checkpoints. docs/checkpoints.md describes the format."""

@@ -1,0 +1,33 @@
+"""From a checkpoint to one plain safetensors file, in one process and a tensor at a time."""
+
+from functools import partial
+from pathlib import Path
+
+from shardwise._checkpoint import manifest
+from shardwise._checkpoint.files import Block, replace_atomically, safetensors_bytes
+from shardwise._checkpoint.manifest import StoredTensor
+from shardwise._checkpoint.reader import Reader
+from shardwise.dist.layout import Tiling
+
+
+def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
+    """Returns how many tensors it wrote, and the keys that a plain file cannot hold."""
+    is_part = output.name == manifest.NAME or manifest.SHARD_NAME.fullmatch(output.name)
+    if is_part or output.is_dir() or (output.exists() and (not output.is_file() or output.samefile(checkpoint))):
+        raise ValueError(f"{str(output)!r} is no ordinary file, or is named like part of a checkpoint; choose another")
+    prefix = under and f"{under}."
+    with Reader(checkpoint) as reader:
+        chosen = {key: entry for key, entry in reader.entries.items() if key.startswith(prefix)}
+        tensors = {key: entry for key, entry in chosen.items() if isinstance(entry, StoredTensor)}
+        if not tensors:
+            tops = sorted({key.partition(".")[0] for key in reader.entries})[:20]
+            raise ValueError(f"{str(checkpoint)!r} has no tensor{under and f' under {under!r}'}; its keys are {tops}")
+        reader.verify(tensors)
+        blocks = {
+            key.removeprefix(prefix): Block(
+                x.shape, x.dtype, partial(reader.block, key, x, Tiling.of(None, x.shape).box(()))
+            )
+            for key, x in tensors.items()
+        }
+        replace_atomically(output, safetensors_bytes(blocks))
+    return len(blocks), [key for key in chosen if key not in tensors]

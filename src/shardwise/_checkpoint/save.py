@@ -1,0 +1,173 @@
+"""Saving. Each rank writes a file under a name that no earlier save has; then one manifest replaces the other."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwise._checkpoint import manifest
+from shardwise._checkpoint.files import Block, make_folder, safetensors_bytes, write_durably
+from shardwise._checkpoint.leaves import Leaf, as_json, leaves_of
+from shardwise._checkpoint.phases import Phases
+from shardwise.core._tensor import Tensor, host_piece, piece_of
+from shardwise.dist.guard.meeting import fingerprint
+from shardwise.dist.layout import Piece, Tiling, ways
+from shardwise.dist.mesh import group_along
+from shardwise.dist.naming import of_name
+from shardwise.dist.world import get_rank, get_world_size
+
+_DRAFT_NAME = re.compile(re.escape(manifest.NAME) + r"\.[0-9a-f]{8}\.draft")
+
+
+def save_state_dict(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
+    """Write nested dicts of tensors and JSON values to the folder `path`, which all ranks must share.
+
+    Every rank of the job calls it, with the same keys, and writes only its own pieces. If it fails or is killed, a
+    checkpoint that was there stays whole; an error is raised on all ranks. Values that differ by rank are kept by rank.
+    """
+    phases, save = Phases("save_state_dict", path), _Save(state, path)
+    surveys = phases.run(save.survey)
+    if len({survey["form"] for survey in surveys}) > 1:
+        forms = phases.run(save.forms)
+        phases.run(lambda: _refuse(forms))
+    (number, *_) = phases.run(save.prepare)
+    try:
+        reports = phases.run(lambda: save.write(number, [survey["sums"] for survey in surveys]))
+        phases.run(lambda: save.commit(reports))
+    except Exception:
+        phases.run(save.tidy)
+        raise
+    phases.run(save.tidy)
+
+
+class _Save:
+    def __init__(self, state: Any, path: Any) -> None:
+        self._state, self._path = state, path
+        self._leaves: dict[str, Leaf] = {}
+        self._contents: dict[str, Any] = {}  # a Piece, or a JSON value
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._path)
+
+    def survey(self) -> dict[str, Any]:
+        """A summary of the keys; and a checksum of each value that has no mesh, to show if the ranks' are equal."""
+        if not os.fspath(self._path):
+            raise ValueError("the path is empty; name a folder")
+        self._leaves = leaves_of(self._state)
+        self._contents = {key: _content(key, leaf) for key, leaf in self._leaves.items()}
+        sums = [_checksum(content) if get_world_size() > 1 else 0 for content in self._contents.values()]
+        return {"form": of_name(json.dumps(self.forms())), "sums": sums}
+
+    def forms(self) -> dict[str, str]:
+        return {"the path": str(self._folder.absolute())} | {repr(key): _form(x) for key, x in self._contents.items()}
+
+    def prepare(self) -> int | None:
+        """On rank 0, the number of this save."""
+        if get_rank():
+            return None
+        if self._folder.exists() and not self._folder.is_dir():
+            raise ValueError("a checkpoint is a folder, but this is a file; `shardwise export` writes single files")
+        make_folder(self._folder)
+        numbers = [int(found[1]) for name in os.listdir(self._folder) if (found := manifest.SHARD_NAME.fullmatch(name))]
+        try:
+            self._remove_unlisted()  # what killed saves have left might otherwise fill the disk
+        except manifest.ForeignManifest as error:
+            raise ValueError(f"{error}. It is not overwritten; remove it, or choose another folder") from None
+        except ValueError:
+            pass  # a damaged checkpoint may be replaced, and until then its files stay
+        return max(numbers, default=0) + 1
+
+    def write(self, number: int, sums: list[list[int]]) -> dict[str, Any]:
+        """Write this rank's file, and return its part of the manifest."""
+        name, entries = f"save-{number:06d}-rank-{get_rank():05d}.safetensors", {}
+        blocks: dict[str, Block] = {}
+        for (key, content), *own_sums in zip(self._contents.items(), *sums, strict=True):
+            by_rank = len({*own_sums}) > 1 or (isinstance(content, Piece) and content.tiling.layout.per_rank)
+            if not isinstance(content, Piece):
+                entry = {"value": content, "path": self._leaves[key].path} if by_rank or not get_rank() else None
+            else:
+                entry = _tensor_entry(key, content, name, by_rank)
+                if entry["pieces"]:
+                    array = np.asarray(content.array)
+                    blocks[key] = Block(array.shape, array.dtype, array.view)
+            entries[key] = {"by_rank": [entry]} if by_rank else entry
+        files = {name: write_durably(self._folder / name, safetensors_bytes(blocks))} if blocks else {}
+        return {"files": files, "entries": entries}
+
+    def commit(self, reports: list[dict[str, Any]]) -> None:
+        if get_rank():
+            return
+        files = {name: about for report in reports for name, about in report["files"].items()}
+        if unseen := files.keys() - {*os.listdir(self._folder)}:
+            raise FileNotFoundError(f"{min(unseen)!r} cannot be seen; all ranks must share the folder's file system")
+        entries = reports[0]["entries"]
+        for key, entry in entries.items():
+            for part in {"by_rank", "pieces"} & entry.keys():
+                entry[part] = [item for report in reports for item in report["entries"][key][part]]
+        manifest.write(self._folder, files, entries)
+
+    def tidy(self) -> None:
+        """Whichever save the manifest now names, the other's files go. Failing at that loses nothing."""
+        if not get_rank():
+            with contextlib.suppress(OSError, ValueError):
+                self._remove_unlisted()
+
+    def _remove_unlisted(self) -> None:
+        listed = manifest.read(self._folder).files if os.path.lexists(self._folder / manifest.NAME) else {}
+        for name in os.listdir(self._folder):
+            if name not in listed and (manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name)):
+                (self._folder / name).unlink()
+
+
+def _content(key: str, leaf: Leaf) -> Any:
+    if isinstance(leaf.value, Tensor):
+        return piece_of(leaf.value)
+    try:
+        return host_piece(leaf.value) if leaf.is_tensor else as_json(leaf.value, key)
+    except TypeError as error:
+        raise TypeError(f"{key!r}: {error}" if leaf.is_tensor else error) from None
+
+
+def _checksum(content: Any) -> int:
+    if not isinstance(content, Piece):
+        return of_name.__wrapped__(json.dumps(content))
+    if content.tiling.layout.mesh is not None:
+        return 0
+    array = np.asarray(content.array)
+    return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array, whole=True)
+
+
+def _form(content: Any) -> str:
+    """What must be equal on all ranks."""
+    if not isinstance(content, Piece) or (layout := content.tiling.layout).mesh is None:
+        return "a tensor with no mesh" if isinstance(content, Piece) else "a JSON value"
+    return f"{content.dtype}{list(content.tiling.shape)} as {layout.placements} on {layout.mesh}"
+
+
+def _refuse(forms: list[dict[str, str]]) -> None:
+    for rank, form in enumerate(forms):
+        for key in {**forms[0], **form}:
+            if (first := forms[0].get(key, "absent")) != (other := form.get(key, "absent")):
+                raise ValueError(f"{key} is {first} on rank 0, but {other} on rank {rank}; pass the same on all")
+
+
+def _tensor_entry(key: str, piece: Piece, file: str, by_rank: bool) -> dict[str, Any]:
+    """With this rank's piece, if it is the one to write it. The key picks the replica, to spread the work."""
+    tiling, rank = piece.tiling, get_rank()
+    layout, box, pieces = tiling.layout, tiling.box_of(rank), []
+    if box is not None and all(box.shape):
+        replicas = group_along(layout.mesh, layout.replicated_axes, rank) if layout.mesh else range(get_world_size())
+        if by_rank or replicas[of_name(key) % len(replicas)] == rank:
+            pieces.append({"file": file, "start": box.start, "shape": box.shape, "term": term_of(tiling)})
+    return {"dtype": piece.dtype.name, "shape": tiling.shape, "terms": ways(layout, layout.partial), "pieces": pieces}
+
+
+def term_of(tiling: Tiling) -> int:
+    """Which term of the pending sum this rank holds."""
+    return group_along(tiling.layout.mesh, tiling.layout.partial, get_rank()).index(get_rank())
