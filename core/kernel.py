@@ -51,7 +51,10 @@ def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse
 def select(kernels: Mapping[KernelKey, Kernel], key: KernelKey) -> Kernel:
     kernel = kernels.get(key) or kernels.get(key._replace(dtype=arithmetic_dtype(key.dtype)))
     if kernel is None:
-        raise TypeError(f"it has no kernel for {key}; convert the operands to fit one of: {summary(kernels) or 'none'}")
+        how = ", as with to_dense()," if key.sparse else ""
+        raise TypeError(
+            f"it has no kernel for {key}; convert the operands{how} to fit one of: {summary(kernels) or 'none'}"
+        )
     return kernel
 
 

@@ -54,6 +54,18 @@ class SelectedRows:
         """The global value, dense. Every rank of its mesh must call it."""
         return self.to_dense().numpy()
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __mul__(self, number: Any) -> "SelectedRows":
+        return ops.multiply(self, number)
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None
+
+    def __truediv__(self, number: Any) -> "SelectedRows":
+        return self * (1 / number)
+
     def merged(self) -> "SelectedRows":
         """The same tensor with each row listed once, ascending. Every rank of its mesh must call it."""
         with naming("merged", x=self):

@@ -167,6 +167,8 @@ def parse_arguments() -> argparse.Namespace:
         fail("--steps must be positive, --seed not negative, and --sparsity above 0 and at most 1")
     if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         fail(f"--plot {str(arguments.plot)!r} must end in .png, .svg or .pdf")
+    if arguments.log and arguments.log.resolve() == arguments.plot.resolve():
+        fail("--log and --plot must be different files")
     return arguments
 
 

@@ -3,18 +3,20 @@
     python examples/train_moe.py                  # one process
     mpiexec -n 2 python examples/train_moe.py     # the same losses, with the batch and the experts split in two
     mpiexec -n 4 python examples/train_moe.py --mesh dp=2,ep=2 --zero 3     # the same again
+    mpiexec -n 3 python examples/train_moe.py --checkpoint DIR --resume     # go on with a run that was stopped
 
 The model is written as if for one process. All that makes it parallel is the two tables of placements.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple, NoReturn, TextIO
@@ -143,20 +145,90 @@ def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, tar
     return {"loss": loss.item(), "dropped": sum(stats.dropped.item() for stats in routing)}
 
 
-def train(
-    model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh, steps: int, seed: int, zero: int
-) -> Iterator[dict[str, Any]]:
-    """Train on random windows of `text`, yielding each step's figures."""
-    optimizer = optim.AdamW(model.parameters(), lr=PEAK_RATE)
-    if zero:
-        sw.shard_optimizer(optimizer, ZERO_STAGES[zero]("dp" if "dp" in mesh.dim_names else "ep"))
-    windows = np.lib.stride_tricks.sliding_window_view(text, size.context + 1)
-    rng = np.random.default_rng(seed)
-    schedule = optim.CosineSchedule(optimizer, steps, warmup_steps=math.ceil(steps / 20), final_factor=0.1)
-    for _ in range(steps):
-        figures = train_step(model, optimizer, *place(windows[rng.integers(len(windows), size=size.batch)], mesh))
-        schedule.step()
-        yield figures
+class Training:
+    """Steps on random windows of `text`, and all that it takes to go on with them in another job."""
+
+    def __init__(self, model: LanguageModel, text: Bytes, mesh: sw.ProcessMesh, arguments: argparse.Namespace) -> None:
+        self.model, self.mesh, self.size, self.steps_done = model, mesh, SIZES[arguments.size], 0
+        self.windows = np.lib.stride_tricks.sliding_window_view(text, self.size.context + 1)
+        self.batches = np.random.default_rng(arguments.seed)
+        self.optimizer = optim.AdamW(model.parameters(), lr=PEAK_RATE)
+        if arguments.zero:
+            sw.shard_optimizer(self.optimizer, ZERO_STAGES[arguments.zero]("dp" if "dp" in mesh.dim_names else "ep"))
+        warmup_steps = math.ceil(arguments.steps / 20)
+        self.schedule = optim.CosineSchedule(
+            self.optimizer, arguments.steps, warmup_steps=warmup_steps, final_factor=0.1
+        )
+        self.settings = {name: vars(arguments)[name] for name in ("size", "seed", "gate", "capacity_factor")}
+        self.settings["data"] = zlib.crc32(text)
+
+    def step(self) -> dict[str, Any]:
+        batch = self.windows[self.batches.integers(len(self.windows), size=self.size.batch)]
+        figures = train_step(self.model, self.optimizer, *place(batch, self.mesh))
+        self.schedule.step()
+        self.steps_done += 1
+        return {"step": self.steps_done, **figures}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "schedule": self.schedule.state_dict(),
+            "random": sw.default_generator.state_dict(),
+            "batches": self.batches.bit_generator.state,
+            "step": self.steps_done,
+            "settings": dict(self.settings),
+        }
+
+    def save(self, folder: Path) -> None:
+        try:
+            sw.save_state_dict(self.state(), folder)
+        except (OSError, ValueError) as error:
+            fail(str(error))
+
+    def resume(self, folder: Path) -> None:
+        state = self.state()
+        try:
+            sw.load_state_dict(state, folder)  # the tensors are live, and the JSON values are handed on below
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            fail(f"--resume: {error}")
+        if changed := [name for name, value in self.settings.items() if state["settings"][name] != value]:
+            fail(f"--resume: the checkpoint is of a run with another --{changed[0].replace('_', '-')}")
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.load_state_dict(state["schedule"])
+        sw.default_generator.load_state_dict(state["random"])
+        self.batches.bit_generator.state, self.steps_done = state["batches"], state["step"]
+
+
+def train(training: Training, arguments: argparse.Namespace, log: TextIO) -> bool:
+    """Returns whether it came to the end, and was not told to stop."""
+    folder, tokens = arguments.checkpoint, training.size.batch * training.size.context
+    progress = tqdm(
+        desc="training",
+        total=arguments.steps,
+        initial=training.steps_done,
+        unit="step",
+        mininterval=0.5,
+        disable=not SPEAKS,
+    )
+    with progress, sw.StopSignal() if folder else contextlib.nullcontext() as stop:
+        progress.set_postfix_str("the first run compiles kernels")
+        while training.steps_done < arguments.steps:
+            start, figures = time.perf_counter(), training.step()
+            rate = tokens / (time.perf_counter() - start)
+            progress.set_postfix_str(
+                f"loss {figures['loss']:.3f}, {figures['dropped']} dropped, {rate:,.0f} tokens/s", False
+            )
+            progress.update()
+            print(json.dumps(figures), file=log)
+            stopping = stop is not None and stop.received()
+            if folder and (
+                stopping or figures["step"] % arguments.save_every == 0 or figures["step"] == arguments.steps
+            ):
+                training.save(folder)
+            if stopping:
+                return False
+    return True
 
 
 @sw.no_grad()
@@ -217,13 +289,18 @@ def read_text(path: Path | None, context: int) -> tuple[Bytes, Bytes]:
     return text[:cut], text[cut:]
 
 
-def open_log(path: Path | None, data: Path | None) -> TextIO:
+def open_log(path: Path | None, data: Path | None, steps_done: int) -> TextIO:
+    """After the lines of the steps that are done, if it has them."""
     try:
         if path and data and path.exists() and path.samefile(data):
             fail(f"--log would overwrite the training text, {str(path)!r}")
         if path:
             path.open("a").close()  # on every rank, so that all of them find out
-        return open(path if path and SPEAKS else os.devnull, "w", buffering=1)
+        kept = path.read_bytes().splitlines(keepends=True) if path and SPEAKS and steps_done and path.is_file() else []
+        log = open(path if path and SPEAKS else os.devnull, "w", buffering=1)  # noqa: SIM115  (the caller closes it)
+        steps = (re.fullmatch(rb'{"step": (\d{1,18}),[ -~]*}\n', line) for line in kept)
+        log.writelines(found[0].decode() for found in steps if found and int(found[1]) <= steps_done)
+        return log
     except OSError as error:
         fail(f"cannot write {str(path)!r}: {error.strerror}")
 
@@ -265,7 +342,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--capacity-factor", type=float, metavar="F", help="an expert serves F times an even share (default: all)"
     )
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save there now and then, and on SIGTERM")
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="(default: %(default)s)")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint, on any mesh")
     arguments = parser.parse_args()
+    if arguments.save_every < 1 or (arguments.resume and not arguments.checkpoint):
+        fail("--save-every must be positive, and --resume needs --checkpoint")
+    if arguments.checkpoint and not arguments.resume and os.path.exists(arguments.checkpoint / "manifest.json"):
+        fail(f"{str(arguments.checkpoint)!r} holds a checkpoint; add --resume, or choose another folder")
     if arguments.capacity_factor is not None and not 0 < arguments.capacity_factor < math.inf:
         fail("--capacity-factor must be a positive number")
     if arguments.steps < 0 or arguments.seed < 0:
@@ -275,25 +359,21 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    size, steps, seed = SIZES[arguments.size], arguments.steps, arguments.seed
+    size, seed = SIZES[arguments.size], arguments.seed
     training_text, validation_text = read_text(arguments.data, size.context)
 
     sw.manual_seed(seed)
     mesh = make_mesh(arguments.mesh, arguments.zero)
     model = build(size, mesh, Routing(arguments.gate, arguments.capacity_factor))
+    training = Training(model, training_text, mesh, arguments)
+    if arguments.resume:
+        training.resume(arguments.checkpoint)
 
-    with open_log(arguments.log, arguments.data) as log:
-        losses = train(model, training_text, size, mesh, steps, seed, arguments.zero)
-        with tqdm(losses, "training", steps, unit="step", mininterval=0.5, disable=not SPEAKS) as progress:
-            progress.set_postfix_str("the first run compiles kernels")
-            previous = time.perf_counter()
-            for step, figures in enumerate(progress, start=1):
-                now = time.perf_counter()
-                rate, previous = size.batch * size.context / (now - previous), now
-                progress.set_postfix_str(
-                    "loss {loss:.3f}, {dropped} dropped, {:,.0f} tokens/s".format(rate, **figures), refresh=False
-                )
-                print(json.dumps({"step": step, **figures}), file=log)
+    with open_log(arguments.log, arguments.data, training.steps_done) as log:
+        if not train(training, arguments, log):
+            if SPEAKS:
+                print(f"stopped and saved after step {training.steps_done}; add --resume to go on")
+            return
         val_loss, load = evaluate(model.eval(), validation_text, size, mesh)
         print(json.dumps({"val_loss": val_loss}), file=log)
 

@@ -101,7 +101,9 @@ def randomly_placed(array, mesh, rng):
 
 def require_one_process_outcome(op, sample):
     """On real ranks, what the checker does on simulated ones: values and gradients under random placements."""
-    case, rng = Case.drawn(op, sample_values(op.schema, sample), Draw()), np.random.default_rng(WORLD)
+    only_float32 = {key.dtype.name for key in getattr(op, "kernels", ())} == {"float32"}
+    draw = Draw(np.dtype(np.float32)) if only_float32 else Draw()
+    case, rng = Case.drawn(op, sample_values(op.schema, sample), draw), np.random.default_rng(WORLD)
     expected = outcome(case, case.plain())
     for mesh in [line()] * 5 + [grid()] * 5:
         operands = [randomly_placed(x, mesh, rng) if isinstance(x, np.ndarray) else x for x in case.operands]
@@ -110,7 +112,7 @@ def require_one_process_outcome(op, sample):
         assert found.keys() == expected.keys()
         for what, wanted in expected.items():
             assert found[what].dtype == wanted.dtype
-            assert_close(found[what], wanted)
+            assert_close(found[what], wanted, 1e-5 if only_float32 else 1e-10)
         assert [getattr(operand, "placements", None) for operand in operands] == before
         for result in case.call([x.detach() if isinstance(x, sw.Tensor) else x for x in operands]):
             assert result.ndim or op.schema.updated or Partial() not in (result.placements or ())

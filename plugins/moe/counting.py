@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, common_mesh, op, piece_of, tiling_of
 from shardwise.dist import Array, Piece, Tiling, get_rank, group_along
-from shardwise.kernels.cpu import capacity, routing
+from shardwise.kernels.cpu import quotas, routing
 from shardwise.kernels.cpu.shapes import checked_indices, rows
 from shardwise.plugins.basic.counting import MAX_CLASSES
 from shardwise.plugins.basic.gathering import require_integers
@@ -27,7 +27,7 @@ def number_count(numbers: Meta, upper_range: int) -> Meta:
 
 @number_count.kernel("cpu", dtypes=INTEGERS)
 def _(numbers: Array, upper_range: int, out: Array) -> None:
-    capacity.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
+    quotas.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
 
 
 @op(spmd=Factors("*, *, * -> *"), samples=[(_IDS, np.array([4, 4, 7, 9]), np.array([9]))])
@@ -46,7 +46,7 @@ def assign_pos(x: Meta, cum_count: Meta, eff_num_len: Meta) -> Meta:
 @assign_pos.kernel("cpu", dtypes=INTEGERS, returns=True)
 def _(x: Array, cum_count: Array, eff_num_len: Array) -> Array:
     ids, counts = checked_indices(x, -1, cum_count.size, "expert"), np.empty(cum_count.size, _INT64)
-    capacity.count(ids[None], counts[None])
+    quotas.count(ids[None], counts[None])
     if (counts.cumsum() != cum_count).any() or eff_num_len.item() != counts.sum():
         raise ValueError("the counts disagree with x; pass number_count(x, experts).cumsum(), and its last entry")
     return routing.positions_of(routing.slots_of(ids, counts), counts.sum())
@@ -61,14 +61,10 @@ def limit_by_capacity(expert_count: Meta, capacity: Meta, n_worker: int) -> Meta
     return Meta(expert_count.shape, _INT64)
 
 
-def _limit(counts: Array, capacities: Array, n_worker: int, out: Array) -> None:
-    shape = (n_worker, capacities.size)
-    capacity.limit(checked_counts(counts).reshape(shape), checked_counts(capacities), out.reshape(shape))
-
-
-limit_by_capacity.kernel("cpu", dtypes=INTEGERS)(
-    lambda expert_count, capacity, n_worker, out: _limit(expert_count, capacity, n_worker, out)
-)
+@limit_by_capacity.kernel("cpu", dtypes=INTEGERS)
+def _(expert_count: Array, capacity: Array, n_worker: int, out: Array) -> None:
+    shape = (n_worker, capacity.size)
+    quotas.limit(checked_counts(expert_count).reshape(shape), checked_counts(capacity), out.reshape(shape))
 
 
 @op(spmd=Factors("*, * -> *"), samples=[(_IDS, np.array([2, 1, 0, 5]), 2, 2)])
@@ -84,7 +80,7 @@ def prune_gate_by_capacity(gate_idx: Meta, expert_count: Meta, n_expert: int, n_
 @prune_gate_by_capacity.kernel("cpu", dtypes=INTEGERS[:4])
 def _(gate_idx: Array, expert_count: Array, n_expert: int, n_worker: int, out: Array) -> None:
     ids = checked_indices(gate_idx, -1, expert_count.size, "expert")
-    capacity.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
+    quotas.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
 
 
 @collective()
@@ -92,11 +88,11 @@ def _prune_across(gate_idx: Tensor, expert_count: Tensor) -> Piece:
     """The choices stay where they are, and the ranks exchange only counts."""
     mesh = common_mesh([tiling_of(gate_idx).layout, tiling_of(expert_count).layout])
     chosen = piece_of(gate_idx, tiling_of(gate_idx).with_partial(()))
-    quotas = piece_of(expert_count, Tiling.of(mesh, expert_count.shape)).array
-    if chosen.array is None or quotas is None:
+    limits = piece_of(expert_count, Tiling.of(mesh, expert_count.shape)).array
+    if chosen.array is None or limits is None:
         return chosen
     group = group_along(mesh, chosen.tiling.layout.split_axes, get_rank())
-    return chosen._replace(array=tally(chosen, quotas.size, group, checked_counts(quotas)).ids.astype(chosen.dtype))
+    return chosen._replace(array=tally(chosen, limits.size, group, checked_counts(limits)).ids.astype(chosen.dtype))
 
 
 prune_gate_by_capacity.when_split(
@@ -119,7 +115,7 @@ def random_routing(prob: Meta, topk_value: Meta, topk_idx: Meta) -> Meta:
 
 @random_routing.kernel("cpu", dtypes=FLOATS)
 def _(prob: Array, topk_value: Array, topk_idx: Array, out: Array) -> None:
-    capacity.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
+    quotas.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
 
 
 def checked_counts(counts: Array) -> Array:

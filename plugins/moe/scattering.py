@@ -64,29 +64,32 @@ def _agreed_messages(x: Tensor, local: Tensor, remote: Tensor, mesh: ProcessMesh
     height, width = (*x.shape, 0, 0)[:2]
     dtype = int.from_bytes(x.dtype.name.encode().ljust(8))
     headers = _gathered([*misfits, width, dtype, length, x.requires_grad and is_grad_enabled(), height], group)
-    for rank, misfit in np.argwhere(headers[:, : len(_MISFITS)])[:1]:
-        raise ValueError(f"on rank {group[rank]}, {_MISFITS[misfit]}")
-    for rank, shared in np.argwhere((headers != headers[0])[:, len(_MISFITS) : -1])[:1]:
-        raise ValueError(f"ranks {group[0]} and {group[rank]} differ in the {_SHARED[shared]}; make them alike")
+    if found := _first(headers[:, : len(_MISFITS)]):
+        raise ValueError(f"on rank {group[found[0]]}, {_MISFITS[found[1]]}")
+    if found := _first((headers != headers[0])[:, len(_MISFITS) : -1]):
+        raise ValueError(f"ranks {group[0]} and {group[found[0]]} differ in the {_SHARED[found[1]]}; make them alike")
 
-    experts = length // len(group)
+    experts, heights = length // len(group), headers[:, -1]
     counts = _gathered([local.numpy(), remote.numpy()], group).reshape(len(group), 2, len(group), experts)
     sent, arriving = counts[:, 0], counts[:, 1]  # [source, destination, expert] and [destination, source, expert]
-    for rank, *_ in np.argwhere((counts < 0) | (counts >= 2**40))[:1]:
-        raise ValueError(f"rank {group[rank]} has a count that is negative, or 2**40 or more")
-    name, totals = ("local_count", sent) if to_experts else ("global_count", arriving)
-    for (rank,) in np.argwhere(totals.sum(axis=(1, 2)) != headers[:, -1])[:1]:
+    if found := _first((counts < 0) | (counts >= 2**40)):
+        raise ValueError(f"rank {group[found[0]]} has a count that is negative, or 2**40 or more")
+    name, totals = ("local_count", sent.sum((1, 2))) if to_experts else ("global_count", arriving.sum((1, 2)))
+    if found := _first(totals != heights):
+        raise ValueError(f"on rank {group[found[0]]}, x has {heights[found]} rows, but {name} sums to {totals[found]}")
+    if found := _first(sent != arriving.swapaxes(0, 1)):
+        source, target, expert = found
         raise ValueError(
-            f"on rank {group[rank]}, x has {headers[rank, -1]} rows, but {name} sums to {totals[rank].sum()}"
-        )
-    for source, target, expert in np.argwhere(sent != arriving.swapaxes(0, 1))[:1]:
-        raise ValueError(
-            f"rank {group[source]} counts {sent[source, target, expert]} rows for expert {expert} of rank "
-            f"{group[target]}, which counts {arriving[target, source, expert]}; global_count must be the all-to-all "
-            f"of local_count"
+            f"rank {group[source]} counts {sent[found]} rows for expert {expert} of rank {group[target]}, which counts "
+            f"{arriving[target, source, expert]}; global_count must be the all-to-all of local_count"
         )
     messages = Messages.to_experts(group, np.repeat(group, experts).tolist(), sent[place], arriving[place])
     return messages if to_experts else messages.reversed()
+
+
+def _first(flags: Array) -> tuple[int, ...]:
+    """The index of the first that is set, or nothing."""
+    return tuple(np.argwhere(flags)[:1].ravel().tolist())
 
 
 def _ranks(mesh: ProcessMesh | None) -> Group:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise.dist import Array, Group, Piece, Tiling, all_gather, get_rank, ways
-from shardwise.kernels.cpu import capacity
+from shardwise.kernels.cpu import quotas
 
 
 class Tally(NamedTuple):
@@ -29,7 +29,7 @@ def tally(chosen: Piece, experts: int, group: Group, capacities: Array | None = 
     edges, order = _stretches(chosen.tiling, group, capacities is not None)
     own = np.empty((edges[place + 1] - edges[place], experts), np.int64)
     by_stretch = ids.reshape(len(own), ids.size // max(len(own), 1))
-    if capacity.count(by_stretch, own):
+    if quotas.count(by_stretch, own):
         own[:] = -1
     subject = Piece(None, Tiling.of(chosen.tiling.layout.mesh, (edges[-1], experts)), own.dtype, chosen.lineage)
     table = all_gather(own, (np.diff(edges) * experts).tolist(), group, subject).reshape(edges[-1], experts)
@@ -38,10 +38,10 @@ def tally(chosen: Piece, experts: int, group: Group, capacities: Array | None = 
     demand = table.sum(axis=0)
     if capacities is None:
         return Tally(ids, table, demand)
-    quotas, kept = np.empty_like(table), np.empty_like(by_stretch)
-    capacity.limit(table[order], capacities, quotas)
-    table[order] = quotas
-    capacity.prune(by_stretch, table[edges[place] : edges[place + 1]], kept)
+    granted, kept = np.empty_like(table), np.empty_like(by_stretch)
+    quotas.limit(table[order], capacities, granted)
+    table[order] = granted
+    quotas.prune(by_stretch, table[edges[place] : edges[place + 1]], kept)
     so_far = np.concatenate([np.zeros((1, experts), np.int64), table.cumsum(axis=0)])
     return Tally(kept.reshape(ids.shape), np.diff(so_far[edges], axis=0), demand)
 

@@ -209,7 +209,7 @@ def merged_adam_(
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
 ) -> None:
-    """`adam_` for each entry of the lists, which may differ in shape, dtype and layout."""
+    """`adam_` for each entry of the lists, which may differ in shape, dtype and layout. No tensor may recur."""
     lists = [grad, learning_rate, moment1, moment2, moment2_max, beta1_pow, beta2_pow, master_param]
     if any(entries is not None and len(entries) != len(param) for entries in lists):
         raise ValueError("every list must have an entry for each param")

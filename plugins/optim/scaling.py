@@ -100,7 +100,7 @@ class Finding(NamedTuple):
 def check_finite_and_unscale_(x: list[Meta], scale: Meta) -> Finding:
     """Divide each of `x` by `scale`, and tell all ranks whether any element is infinite or NaN.
 
-    Pending sums stay pending, so only that flag is communicated.
+    A pending sum stays pending, and each rank checks its own term, so only that flag is communicated.
     """
     if scale.size != 1 or not all(is_float(entry.dtype) for entry in x):
         raise ValueError("x must be a list of floats, and scale one number")

@@ -176,6 +176,14 @@ def test_arguments_are_validated(options):
         optim.DGCMomentum([sw.ones(2, requires_grad=True)], 0.1, **options)
 
 
+@pytest.mark.parametrize(("dtype", "warns"), [("float32", False), ("float64", True)])
+def test_having_nothing_to_compress_is_not_silent(dtype, warns, caplog):
+    param = sw.ones(SHAPE, dtype=dtype, mesh=line(), requires_grad=True)
+    param.sum().backward()
+    optim.DGCMomentum([param], 0.1).step()
+    assert ("saves no traffic" in caplog.text) == (warns and RANK == 0)
+
+
 def test_what_would_undo_the_compression_is_refused():
     param, optimizer = make(line())
     with pytest.raises(ValueError, match="give that a clip_norm"):

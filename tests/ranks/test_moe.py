@@ -218,6 +218,24 @@ def test_the_users_own_gate_and_experts(count, experts, batch):
     check(layer, x, array, rename=lambda name: name.replace("up.", "up_").replace("down.", "down_"))
 
 
+class Indirect(nn.Module):
+    def __init__(self, captures):
+        self.layer = nn.Linear(WIDTH, WIDTH)
+        weight = self.layer.weight
+        self.steps = [(lambda x: x @ weight) if captures else self.layer.forward]
+
+    def forward(self, rows):
+        return self.steps[0](rows)
+
+
+def test_own_experts_train_however_they_reach_their_layers_or_else_raise():
+    layer = nn.MoE(WIDTH, HIDDEN, 2, experts=[Indirect(False), Indirect(False)])
+    layer(tokens(4))[0].sum().backward()
+    assert layer.experts.layer.weight.grad.numpy().all()
+    with pytest.raises(ValueError, match="never be trained"):
+        nn.MoE(WIDTH, HIDDEN, 2, experts=[Indirect(True), Indirect(True)])(tokens(4))
+
+
 def test_draws_within_own_experts_leave_the_ranks_in_step():
     layer = nn.MoE(WIDTH, HIDDEN, 2, experts=[OwnExpert(0.5), OwnExpert(0.5)])
     sw.shard_layer(layer, line(), {"experts.*": [S0]})
@@ -259,6 +277,7 @@ def test_a_gate_that_makes_its_own_choices():
         ({"capacity_factor": float("nan")}, "positive number"),
         ({"experts": [nn.ReLU()] * 2}, "must have parameters"),
         ({"experts": [nn.Linear(3, 3), nn.Linear(3, 4)]}, "same names, shapes"),
+        ({"experts": [nn.Sequential(part) for part in [nn.Linear(3, 3)] * 2]}, "share a parameter"),
         ({"experts": nn.Linear(3, 3)}, "list of num_experts"),
     ],
 )

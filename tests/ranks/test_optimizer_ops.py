@@ -142,7 +142,7 @@ def test_ops_that_map_selected_rows():
     for found, rows, values in [
         (ops.scale(x, 2, 1), [2, 0, 2], [7, 1, 3]),
         (sw.square(x), [2, 0, 2], [9, 0, 1]),
-        (sw.multiply(x, 2), [2, 0, 2], [6, 0, 2]),
+        (4 * x / 2, [2, 0, 2], [6, 0, 2]),
         (sw.clip(x, None, 3.5), [0, 2], [0, 3.5]),
         (ops.clip_by_norm(x, 2), [0, 2], [0, 2]),
         (ops.dgc_clip_by_norm(x, 3, 2, rampup_begin_step=3), [0, 2], [0, 2]),

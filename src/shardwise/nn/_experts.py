@@ -1,7 +1,7 @@
 """The experts of an MoE layer. Their parameters are stacked along dimension 0, so that `Shard(0)` spreads them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,36 +32,53 @@ class Experts(Module):
         return [self.up_weight, self.up_bias, self.down_weight, self.down_bias, *gate]
 
 
-def stacked(modules: Sequence[Module]) -> tuple[Module, tuple[Module, ...]]:
-    """A module like the first whose parameters stack those of all, and a copy of each that refers to the stacks."""
+def stacked(modules: Sequence[Module]) -> Module:
+    """A tree of modules like the first, whose parameters stack those of all."""
     if not all(isinstance(module, Module) for module in modules):
         raise TypeError("experts must be a list of Modules")
-    forms = [[(name, p.shape, p.dtype) for name, p in module.named_parameters()] for module in modules]
+    forms = [[(name, p.shape, p.dtype, p.requires_grad) for name, p in m.named_parameters()] for m in modules]
     trees = [[name for name, _ in module.named_modules()] for module in modules]
     if not forms[0] or any(form != forms[0] for form in forms) or any(tree != trees[0] for tree in trees):
-        raise ValueError("the experts must have parameters, with the same names, shapes and dtypes in each")
+        raise ValueError("the experts must have parameters, with the same names, shapes, dtypes and requires_grad")
     columns = list(zip(*(module.parameters() for module in modules), strict=True))
     if any(p.is_dist() for column in columns for p in column):
         raise ValueError("the experts must have no mesh yet; place them with the layer, by shard_layer")
-    stacks = [_stack(column) for column in columns]
-    copies = tuple(_with_parameters(module, stacks) for module in modules)
-    return _with_parameters(modules[0], stacks), copies
+    if len({p for column in columns for p in column}) < len(columns) * len({*map(id, modules)}):
+        raise ValueError("the experts share a parameter, which stacking would untie; apply that part outside the layer")
+    parts = {id(part): copy.copy(part) for part in modules[0].modules()}
+    swapped = parts | {id(column[0]): _stack(column) for column in columns}
+    for part in parts.values():
+        vars(part).update({name: swapped[id(value)] for name, value in vars(part).items() if id(value) in swapped})
+    return parts[id(modules[0])]
 
 
 class Runner:
     """Runs one of the user's experts on its rows, with its slices of the stacks in place of its parameters."""
 
-    def __init__(self, modules: Sequence[Module], shared: Module) -> None:
-        self._modules, self._modes = modules, [module.training for module in shared.modules()]
+    def __init__(self, modules: Sequence[Module], stacks: Module) -> None:
+        self._modules, self._modes = modules, [module.training for module in stacks.modules()]
         # Ranks run different experts, so these draw from streams of their own and leave the default one in step.
         self._key = next_key(None)
 
     def __call__(self, replica: int, expert: int, rows: Tensor, slices: list[Tensor]) -> Any:
-        module = _with_parameters(self._modules[expert], slices)
-        for part, training in zip(module.modules(), self._modes, strict=True):
-            part.training = training
-        with branch(self._key, replica, expert):
-            return module(rows)
+        module = self._modules[expert]
+        parts, swapped = list(module.modules()), dict(zip(module.parameters(), slices, strict=True))
+        places = [(vars(part), name, p) for part in parts for name, p in vars(part).items() if isinstance(p, Parameter)]
+        initializers = {original: original._initializer for original in swapped}
+        try:
+            for part, training in zip(parts, self._modes, strict=True):
+                part.training = training
+            for attributes, name, original in places:
+                attributes[name], original._initializer = swapped[original], _refuse
+            with branch(self._key, replica, expert):
+                return module(rows)
+        finally:
+            for attributes, name, original in places:
+                attributes[name], original._initializer = original, initializers[original]
+
+
+def _refuse(template: Tensor) -> Tensor:
+    raise ValueError("an expert read a parameter other than through its attribute, so it would never be trained")
 
 
 def _stack(column: Sequence[Parameter]) -> Parameter:
@@ -78,14 +95,3 @@ def _stack(column: Sequence[Parameter]) -> Parameter:
 
     stack = Parameter._lazy(Tiling.of(None, (len(column), *column[0].shape)), column[0].dtype, values)
     return stack.requires_grad_(column[0].requires_grad)
-
-
-def _with_parameters(module: Module, replacements: Sequence[Tensor]) -> Module:
-    """A copy of the tree of modules that has `replacements` in the order of `parameters()`, and shares all else."""
-    swapped: dict[int, Any] = {id(part): copy.copy(part) for part in module.modules()}
-    copies = list(swapped.values())
-    swapped |= dict(zip(map(id, module.parameters()), replacements, strict=True))
-    for part in copies:
-        attributes: Mapping[str, Any] = vars(part)
-        vars(part).update({name: swapped[id(value)] for name, value in attributes.items() if id(value) in swapped})
-    return copies[0]

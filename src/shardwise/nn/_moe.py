@@ -91,9 +91,8 @@ class MoE(Module):
                 raise ValueError("experts must be a list of num_experts Modules")
             _checked_factor(capacity_factor)
             self.gate = gate if isinstance(gate, Module) else Linear(width, num_experts, bias=False)
-            self.experts, self._own_experts = (
-                stacked(modules) if modules else (Experts(width, hidden, num_experts, activation == "swiglu"), ())
-            )
+            self.experts = stacked(modules) if modules else Experts(width, hidden, num_experts, activation == "swiglu")
+            self._own_experts = tuple(modules)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, MoEStats]:
         """`mask` [...] is False or 0 for padding, which gives zeros, takes no capacity and counts in no statistic."""
@@ -134,7 +133,7 @@ class MoE(Module):
         tokens = max(x.size // self._width, 1) if counted is None else ops.maximum(counted, 1).astype(dtype)
         shares = demand.astype(dtype) * (self._count / choices.shape[-1] / tokens / tokens)
         if logits is None or probabilities is None:
-            balance_loss = unpadded(ops.where(choices >= 0, weights * shares[choices], 0)).sum()
+            balance_loss = unpadded(weights * shares[choices]).sum()
             z_loss = zeros_like(balance_loss)
         else:
             balance_loss = (unpadded(probabilities) * shares).sum()
@@ -145,9 +144,12 @@ class MoE(Module):
         logits = self.gate(x)
         if isinstance(logits, tuple) and len(logits) == 2:
             weights, choices = map(as_tensor, logits)
-            if not choices.ndim or not choices.shape[-1] or choices.dtype.kind not in "iu":
-                raise ValueError("the gate's choices must be integers [..., k]")
-            return _Decision(weights.astype(x.dtype), choices.astype(np.int64))
+            fits = weights.shape == choices.shape and choices.shape[:-1] == x.shape[:-1] and choices.shape[-1] > 0
+            if not fits or choices.dtype.kind not in "iu":
+                raise ValueError(
+                    f"the gate must return weights and integer choices, each [..., k]; got {describe(logits)}"
+                )
+            return _Decision(ops.where(choices >= 0, weights.astype(x.dtype), 0), choices.astype(np.int64))
         if not isinstance(logits, Tensor) or logits.shape != (*x.shape[:-1], self._count):
             raise ValueError(
                 f"the gate must return logits [..., {self._count}], or (weights, choices); got {describe(logits)}"

@@ -1,5 +1,6 @@
 """Momentum SGD with Deep Gradient Compression (Lin et al., ICLR 2018)."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from shardwise.core.state import assign_all
 from shardwise.dist.collectives import all_gather
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.world import get_rank
+from shardwise.dist.world import get_rank, get_world_size
 from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, flat, require_within
 from shardwise.optim._optimizers import arguments, require_options
 
@@ -101,7 +102,9 @@ class DGCMomentum(Optimizer):
                 raise ValueError(f"{name} must be an integer, {least} or more; got {group[name]!r}")
         shares = group["sparsity"]
         if not isinstance(shares, list | tuple) or not shares or not all(_is_share(share) for share in shares):
-            raise ValueError(f"sparsity must list shares above 0 and at most 1, such as [0.999]; got {shares!r}")
+            raise ValueError(
+                f"sparsity must be a list of shares above 0 and at most 1, such as [0.999]; got {shares!r}"
+            )
         if group["clip_norm"] is not None and not (
             isinstance(group["clip_norm"], Real) and float(group["clip_norm"]) > 0
         ):
@@ -131,11 +134,21 @@ class DGCMomentum(Optimizer):
                 plain.append((parameter, group))
             elif parameter._tiling.box_of(get_rank()) is not None:
                 selections.setdefault(parameter.process_mesh, []).append(self._select(parameter, group))
+        if stepping and step == min(group["rampup_begin_step"] for group in self.param_groups) and not get_rank():
+            self._warn_if_idle([parameter for parameter, _ in stepping])
         super()._step(plain)
         for mesh, selected in selections.items():
             for (parameter, group, *_), mean in zip(selected, _means(selected, mesh), strict=True):
                 ops.sgd_(parameter, float(group["lr"]), mean)
         self._steps.assign(step + 1)
+
+    def _warn_if_idle(self, parameters: list[Tensor]) -> None:
+        if not any(self._own_slots(p) and _has_terms(p) and (p.is_dist() or get_world_size() == 1) for p in parameters):
+            logging.getLogger("shardwise").warning(
+                "DGCMomentum saves no traffic here: it needs float32 parameters of %d elements or more, with dense "
+                "gradients, that shard_layer has replicated",
+                SMALLEST_COMPRESSED,
+            )
 
     def _select(self, parameter: Tensor, group: Group) -> _Selection:
         """Add this rank's term to its residual, and take out what is to be sent."""
