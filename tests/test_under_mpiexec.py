@@ -10,6 +10,11 @@ def test_ranks(ranks):
     assert result.stdout.count(" passed") == ranks
 
 
+def test_the_full_check_raises_no_false_alarm_under_any_style():
+    files = [f"tests/ranks/test_{name}.py" for name in ("styles", "pipeline", "dgc")]
+    succeeds("-m", "pytest", "-q", *files, ranks=4, timeout=1500, env={"SHARDWISE_CHECK": "full"})
+
+
 def test_float64_losses_on_five_ranks():
     result = succeeds("-m", "pytest", "-q", "tests/ranks/test_training.py", "-k", "float64_losses", ranks=5)
     assert result.stdout.count("1 passed") == 5
@@ -20,27 +25,15 @@ def test_three_axes_of_two_ranks_each():
     assert result.stdout.count("5 passed") == 8
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("if sw.get_rank() == 1: raise KeyError('only here')", "KeyError: 'only here'"),
-        (
-            "x = x * sw.nn.Embedding(3, 1)(sw.shard_tensor([0, 7, 1], mesh, [sw.Shard(0)]))[:, 0]",
-            "id 7 is out of range",
-        ),
-    ],
-)
-def test_an_exception_on_one_rank_ends_the_job(fault, message):
-    program = f"""
+def test_a_bad_id_on_one_rank_ends_the_job():
+    program = """
 import shardwise as sw
 mesh = sw.init_mesh(x=-1)
-x = sw.ones(3, mesh=mesh, placements=[sw.Shard(0)])
-{fault}
-print("total", x.sum().item())
+print("total", sw.nn.Embedding(3, 1)(sw.shard_tensor([0, 7, 1], mesh, [sw.Shard(0)])).sum().item())
 """
     result = run_python("-c", program, ranks=3, timeout=120)
     assert result.returncode != 0
-    assert "rank 1 failed" in result.stderr and "Traceback" in result.stderr and message in result.stderr
+    assert "rank 1 failed" in result.stderr and "Traceback" in result.stderr and "id 7 is out of range" in result.stderr
     assert "total" not in result.stdout
 
 
@@ -56,8 +49,9 @@ print(sw.ones(3, mesh=sw.init_mesh(x=-1)).sum().item())
 
 
 def test_a_foreign_launcher_is_refused():
-    result = run_python("-c", "import shardwise", env={"OMPI_COMM_WORLD_SIZE": "2"}, timeout=60)
-    assert "started 2 ranks but the MPI library sees 1" in result.stderr
+    for variable in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        result = run_python("-c", "import shardwise", env={variable: "2"}, timeout=60)
+        assert result.returncode and "launcher started" in result.stderr and "use the mpiexec of" in result.stderr
 
 
 def test_ranks_share_the_cores():

@@ -7,7 +7,7 @@ from numbers import Real
 from shardwise._creation import tensor
 from shardwise.core._tensor import Tensor, placeholder
 from shardwise.core.buckets import reduce_gradients
-from shardwise.core.dtypes import FLOATS, DType, arithmetic_dtype, is_float, result_type
+from shardwise.core.dtypes import FLOATS, is_float, result_type
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
@@ -45,13 +45,10 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         home = spanning(homes)
         norm = reduce(ops.add, [on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
-        scales: dict[tuple[ProcessMesh | None, DType], Tensor] = {}
+        scales = {mesh: on(mesh, scale) for mesh in homes}
         while grads:  # each old gradient dies as its new one is made
             leaf, grad = grads.popitem()
-            mesh, dtype = key = (grad.process_mesh, arithmetic_dtype(grad.dtype))
-            if key not in scales:
-                scales[key] = on(mesh, scale.astype(dtype))
-            leaf.grad = ops.scale(grad, scales[key])
+            leaf.grad = ops.scale(grad, scales[grad.process_mesh])
         return norm.astype(result_type(FLOATS[0], *{leaf.dtype for leaf in leaves if is_float(leaf.dtype)}))
 
 
