@@ -1,6 +1,7 @@
 """Shardwise's side of the workloads, in plain user code with default settings. Run it under mpiexec."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import measure
@@ -62,6 +63,10 @@ def tp_mlp(size: str) -> Figures:
 
 
 def moe(size: str) -> Figures:
+    return {"step_ms": 1e3 * median_seconds(moe_step(size), measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
+
+
+def moe_step(size: str) -> Callable[[], None]:
     """The example's own model and loss."""
     shape = train_moe.Size(**measure.MOE_SIZES[size])
     model = train_moe.build(shape, mesh)
@@ -75,7 +80,7 @@ def moe(size: str) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
 
-    return {"step_ms": 1e3 * median_seconds(step, measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
+    return step
 
 
 if __name__ == "__main__":
