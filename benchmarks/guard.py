@@ -39,7 +39,11 @@ def measured() -> measure.Figures:
     _agreement.fingerprint = timed(_agreement.fingerprint, meets=False)
     for _ in range(steps := 100):
         step()
-    return {"step_ms": 1e3 * step_seconds, "guard_ms": 1e3 * totals["seconds"] / steps, "meetings": totals["meetings"] / steps}
+    return {
+        "step_ms": 1e3 * step_seconds,
+        "guard_ms": 1e3 * totals["seconds"] / steps,
+        "meetings": totals["meetings"] / steps,
+    }
 
 
 if __name__ == "__main__":

@@ -61,8 +61,11 @@ class Transport(ABC):
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
         terms = np.empty((len(group), part.size), part.dtype)
         self.all_to_all(_by_peer(whole, counts, group), list(zip(group, terms, strict=True)))
+        total = terms[0].astype(np.float32) if is_half(terms) else terms[0]
         with np.errstate(all="ignore"):
-            part[...] = REDUCERS[how].reduce(terms.astype(np.float32) if is_half(terms) else terms, axis=0)
+            for term in terms[1:]:  # `reduce` would widen small integers to 64 bits
+                REDUCERS[how](total, term, out=total)
+            part[...] = total
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
         counts = np.diff(default_edges(term.size, (len(group),))).tolist()

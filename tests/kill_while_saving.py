@@ -28,7 +28,9 @@ def arrays_of(number):
 
 def state_of(number):
     mesh, placements = sw.init_mesh(x=-1), (sw.Shard(0), sw.Shard(1), sw.Replicate())
-    tensors = [sw.shard_tensor(x, mesh, [placement]) for x, placement in zip(arrays_of(number), placements, strict=True)]
+    tensors = [
+        sw.shard_tensor(x, mesh, [placement]) for x, placement in zip(arrays_of(number), placements, strict=True)
+    ]
     return {"number": number, "tensors": tensors}
 
 

@@ -68,3 +68,21 @@ def test_the_code_of_the_moe_and_optimizer_pages():
         ]
     )
     succeeds("-c", script + "assert back.shape == tokens.shape and scaler.get_scale() > 0", ranks=2)
+
+
+def test_the_report_of_the_failures_page(tmp_path):
+    (script,), (report,) = blocks("docs/failures.md", "python"), blocks("docs/failures.md", "text")
+    (tmp_path / "train.py").write_text("import shardwise as sw\n" + script)
+    assert report in run_python(tmp_path / "train.py", ranks=3, timeout=120).stderr.replace(f"{tmp_path}/", "")
+
+
+def test_the_code_of_the_checkpoints_page(tmp_path):
+    setup = """
+import shardwise as sw
+mesh = sw.init_mesh(dp=-1)
+model, loader = sw.shard_layer(sw.nn.Linear(2, 2), mesh), sw.shard_dataloader(range(9), mesh, batch_size=2)
+optimizer = sw.optim.AdamW(model.parameters())
+schedule = sw.optim.WarmupSchedule(optimizer, 3)
+"""
+    succeeds("-c", setup + blocks("docs/checkpoints.md", "python")[0], ranks=2, cwd=tmp_path)
+    assert (tmp_path / "run" / "latest" / "manifest.json").exists()

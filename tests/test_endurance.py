@@ -40,7 +40,7 @@ if sw.get_rank() == 0:
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 * 2**30, reason="needs 14 GiB")
+@pytest.mark.skipif(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 12 GiB")
 def test_a_reshard_of_more_than_2_to_the_31_elements():
     program = """
 import numpy as np, shardwise as sw

@@ -62,7 +62,7 @@ def test_every_dtype_comes_back_bit_for_bit(folder, shape):
         dtype.name: rng.integers(2 if dtype.kind == "b" else 256, size=(*shape, dtype.itemsize), dtype=np.uint8)
         .view(dtype)
         .reshape(shape)
-        for dtype in {*ALL_DTYPES, *HALVES}
+        for dtype in (*ALL_DTYPES, *HALVES)
     }
     first, last = ([Shard(dim) if shape else Replicate()] for dim in (0, len(shape) - 1))
     sw.save_state_dict({name: sw.shard_tensor(arrays[name], line(), first) for name in sorted(arrays)}, folder)
