@@ -214,7 +214,7 @@ def test_a_refused_save_leaves_the_old_checkpoint(folder, state, message):
 
 @parallel
 def test_ranks_that_name_different_folders(folder):
-    with pytest.raises(ValueError, match="the path is .* on rank 0"):
+    with pytest.raises(ValueError, match=r"the path is .* on rank 0"):
         sw.save_state_dict({"x": split()}, folder / str(RANK))
 
 
