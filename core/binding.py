@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardwise.core._dispatch import Binding
 from shardwise.core._pool import SMALLEST_POOLED
-from shardwise.core.factors import Dim, Scaled
+from shardwise.core.factors import Dim, Scaled, declared_name
 from shardwise.core.meta import Spec
 from shardwise.core.solver import Problem, Strategy
 from shardwise.dist import planner
@@ -44,6 +44,8 @@ def anchors_of(problem: Problem, strategy: Strategy) -> dict[str, Anchor]:
                 for index, dim in enumerate(slot.dims)
                 if isinstance(dim, Scaled) and dim.factor == factor and layout.splits[index] == axes
             ]
+            if declared_name(factor) in problem.rule.pinned:
+                candidates = candidates[:1]
             # Between ragged and regular operands one must move, and the regular cuts are the balanced ones.
             anchors[factor] = min(candidates, key=lambda anchor: anchor.operand is not None, default=Anchor(default))
     return anchors

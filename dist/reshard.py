@@ -42,10 +42,11 @@ def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination:
     if same_grid(origin, destination) or rank not in group:
         return piece
     known = piece if origin.contains(rank) else piece._replace(lineage=0)
-    lineage = agree("reshard", group, known, f"to {target.layout.placements} on another mesh")
+    purpose = f"to {target.layout.placements} on another mesh"
     if (part := _part_to_agree_on(piece.tiling, target)) is not None:
+        agree("reshard", group, piece._replace(lineage=0), purpose)  # different sub-meshes have a clearer error
         require_same_part(current_transport.get(), part, group)
-    return piece._replace(lineage=lineage or piece.lineage)
+    return piece._replace(lineage=agree("reshard", group, known, purpose) or piece.lineage)
 
 
 @lru_cache(maxsize=4096)

@@ -127,7 +127,8 @@ def test_collectives_of_sequence_parallelism():
 
 @parallel
 def test_collectives_of_expert_parallelism():
-    forward = {"all_gather": LAYERS, "all_to_all": 2 * LAYERS, "all_reduce": LAYERS + 2}
+    # Each layer finishes two scalars, its balance loss and its z-loss.
+    forward = {"all_gather": LAYERS, "all_to_all": 2 * LAYERS, "all_reduce": 2 * LAYERS + 2}
     assert phases("ep", experts=5) == [forward, {"all_to_all": 2 * LAYERS}, {"all_reduce": 1}]
 
 
