@@ -6,6 +6,7 @@ A hit runs no Python code but the kernel. A miss asks the op for a plan, which `
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from shardwise.core._pool cimport enter_pool, leave_pool
 from shardwise.core._tape cimport record, regrouped
@@ -23,7 +24,7 @@ from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
 from shardwise.dist.guard.settings import FULL
-from shardwise.dist.lineage import next_leaf
+from shardwise.dist.lineage import next_leaf, of_contents
 from shardwise.dist.naming import of_name
 from shardwise.dist.reshard import resolve
 from shardwise.dist.world import current_transport
@@ -64,7 +65,7 @@ cdef class Plan:
     """All that is decided for one key of the cache. It holds no argument's value."""
 
     cdef object kernel
-    cdef bint returns, strided
+    cdef bint returns, strided, distributed
     cdef tuple operand_specs, output_specs, output_dtypes
     cdef tuple lengths  # see `schema.Lengths`
     cdef tuple reductions  # for each output, None or how to resolve its pending axes at once
@@ -77,6 +78,7 @@ cdef class Plan:
     def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure):
         self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
         self.operand_specs, self.output_specs = operand_specs, output_specs
+        self.distributed = any([spec.layout.mesh is not None for spec in operand_specs])
         self.output_dtypes = tuple([spec.dtype for spec in output_specs])
         self.lengths, self.reductions, self.bind = lengths, reductions, bind
         self.unknown_dims, self.measure = unknown_dims, measure
@@ -218,20 +220,24 @@ cdef class Dispatcher:
 
     cdef object run(self, Plan plan, list values, list operands):
         cdef Tensor operand
-        cdef uint64_t lineage = plan.lineage
-        cdef bint needs_grad = False, distributed = False
+        cdef uint64_t lineage = plan.lineage, plain = 0  # the latter, of the operands that have no mesh
+        cdef bint needs_grad = False, distributed = plan.distributed
         for index in range(len(operands)):
-            if not isinstance(operands[index], Tensor):
+            value = operands[index]
+            if not isinstance(value, Tensor):
                 spec = plan.operand_specs[index]
-                operands[index] = new_tensor(np.array(operands[index], spec.dtype), spec, None, 0)
-            operand = <Tensor>operands[index]
+                operands[index] = new_tensor(np.array(value, spec.dtype), spec, None, 0)
+                plain = mixed(plain, id_of_number(value))
+                continue
+            operand = <Tensor>value
             needs_grad |= operand._requires_grad
             if operand._lineage:
-                lineage, distributed = mixed(lineage, operand._lineage), True
-        if not distributed:
-            lineage = 0
-        elif AUDITING:
+                lineage = mixed(lineage, operand._lineage)
+            elif distributed and operand.is_dense() and operand._spec.layout.mesh is None:
+                plain = mixed(plain, of_contents(piece_of(operand)))
+        if distributed and AUDITING:
             audit.note(self.name, lineage, zip([name for name, _ in self.schema.operands(values)], operands))
+        lineage = mixed(lineage, plain) if distributed else 0
 
         cdef Binding binding = plan.binding_for(operands)
         cdef list outputs, placed = operands
@@ -375,6 +381,12 @@ cdef class Dispatcher:
             return tuple.__new__(self.result_type, results)
         return results[0]
 
+    cdef uint64_t id_of_placed(self, list operands, mesh) except? 0:
+        """One rank alone may place a plain tensor; but pieces are joined, and so numbered, by all together."""
+        if any([(<Tensor>operand)._spec.layout.per_rank for operand in operands]):
+            return next_leaf(mesh)
+        return mixed(self.lineage, hash(tuple([of_contents(piece_of(operand)) for operand in operands])) % 2**64)
+
     def _finish(self, list values, list operands, list pieces, tuple lengths):
         """The result of a collective op, from the pieces that its body made."""
         cdef Tensor operand
@@ -386,8 +398,10 @@ cdef class Dispatcher:
         cdef list outputs = [from_piece(piece) for piece in pieces]
         for index, operand in enumerate(outputs):
             mesh = operand._spec.layout.mesh
-            if mesh is None or not distributed:
-                operand._lineage = next_leaf(mesh)
+            if mesh is None:
+                operand._lineage = 0
+            elif not distributed:
+                operand._lineage = operand._lineage or self.id_of_placed(operands, mesh)
             elif operand._lineage and mesh != (<Tensor>operands[0])._spec.layout.mesh:
                 operand._lineage = mixed(self.lineage, operand._lineage)  # as the ranks agreed while it changed meshes
             else:
@@ -402,6 +416,16 @@ cdef class Dispatcher:
 cdef inline uint64_t mixed(uint64_t state, uint64_t value) noexcept:
     state = (state ^ value) * 0x9E3779B97F4A7C15ULL
     return (state ^ (state >> 32)) | 1  # never 0, which means "no mesh"
+
+
+cdef uint64_t id_of_number(number) except? 0:
+    cdef double real
+    cdef uint64_t bits = 0
+    if type(number) is not float:
+        return number & 0xFFFFFFFFFFFFFFFF
+    real = number
+    memcpy(&bits, &real, sizeof(bits))
+    return bits
 
 
 cdef inline uint64_t output_id(uint64_t lineage, uint64_t index) noexcept:

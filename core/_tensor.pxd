@@ -8,7 +8,7 @@ cdef class Tensor(Methods):
     cdef readonly object _cuts
     cdef object _buffer  # this rank's piece; None outside the mesh, and until `_initializer` has run
     cdef public object _initializer  # makes the values from a placeholder, when they are first read
-    cdef readonly uint64_t _lineage  # 0 without a mesh
+    cdef public uint64_t _lineage  # 0 without a mesh
     cdef readonly uint64_t _version  # counts mutations
     cdef bint _requires_grad
     cdef bint _from_indexing

@@ -21,7 +21,7 @@ from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Piece, Tiling, ways
-from shardwise.dist.lineage import next_leaf
+from shardwise.dist.lineage import of_contents
 from shardwise.dist.reshard import move
 from shardwise.dist.world import get_rank
 
@@ -94,13 +94,14 @@ def as_tensor(data, dtype=None):
 
 
 def placed_copy(piece, tiling):
-    """`piece` moved to `tiling`, in memory of its own, as a new leaf of the lineage."""
+    """`piece` moved to `tiling`, in memory of its own."""
     if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
         raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
-    array = move(piece, tiling).array
+    array, _, _, lineage = move(piece, tiling)
     if array is None and tiling.box_of(get_rank()) is not None:
         raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")
-    return Piece(None if array is None else array.copy(), tiling, piece.dtype, next_leaf(tiling.layout.mesh))
+    lineage = 0 if tiling.layout.mesh is None else lineage or of_contents(piece)
+    return Piece(None if array is None else array.copy(), tiling, piece.dtype, lineage)
 
 
 cdef current_run():

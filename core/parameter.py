@@ -10,7 +10,7 @@ from shardwise.core.errors import naming
 from shardwise.core.sharding import Sharding
 from shardwise.core.sparse import densified
 from shardwise.dist.layout import Piece, Tiling
-from shardwise.dist.lineage import next_leaf
+from shardwise.dist.lineage import blank_leaf
 
 Initializer = Callable[[Tensor], Tensor]  # from a placeholder to values of its shape, dtype and layout
 
@@ -44,6 +44,7 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
     if source._initializer is None:
         tensor._hold(placed_copy(piece_of(source), tiling))
     else:
+        tensor._lineage = source._lineage
         _hold_lazily(tensor, tiling, source.dtype, source._initializer)
     if tensor.grad is not None:
         tensor.grad = (
@@ -67,5 +68,6 @@ def convert(parameter: Tensor, dtype: DType) -> None:
 
 
 def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, initializer: Initializer) -> None:
-    tensor._hold(Piece(None, tiling, dtype, next_leaf(tiling.layout.mesh)))
+    lineage = blank_leaf(tiling.layout.mesh) and (tensor._lineage or 1)
+    tensor._hold(Piece(None, tiling, dtype, lineage))
     tensor._initializer = initializer

@@ -5,7 +5,7 @@ from typing import Self
 from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
 from shardwise.core.dtypes import DType
 from shardwise.dist.layout import Shape, Tiling
-from shardwise.dist.lineage import next_leaf
+from shardwise.dist.lineage import blank_leaf
 from shardwise.dist.mesh import ProcessMesh
 
 
@@ -21,7 +21,7 @@ class RankRows(Tensor):
         splits = [() if mesh is None else tuple(range(mesh.ndim)), *[()] * len(shape)]
         tiling = Tiling.of(mesh, (1 if mesh is None else mesh.size, *shape), splits)
         rows = cls.__new__(cls)
-        rows._hold(piece_of(placeholder(tiling, dtype, next_leaf(mesh))))
+        rows._hold(piece_of(placeholder(tiling, dtype, blank_leaf(mesh))))
         return rows
 
     def refitted(self, rows: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ What is exported here is all that a plugin's collective op uses, built in or not
 from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
+from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
 from shardwise.dist.placements import Partial, Shard, per_axis
 from shardwise.dist.reshard import resolve
@@ -30,6 +31,7 @@ __all__ = [
     "get_world_size",
     "group_along",
     "joined",
+    "next_leaf",
     "per_axis",
     "reduce_scatter",
     "require_usable",

@@ -1,25 +1,28 @@
 """Joining the job that a launcher started, and ending all of it when one rank fails."""
 
 import atexit
+import faulthandler
 import functools
 import importlib
 import multiprocessing
 import os
 import reprlib
 import sys
+import threading
 from types import TracebackType
 from typing import Any, NoReturn
 
 from threadpoolctl import threadpool_limits
 
 from shardwise.dist.guard.report import Status
-from shardwise.dist.guard.settings import LEVEL
+from shardwise.dist.guard.settings import LEVEL, TIMEOUT_SECONDS
 from shardwise.dist.sites import user_line
 from shardwise.dist.transport import Alone, Transport
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+_PROCESS_VARIABLE = "_SHARDWISE_RANK_PROCESS"
 _REMEDY = "use the mpiexec of the library that mpi4py loads (with the `mpich` extra, the one beside this Python)"
 
 
@@ -31,6 +34,7 @@ def connect() -> Transport:
         # Otherwise MPICH's waiting ranks spin, and starve the ones that they wait for.
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     transport = _start_mpi()
+    os.environ[_PROCESS_VARIABLE] = str(os.getpid())
     _require_matching_launcher(transport.size)
     if transport.size > 1:
         _watch_the_end(transport)
@@ -42,9 +46,9 @@ def connect() -> Transport:
 
 
 def _launched() -> bool:
-    # A rank's worker processes inherit its environment, but are no part of the job.
+    # The processes that a rank starts inherit its environment, but are no part of the job.
     is_worker = multiprocessing.current_process().name != "MainProcess"
-    if is_worker or _ranks_started() == 1:
+    if is_worker or os.environ.get(_PROCESS_VARIABLE) == str(os.getppid()) or _ranks_started() == 1:
         return False
     return any(name in os.environ for name in _SIZE_VARIABLES + _RANK_VARIABLES)
 
@@ -68,8 +72,16 @@ def _start_mpi() -> Any:
         vendor = library.get_vendor()[0]
         if "OMPI_COMM_WORLD_SIZE" in os.environ and vendor in ("MPICH", "Intel MPI", "MVAPICH"):
             raise RuntimeError(f"Open MPI's launcher started this process, but the MPI library is {vendor}; {_REMEDY}")
-        library.Init_thread()
+        _wait_for_all_ranks_to_import_shardwise(library)
     return importlib.import_module("shardwise.dist.mpi").MpiTransport()
+
+
+def _wait_for_all_ranks_to_import_shardwise(library: Any) -> None:
+    """Starting MPI holds the GIL, so only faulthandler can end the wait; its traceback then shows this name."""
+    if TIMEOUT_SECONDS < threading.TIMEOUT_MAX:
+        faulthandler.dump_traceback_later(TIMEOUT_SECONDS, file=2, exit=True)
+    library.Init_thread()
+    faulthandler.cancel_dump_traceback_later()
 
 
 def _require_matching_launcher(size: int) -> None:
@@ -85,21 +97,40 @@ def _require_same_level(transport: Transport) -> None:
 
 def _watch_the_end(transport: Any) -> None:
     """An uncaught exception stops the job, and so does an exit while other ranks wait for this one."""
-    show, leave, process = sys.excepthook, sys.exit, os.getpid()
-    parting = [Status("has exited")]
+    show, exit_normally, exit_at_once, process = sys.excepthook, sys.exit, os._exit, os.getpid()
+    parting, has_failed = Status("has exited"), False
 
     def stop_the_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if os.getpid() != process:
             return show(kind, error, traceback)
         transport.watch.fail(error, lambda: show(kind, error, traceback))
 
-    @functools.wraps(leave)
-    def note_and_exit(status: Any = None, /) -> NoReturn:  # by the time of `atexit`, the caller is no longer known
-        parting[0] = Status(f"has exited, by sys.exit({'' if status is None else reprlib.repr(status)})", user_line())
-        leave(status)
+    def leave() -> None:
+        if os.getpid() == process:  # a forked child is no rank
+            transport.leave(parting)
 
-    sys.excepthook, sys.exit = stop_the_job, note_and_exit
-    atexit.register(lambda: os.getpid() == process and transport.leave(parting[0]))  # a forked child is no rank
+    def note(call: str, status: Any) -> None:  # by the time of `atexit`, the caller is no longer known
+        nonlocal parting, has_failed
+        parting = Status(f"has exited, by {call}({'' if status is None else reprlib.repr(status)})", user_line())
+        has_failed = bool(status) and threading.current_thread() is threading.main_thread()
+
+    @functools.wraps(exit_normally)
+    def note_and_exit(status: Any = None, /) -> NoReturn:
+        note("sys.exit", status)
+        exit_normally(status)
+
+    @functools.wraps(exit_at_once)
+    def leave_and_exit(status: int) -> NoReturn:
+        if status == 0:  # for which a launcher would kill the other ranks, and then report success
+            note("os._exit", status)
+            leave()
+        exit_at_once(status)
+
+    sys.excepthook, sys.exit, os._exit = stop_the_job, note_and_exit, leave_and_exit
+    atexit.register(leave)
+    transport.before_finalizing(leave)
+    # `atexit` runs only after the other threads have ended, which a failure should not wait for.
+    threading._register_atexit(lambda: leave() if has_failed else None)  # type: ignore[attr-defined]
 
 
 def _share_cores(sharers: int) -> None:

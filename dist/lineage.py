@@ -1,5 +1,12 @@
-"""Lineage ids: 64-bit names for how a distributed value was computed, equal on all ranks that run one program."""
+"""Lineage ids: 64-bit names for how a distributed value was computed, equal on all ranks that run one program.
 
+0 means "no mesh". Only a call that all ranks of a mesh must make may number a leaf. Any other, such as `zeros` or
+`assign`, may be made by one rank alone, and names its result after the contents.
+"""
+
+from shardwise.dist.guard.meeting import fingerprint
+from shardwise.dist.guard.settings import ENABLED
+from shardwise.dist.layout import Piece
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.naming import of_name
 from shardwise.dist.world import current_transport
@@ -12,3 +19,15 @@ def next_leaf(mesh: ProcessMesh | None) -> int:
     leaves = current_transport.get().leaves
     leaves[mesh] += 1
     return (of_name(repr(mesh)) + leaves[mesh]) % 2**64
+
+
+def blank_leaf(mesh: ProcessMesh | None) -> int:
+    """The id of zeros, or of a tensor that has no values yet."""
+    return int(mesh is not None)
+
+
+def of_contents(piece: Piece) -> int:
+    """The id of a value that is about to join a mesh. One that was on none is known by its fingerprint."""
+    if piece.lineage or piece.array is None or not ENABLED:
+        return piece.lineage or 1
+    return 2 * fingerprint(piece.array) + 1

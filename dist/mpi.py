@@ -1,6 +1,6 @@
 """The transport over mpi4py. Importing this module starts MPI."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from mpi4py import MPI
@@ -25,7 +25,7 @@ class MpiTransport(Transport):
         self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
         super().__init__(self._world.rank, self._world.size)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
-        self.watch = Watch(self._world)
+        self.watch, self._has_left = Watch(self._world), False
 
     def ranks_sharing(self, cores: set[int]) -> int:
         """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
@@ -38,17 +38,22 @@ class MpiTransport(Transport):
         return count
 
     def meet(self, meeting: Meeting) -> int:
-        lineage = self.watch.meet(meeting) if ENABLED else meeting.subject.lineage
-        if FULL:
+        if FULL:  # operands first, since the one that differs says more than the lineage that it has changed
+            self.watch.meet(meeting._replace(subject=meeting.subject._replace(lineage=0)))
             self._compare_ledgers(meeting.group)
-        return lineage
+        return self.watch.meet(meeting) if ENABLED else meeting.subject.lineage
 
     def leave(self, status: Status) -> None:
         """The last thing that a rank does."""
-        if not MPI.Is_finalized():
+        if not self._has_left:
+            self._has_left = True
             self.watch.leave(status)
             if FULL:
                 self._compare_ledgers(tuple(range(self.size)))
+
+    def before_finalizing(self, action: Callable[[], None]) -> None:
+        """Should the program finalize MPI itself, that begins by deleting the attributes of COMM_SELF."""
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
 
     def _compare_ledgers(self, group: Group) -> None:
         ledgers = self.gather_json(self.ledger.news(group), group)

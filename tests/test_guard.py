@@ -11,7 +11,7 @@ from launching import run_python, started, succeeds
 from shardwise.dist.guard.ledger import Entry, first_difference
 
 PRELUDE = """\
-import os, signal, sys, time, numpy as np, shardwise as sw
+import copy, os, signal, subprocess, sys, time, numpy as np, shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn
 rank, mesh = sw.get_rank(), sw.init_mesh(x=-1)
 x, y = (sw.shard_tensor(np.arange(9, dtype="f4") * n, mesh, [Shard(0)]) for n in (1, 2))
@@ -49,6 +49,17 @@ DISAGREEMENTS = {
     "opposite order on one line": (
         "for z in (x, y)[:: 1 if rank else -1]: z.sum()",
         r"rank 0: all_reduce .* job.py:5 \(lineage .*\n  ranks 1-2: all_reduce .* job.py:5 \(lineage",
+    ),
+    "opposite order, of values that differ by a number": (
+        "for n in (2, 3.0)[:: 1 if rank else -1]: (x > n).sum()",
+        "another order",
+    ),
+    "or by a plain tensor": ("for mask in np.eye(2, 9)[:: 1 if rank else -1]: (x * mask).sum()", "another order"),
+    "assigned values": ("x.assign(np.random.rand(9)).sum()", "different numbers"),
+    "a loader's data": ("sw.shard_dataloader(np.random.rand(9), mesh, batch_size=3)", "different data"),
+    "a save on the way out": (
+        "try:\n    if rank == 1: {}['cause']\n    x.sum()\nfinally: sw.barrier()",
+        r"rank 1: barrier at job.py:8: after KeyError\(\"'cause'\"\) at job.py:6",
     ),
     "an attribute": ("x.reshape(3, 3)[:, rank].sum()", "computed differently"),
     "shapes": (
@@ -98,6 +109,9 @@ def test_a_disagreement(job, body, pattern):
         ("sys.exit(0)", "has exited, by sys.exit(0) at job.py:5"),
         ("sys.exit(3)", "by sys.exit(3)"),
         ("raise SystemExit", "has exited\n"),
+        ("os._exit(0)", "by os._exit(0) at job.py:5"),
+        ("sys.modules['mpi4py.MPI'].Finalize()", "has exited\n"),
+        ("sys.modules['threading'].Timer(999, int).start(), sys.exit(2)", "by sys.exit(2)"),
     ],
 )
 def test_a_rank_exits_while_others_wait(job, leaving, shown):
@@ -129,6 +143,12 @@ def test_a_long_wait_is_reported_and_then_ends(job):
     assert "waited for 11 s" in report and "rank 1: no answer" in report and "SHARDWISE_TIMEOUT" in report
 
 
+def test_a_rank_that_fails_before_the_import():
+    program = "import os\nassert os.environ['PMI_RANK'] == '0'\nimport shardwise"
+    result = run_python("-c", program, ranks=2, timeout=100, env={"SHARDWISE_TIMEOUT": "3"})
+    assert result.returncode and "wait_for_all_ranks_to_import_shardwise" in result.stderr
+
+
 def test_a_killed_rank(job):
     result = run_python(job("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)"), ranks=3, timeout=60)
     assert result.returncode == signal.SIGKILL and "finished" not in result.stdout
@@ -143,6 +163,7 @@ def test_ctrl_c(job, target):
         os.kill(process.pid if target == "the launcher" else waiting, signal.SIGINT)
         _, errors = process.communicate(timeout=50)
     assert process.returncode and errors.count("KeyboardInterrupt") == 1 and "was interrupted" in errors
+    assert 'job.py", line' in errors
 
 
 @pytest.mark.parametrize("level", ["off", "on", "full"])
@@ -155,6 +176,16 @@ else:
 if rank == 0:
     print((total * 5).item(), sw.rand(3, generator=sw.Generator(7)).shape, sw.ones(2).sum().item())
 assert (total * 2).item() == 72
+layer = sw.shard_layer(nn.Linear(9, 2), mesh)
+optimizer = sw.optim.Adam(layer.parameters())
+if rank == 0:
+    optimizer.state_dict()
+    copy.deepcopy(layer).load_state_dict(layer.state_dict())
+    layer.bias + sw.zeros(2, mesh=mesh) + sw.reshard(sw.ones(2), mesh, [Replicate()])
+    subprocess.run([sys.executable, "-c", "import shardwise; assert shardwise.get_world_size() == 1"], check=True)
+layer(sw.shard_tensor(np.eye(9, dtype="f4"), mesh, [Shard(0)])).sum().backward()
+optimizer.step()
+(layer.weight.T @ x).sum()
 if rank == 2:
     time.sleep(3)
 else:

@@ -36,13 +36,13 @@ _CAUSES = {
     ),
 }
 _REMEDIES: dict[str | None, str] = {
-    "lineage": "The values are alike in form, but were computed differently, or their collectives come in another "
-    f"order. {_ALIKE} That includes placing and assigning tensors.",
+    "lineage": "The values are alike in form, but were computed differently, or from different numbers, or their "
+    f"collectives come in another order. {_ALIKE} SHARDWISE_CHECK=full names an operand that differs.",
     "data": "The ranks passed different data, or drew it with different seeds. Each must pass the same whole value; "
     "to join the ranks' own pieces, use dtensor_from_local.",
     "seed": "The ranks have different seeds. Give manual_seed the same on all; a rank's own draws need a Generator.",
     "draws": "The default random stream has drifted, because some ranks drew numbers, or made layers, that others did "
-    "not. Give such draws a Generator of their own.",
+    "not. Make layers on every rank, and give a rank's own draws a Generator.",
 }
 _SILENT = Status("no answer: busy, or stuck outside Shardwise")
 
@@ -54,7 +54,9 @@ def report(cause: str, reporter: int, statuses: Mapping[int, Status], size: int)
     lines: dict[str, list[int]] = {}
     for rank in range(size):
         status = statuses.get(rank, _SILENT)
-        lines.setdefault(_line(status, size, differing, with_error=status.error != own.error), []).append(rank)
+        lines.setdefault(
+            _line(status, size, differing, with_error=cause != "failure" or status.error != own.error), []
+        ).append(rank)
     if cause == "failure":
         failed = [rank for rank, status in statuses.items() if (status.doing, status.error) == (own.doing, own.error)]
         headline, remedy = f"{spelled(failed)} failed", ""

@@ -19,6 +19,7 @@ import struct
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -65,7 +66,7 @@ class Watch:
                     fields = self._reconciled(fields, meeting)
                     header = _HEADER.pack(*fields)
         except BaseException as error:  # a signal handler's; half a meeting cannot be taken back
-            self.fail(error, functools.partial(sys.__excepthook__, type(error), error, error.__traceback__))
+            self.fail(error, functools.partial(_show_with_callers, error, traceback.extract_stack()))
         return fields[1]
 
     def leave(self, status: Status) -> None:
@@ -187,7 +188,18 @@ def _rounds(group: Group, rank: int) -> list[tuple[int, int]]:
 
 
 def _status(meeting: Meeting) -> Status:
-    return Status(str(meeting), user_line(), meeting.group, meeting.header())
+    error = sys.exception()  # as when `finally` saves a checkpoint: that is the cause, and would never be printed
+    cause = "" if error is None else f"after {_summary(error)} at {user_line(error.__traceback__)}"
+    return Status(str(meeting), user_line(), meeting.group, meeting.header(), cause)
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}({str(error).partition(chr(10))[0][:500]!r})"
+
+
+def _show_with_callers(error: BaseException, stack: traceback.StackSummary) -> None:
+    lines = ["Traceback (most recent call last):\n", *stack.format(), *traceback.format_exception_only(error)]
+    print(*lines, sep="", end="", file=sys.stderr)
 
 
 def _prepare_to_stop() -> None:

@@ -15,6 +15,7 @@ from shardwise.dist import (
     gather_shapes,
     get_rank,
     joined,
+    next_leaf,
     per_axis,
     require_usable,
     resolve,
@@ -76,7 +77,7 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
     piece = piece_of(local)
     shapes = gather_shapes(np.asarray(piece.array), mesh)
     layout = Tiling.placed(mesh, local.shape, placements, local.dtype).layout
-    piece = piece._replace(tiling=joined(shapes, layout, local.dtype))
+    piece = piece._replace(tiling=joined(shapes, layout, local.dtype), lineage=next_leaf(mesh))
     for axis, placement in enumerate(placements):
         if isinstance(placement, Partial) and placement.reduce_type() != "sum":
             piece = _resolved(piece, axis, placement.reduce_type(), local.requires_grad)

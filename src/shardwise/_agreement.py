@@ -10,6 +10,7 @@ from shardwise.dist.collectives import agree
 from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.guard.settings import ENABLED
 from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.world import get_rank
 
@@ -25,6 +26,9 @@ def fingerprint_of(source: Tensor, mesh: ProcessMesh) -> int:
 
 def agree_on(call: str, mesh: ProcessMesh, placed: Sequence[Tensor], fingerprints: Sequence[int]) -> None:
     """The guard stops the job unless all ranks of `mesh` are here, with the same tensors and fingerprints."""
+    for tensor in placed:
+        if tensor.process_mesh == mesh:
+            tensor._lineage = next_leaf(mesh)
     if ENABLED and mesh.size > 1 and mesh.contains(get_rank()):
         if len(placed) == 1:
             subject, purpose = Piece(None, placed[0]._tiling, placed[0].dtype), ""

@@ -19,7 +19,7 @@ from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer, Parameter, hold_copy
 from shardwise.core.registry import ops
 from shardwise.dist.layout import Array, Piece, Tiling
-from shardwise.dist.lineage import next_leaf
+from shardwise.dist.lineage import blank_leaf
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import DistAttr, Placements
 from shardwise.dist.world import require_usable
@@ -127,7 +127,7 @@ def created(
             tiling = Tiling.of(None, shape)
         else:
             tiling = Tiling.placed(require_usable(mesh), shape, placements, dtype)
-        values = fill(placeholder(tiling.with_partial(()), dtype, next_leaf(mesh)))
+        values = fill(placeholder(tiling.with_partial(()), dtype, blank_leaf(mesh)))
         return from_piece(piece_of(values, tiling)).requires_grad_(requires_grad)
 
 

@@ -11,6 +11,7 @@ from shardwise.core._tensor import Tensor, from_piece
 from shardwise.core.dtypes import as_array, as_dtype
 from shardwise.core.errors import naming
 from shardwise.dist.collectives import broadcast
+from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh
@@ -46,9 +47,10 @@ def shard_dataloader(
         chosen = per_axis(require_usable(mesh), [Shard(0)] if placements is None else placements)
         if any(p.is_partial() or (isinstance(p, Shard) and p.dim < 0) for p in chosen):
             raise ValueError("each placement must be Replicate(), or Shard(dim) with dim counted from the front")
-        agree_on(
-            "shard_dataloader", mesh, [], [len(dataset), int(batch_size), bool(shuffle), int(seed), bool(drop_last)]
-        )
+        # Any other data set would have to be read, which may be costly, or random on purpose.
+        is_plain = isinstance(dataset, np.ndarray) and not dataset.dtype.hasobject
+        options = [len(dataset), int(batch_size), bool(shuffle), int(seed), bool(drop_last)]
+        agree_on("shard_dataloader", mesh, [], [*options, fingerprint(dataset) if is_plain else 0])
         return ShardedLoader(dataset, mesh, chosen, int(batch_size), bool(shuffle), int(seed), bool(drop_last))
 
 
@@ -69,6 +71,7 @@ class ShardedLoader:
         self._batch_size, self._shuffle, self._seed, self._drop_last = batch_size, shuffle, seed, drop_last
         self._epoch = self._position = 0
         self._form: Any = None
+        self._lineage, self._fields = next_leaf(mesh), 0
 
     @property
     def epoch(self) -> int:
@@ -136,6 +139,7 @@ class ShardedLoader:
                     f"shard_dataloader: sample {index} is {_shown(_form_of(sample))}, but the first was "
                     f"{_shown(self._form)}; give all samples the same fields, shapes and dtypes"
                 )
+        self._fields = 0
         return _collated(self._form, samples, lambda form, arrays: self._tensor(form, arrays, len(indices)))
 
     def _read(self, index: int) -> Any:
@@ -151,7 +155,9 @@ class ShardedLoader:
             within = box.within(Tiling.of(None, tiling.shape).box(()))[1:]
             for row, array in enumerate(arrays):
                 block[row] = array[within]
-        return from_piece(Piece(block, tiling, dtype, next_leaf(self._mesh)))
+        self._fields += 1
+        lineage = hash((self._lineage, self._epoch, self._position, self._fields)) % 2**64 | 1
+        return from_piece(Piece(block, tiling, dtype, lineage))
 
 
 def _as_arrays(sample: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -270,3 +271,28 @@ def test_the_whole_state_of_a_16_bit_run_resumes_bitwise(folder):
     for name, part in second.items():
         part.load_state_dict(state[name])
     assert train(second, 4) == expected
+
+
+def test_integer_keys_and_nested_tuples_come_back(folder):
+    sw.save_state_dict({"history": {1: 0.5, "2": 0.4}, "random": random.Random(1).getstate()}, folder)
+    state = {"history": None, "random": random.Random(2).getstate()}
+    sw.load_state_dict(state, folder)
+    assert state == {"history": {1: 0.5, "2": 0.4}, "random": random.Random(1).getstate()}
+
+
+def test_what_would_lose_values_is_refused(folder):
+    sw.save_state_dict({"a": split(), "b": split(), "c": 1e6 * split()}, folder)
+    tied = 0 * split()
+    sw.load_state_dict({"a": tied, "b": tied, "c": split()}, folder)
+    with pytest.raises(ValueError, match="'a' and 'c' are one tensor"):
+        sw.load_state_dict({"a": tied, "c": tied}, folder)
+    with pytest.raises(ValueError, match="'c' has values too large for float16"):
+        sw.load_state_dict({"c": split().astype("float16")}, folder)
+
+
+@parallel
+def test_ranks_that_load_different_checkpoints(folder):
+    for number in range(2):
+        sw.save_state_dict({"x": number * split()}, folder / str(number))
+    with pytest.raises(ValueError, match=r"on rank 0 and .* on rank 1 differ in content"):
+        sw.load_state_dict({"x": split()}, folder / str(RANK % 2))

@@ -15,6 +15,8 @@ def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
     is_part = output.name == manifest.NAME or manifest.SHARD_NAME.fullmatch(output.name)
     if is_part or output.is_dir() or (output.exists() and (not output.is_file() or output.samefile(checkpoint))):
         raise ValueError(f"{str(output)!r} is no ordinary file, or is named like part of a checkpoint; choose another")
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {str(output.parent)!r} to write to; make it first")
     prefix = under and f"{under}."
     with Reader(checkpoint) as reader:
         chosen = {key: entry for key, entry in reader.entries.items() if key.startswith(prefix)}

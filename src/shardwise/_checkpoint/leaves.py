@@ -1,6 +1,6 @@
 """The tensors and JSON values of a nested state, by dotted key."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ MAX_DEPTH = 64
 
 
 class Leaf(NamedTuple):
-    path: tuple[str, ...]
+    path: tuple[str | int, ...]
     holder: Any  # the dict, list or tuple that it is in
     index: Any
 
@@ -33,6 +33,10 @@ def leaves_of(state: Any) -> dict[str, Leaf]:
     return dict(sorted(found.items()))
 
 
+def key_of(path: Sequence[str | int]) -> str:
+    return ".".join(map(str, path))
+
+
 def as_json(value: Any, key: str, depth: int = 0) -> Any:
     """`value` in plain types. What JSON would change in silence, such as a key that is a number, is refused."""
     _require_shallow(depth)
@@ -48,15 +52,15 @@ def as_json(value: Any, key: str, depth: int = 0) -> Any:
     raise TypeError(f"{key!r} holds a {type(value).__name__}, which is neither a tensor nor a JSON value; {remedy}")
 
 
-def _collect(holder: Any, above: tuple[str, ...], found: dict[str, Leaf]) -> None:
+def _collect(holder: Any, above: tuple[str | int, ...], found: dict[str, Leaf]) -> None:
     _require_shallow(len(above))
     for index, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
         if not isinstance(index, str | int):
             raise TypeError(f"keys must be strings or integers, got {index!r}")
-        path = (*above, str(index))
+        path = (*above, index)
         if (isinstance(value, Mapping) and value) or (isinstance(value, list | tuple) and _has_tensors(value, 0)):
             _collect(value, path, found)
-        elif (key := ".".join(path)) in found:
+        elif (key := key_of(path)) in found:
             raise ValueError(f"two entries have the key {key!r} once their names are joined by dots; rename one")
         elif key == "__metadata__" or key.encode(errors="replace").decode() != key:
             raise ValueError(f"safetensors cannot store the key {key!r}; rename it")

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._checkpoint.leaves import Leaf, leaves_of
+from shardwise._checkpoint.leaves import Leaf, key_of, leaves_of
 from shardwise._checkpoint.manifest import Stored, StoredTensor, StoredValue
 from shardwise._checkpoint.phases import Phases
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.save import term_of
 from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import is_float
+from shardwise.core.dtypes import DType, is_float
 from shardwise.core.rank_rows import RankRows
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
@@ -34,7 +34,8 @@ def load_state_dict(state: MutableMapping[Any, Any], path: str | os.PathLike[str
     phases = Phases("load_state_dict", path)
     with ExitStack() as files:
         load = _Load(state, path, files)
-        keys = sorted({key for own in phases.run(load.match) for key in own})
+        identities = phases.run(load.open)
+        keys = sorted({key for own in phases.run(lambda: load.match(identities)) for key in own})
         phases.run(lambda: load.reader.verify(keys, slice(get_rank(), None, get_world_size())))
         phases.run(load.read)
     if unused := sorted(load.reader.entries.keys() - keys):
@@ -52,12 +53,19 @@ class _Load:
         self._used: list[str] = []
         self.changes: list[Callable[[], object]] = []
 
-    def match(self) -> list[str]:
-        """The saved keys that `state` asks for."""
-        leaves = leaves_of(self._state)
+    def open(self) -> list[str]:
         self.reader = self._files.enter_context(Reader(Path(self._path)))
+        return [self.reader.identity, os.fspath(self._path)]
+
+    def match(self, identities: list[list[str]]) -> list[str]:
+        """The saved keys that `state` asks for."""
+        for rank, (identity, path) in enumerate(identities):
+            if identity != identities[0][0]:
+                raise ValueError(
+                    f"{identities[0][1]!r} on rank 0 and {path!r} on rank {rank} differ in content; load one on all"
+                )
         missing = []
-        for key, leaf in leaves.items():
+        for key, leaf in leaves_of(self._state).items():
             if key in self.reader.unreadable:
                 raise TypeError(
                     f"{key!r} is stored as {self.reader.unreadable[key]}, which Shardwise lacks; convert it"
@@ -75,16 +83,21 @@ class _Load:
         return self._used
 
     def read(self) -> None:
+        first: dict[Tensor, tuple[str, Any]] = {}  # a tied weight has several keys
         for key, leaf, stored in self._matches:
             target = leaf.value
             if isinstance(stored, StoredValue):
-                value = tuple(stored.value) if type(target) is tuple and type(stored.value) is list else stored.value
-                self.changes.append(partial(leaf.holder.__setitem__, leaf.index, value))
+                self.changes.append(partial(leaf.holder.__setitem__, leaf.index, _with_tuples(stored.value, target)))
             elif isinstance(target, Tensor):
-                self.changes.append(partial(_fill, target, self._piece(key, stored, target)))
+                piece = self._piece(key, stored, target)
+                other, earlier = first.setdefault(target, (key, piece))
+                if other == key:
+                    self.changes.append(partial(_fill, target, piece))
+                elif piece is not None and piece.tobytes() != earlier.tobytes():
+                    raise ValueError(f"{other!r} and {key!r} are one tensor here, but were saved unlike; leave one out")
             else:
                 whole = self.reader.block(key, stored, Tiling.of(None, stored.shape).box(()))
-                self.changes.append(partial(np.copyto, target, whole.astype(target.dtype)))
+                self.changes.append(partial(np.copyto, target, _converted(key, whole, target.dtype)))
 
     def _own(self, key: str) -> Stored:
         entry = self.reader.entries[key]
@@ -100,8 +113,8 @@ class _Load:
         """None or an empty dict asks for the whole dict of JSON values that was saved in its place."""
         if leaf.value is not None and not isinstance(leaf.value, Mapping):
             return None
-        branch: dict[str, Any] = {}
-        prefix, depth = ".".join(leaf.path) + ".", len(leaf.path)
+        branch: dict[Any, Any] = {}
+        prefix, depth = key_of(leaf.path) + ".", len(leaf.path)
         for key in [key for key in self.reader.entries if key.startswith(prefix)]:
             if not isinstance(stored := self._own(key), StoredValue):
                 raise TypeError(f"{key!r} is a tensor, so the state must have one there to be filled")
@@ -121,8 +134,22 @@ class _Load:
                 array += self.reader.block(key, stored, Box((index, *row), box.shape, stored.shape)) / stored.shape[0]
         else:
             array = self.reader.block(key, stored, box, term_of(tiling), ways(tiling.layout, tiling.layout.partial))
-        with np.errstate(all="ignore"):
-            return array.astype(target.dtype, copy=False)
+        return _converted(key, array, target.dtype)
+
+
+def _converted(key: str, array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, copy=False)
+        if result is not array and (np.isinf(result) & np.isfinite(array)).any():
+            raise ValueError(f"{key!r} has values too large for {dtype}; load it into a wider dtype")
+    return result
+
+
+def _with_tuples(value: Any, old: Any) -> Any:
+    """JSON has only lists. They become tuples again where the value that is replaced has one."""
+    if type(value) is not list or type(old) not in (list, tuple):
+        return value
+    return type(old)(_with_tuples(item, old[i] if i < len(old) else None) for i, item in enumerate(value))
 
 
 def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise._checkpoint.files import SAFETENSORS_NAMES, replace_atomically
+from shardwise._checkpoint.leaves import key_of
 from shardwise.core.dtypes import DType
 from shardwise.core.meta import checked_shape
 from shardwise.dist.layout import Box, Shape
@@ -35,7 +36,7 @@ class StoredTensor(NamedTuple):
 
 class StoredValue(NamedTuple):
     value: Any
-    path: list[str]  # the key, before its names were joined
+    path: list[str | int]  # the key, before its names were joined
 
 
 Stored = StoredTensor | StoredValue
@@ -44,6 +45,7 @@ Stored = StoredTensor | StoredValue
 class Manifest(NamedTuple):
     files: dict[str, tuple[int, str]]  # size and SHA-256, by name
     entries: dict[str, Stored | list[Stored]]  # a list has one for each rank
+    checksum: str
 
 
 class ForeignManifest(ValueError):
@@ -82,7 +84,8 @@ def read(folder: Path) -> Manifest:
         files = {name: (about["bytes"], about["sha256"]) for name, about in body["files"].items()}
         for name in files:
             _require(bool(SHARD_NAME.fullmatch(name)), f"{name!r} is not the name of a shard in its own folder")
-        return Manifest(files, {key: _entry(key, entry, files) for key, entry in body["entries"].items()})
+        entries = {key: _entry(key, entry, files) for key, entry in body["entries"].items()}
+        return Manifest(files, entries, document["sha256"])
     except ValueError as error:
         raise ValueError(f"{damaged}: {error}") from None
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -108,7 +111,7 @@ def _entry(key: str, entry: dict[str, Any], files: dict[str, Any]) -> Stored | l
 
 def _stored(key: str, entry: dict[str, Any]) -> Stored:
     if "value" in entry:
-        _require(".".join(entry["path"]) == key, f"{key!r} has the wrong path")
+        _require(key_of(entry["path"]) == key, f"{key!r} has the wrong path")
         return StoredValue(entry["value"], entry["path"])
     shape = checked_shape(entry["shape"])
     pieces = [

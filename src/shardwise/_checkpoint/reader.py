@@ -27,11 +27,15 @@ class Reader(ExitStack):
         self._sums: dict[str, tuple[int, str]] = {}
         self.entries: dict[str, Stored | list[Stored]]
         self.unreadable: dict[str, str] = {}  # the dtypes that Shardwise lacks, by key
+        if path.name == manifest.NAME and path.is_file():
+            raise ValueError(f"this is a checkpoint's manifest; pass its folder, {str(path.parent)!r}")
+        if not path.exists():
+            raise FileNotFoundError(f"there is no checkpoint or file {str(path)!r}")
         if path.is_file():
-            self._folder, self.entries = path.parent, {}
+            self._folder, self.entries, self.identity = path.parent, {}, _sampled_checksum(path)
             self._list(path.name)
         else:
-            self._folder, (self._sums, self.entries) = path, manifest.read(path)
+            self._folder, (self._sums, self.entries, self.identity) = path, manifest.read(path)
 
     def verify(self, keys: Iterable[str], share: slice = slice(None)) -> None:
         """Check the files that hold these keys against the manifest; or only a `share` of them."""
@@ -98,3 +102,12 @@ class Reader(ExitStack):
             except SafetensorError as error:
                 raise ValueError(f"{str(path)!r} is damaged, or is no safetensors file ({error})") from None
         return self._open_files[name]
+
+
+def _sampled_checksum(path: Path) -> str:
+    digest, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb") as file:
+        for place in range(1, 17):
+            file.seek(max(size * place // 16 - 4096, 0))
+            digest.update(file.read(4096))
+    return digest.hexdigest()
