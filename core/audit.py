@@ -60,6 +60,11 @@ def as_one_op(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return result
 
 
+def expecting_nan(expected: bool) -> setting:
+    """If `expected`, NaN is no error within this block."""
+    return setting(_suspects, [] if expected else _suspects.get())
+
+
 def _nan_error(culprit: str) -> FloatingPointError:
     return FloatingPointError(
         f"{culprit} at {user_line()} is the first op to produce a NaN; check that its operands are finite and within "

@@ -10,6 +10,7 @@ from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core._tape import backward
 from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
+from shardwise.core.audit import expecting_nan
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad, recording
@@ -66,7 +67,8 @@ class Run:
         with tying.using(self._loans[stage]), branch(self._key, stage, index):
             result = self._stages[stage](*inputs)
             if stage == self._last:
-                result = self._loss_fn(result, self._batches[index].targets)
+                with expecting_nan(not self._weights[index]):
+                    result = self._loss_fn(result, self._batches[index].targets)
                 if not isinstance(result, Tensor) or result.size != 1:
                     raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(result)}")
         outputs = _checked(result, stage, self._meshes[stage])
