@@ -73,7 +73,7 @@ cdef class Plan:
     cdef tuple unknown_dims  # for each output, the dimensions whose lengths depend on data
     cdef object measure  # None, unless there are some: (buffers, cuts) -> the outputs' true (specs, cuts)
     cdef Binding latest
-    cdef uint64_t lineage  # of the op and its attributes
+    cdef uint64_t lineage  # of the op, its attributes, and its operands' shapes and dtypes
 
     def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure):
         self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
@@ -129,7 +129,8 @@ cdef class Dispatcher:
             if plan is None:
                 plan = self._plan(self.grouped(values, operands))
                 if type(plan) is Plan:
-                    (<Plan>plan).lineage = of_name(self.name + repr(self.plain_attributes(values)))
+                    forms = [str(spec.meta) for spec in (<Plan>plan).operand_specs]
+                    (<Plan>plan).lineage = of_name(repr([self.name, self.plain_attributes(values), forms]))
                 plans_made += 1
                 if len(self.plans) >= MAX_PLANS_PER_OP:
                     self.plans.pop(next(iter(self.plans)), None)

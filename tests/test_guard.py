@@ -54,6 +54,10 @@ DISAGREEMENTS = {
         "for n in (2, 3.0)[:: 1 if rank else -1]: (x > n).sum()",
         "another order",
     ),
+    "or by a shape": (
+        "for n in (4, 5)[:: 1 if rank else -1]: sw.ones(n, mesh=mesh, placements=[Shard(0)]).sum()",
+        "another order",
+    ),
     "or by a plain tensor": ("for mask in np.eye(2, 9)[:: 1 if rank else -1]: (x * mask).sum()", "another order"),
     "assigned values": ("x.assign(np.random.rand(9)).sum()", "different numbers"),
     "a loader's data": ("sw.shard_dataloader(np.random.rand(9), mesh, batch_size=3)", "different data"),

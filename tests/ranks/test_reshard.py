@@ -162,7 +162,7 @@ def test_ranks_outside_a_mesh_run_the_same_program_without_data():
 
 
 def test_lineage_agrees_between_ranks_and_tells_values_apart():
-    a, b = (sw.ones(4, mesh=line(), placements=[S0]) for _ in range(2))
+    a, b = (sw.shard_tensor(np.ones(4), line(), [S0]) for _ in range(2))
     if RANK == 0:
         sw.ones(2) + sw.ones(2, mesh=sw.ProcessMesh([0], ["alone"]))  # other meshes' work must not disturb it
     ids = [tensor._lineage for tensor in (a, b, a + b, b + a, a * b, (a + b).sum(), a + b)]
