@@ -3,7 +3,7 @@
 What is exported here is all that a plugin uses, built in or not.
 """
 
-from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder, tiling_of
+from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, piece_on, placeholder, tiling_of
 from shardwise.core.composition import collective, composite
 from shardwise.core.dtypes import (
     ALL_DTYPES,
@@ -50,6 +50,7 @@ __all__ = [
     "op",
     "ops",
     "piece_of",
+    "piece_on",
     "placeholder",
     "result_type",
     "tiling_of",

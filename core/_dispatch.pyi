@@ -27,6 +27,7 @@ class Plan:
     def __init__(
         self,
         *,
+        device: str,
         kernel: Kernel,
         operand_specs: tuple[Spec, ...],
         output_specs: tuple[Spec, ...],

@@ -23,6 +23,7 @@ from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
+from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.lineage import next_leaf, of_contents
 from shardwise.dist.naming import of_name
@@ -66,6 +67,7 @@ cdef class Plan:
 
     cdef object kernel
     cdef bint returns, strided, distributed
+    cdef object gpu  # the module that holds its buffers, or None on the CPU
     cdef tuple operand_specs, output_specs, output_dtypes
     cdef tuple lengths  # see `schema.Lengths`
     cdef tuple reductions  # for each output, None or how to resolve its pending axes at once
@@ -75,7 +77,10 @@ cdef class Plan:
     cdef Binding latest
     cdef uint64_t lineage  # of the op, its attributes, and its operands' shapes and dtypes
 
-    def __init__(self, *, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure):
+    def __init__(
+        self, *, device, kernel, operand_specs, output_specs, lengths, reductions, bind, unknown_dims, measure
+    ):
+        self.gpu = None if device == devices.CPU else devices.cuda()
         self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
         self.operand_specs, self.output_specs = operand_specs, output_specs
         self.distributed = any([spec.layout.mesh is not None for spec in operand_specs])
@@ -227,7 +232,10 @@ cdef class Dispatcher:
             value = operands[index]
             if not isinstance(value, Tensor):
                 spec = plan.operand_specs[index]
-                operands[index] = new_tensor(np.array(value, spec.dtype), spec, None, 0)
+                array = np.array(value, spec.dtype)
+                if plan.gpu is not None:
+                    array = devices.to_device(array, spec.device)
+                operands[index] = new_tensor(array, spec, None, 0)
                 plain = mixed(plain, id_of_number(value))
                 continue
             operand = <Tensor>value
@@ -322,12 +330,14 @@ cdef class Dispatcher:
         else:
             for operand in operands:
                 array = operand.local()
-                ready = plan.strided or not operand.is_dense() or cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>array)
-                arrays.append(array if ready else array.copy())
+                if not plan.strided and operand.is_dense():
+                    if not (cnp.PyArray_IS_C_CONTIGUOUS(array) if plan.gpu is None else array.flags.c_contiguous):
+                        array = array.copy()
+                arrays.append(array)
             arguments = self.grouped(values, arrays)
             if not plan.returns:
                 buffers = [
-                    empty(<tuple>binding.local_shapes[index], <cnp.dtype>plan.output_dtypes[index])
+                    empty(<tuple>binding.local_shapes[index], <cnp.dtype>plan.output_dtypes[index], plan.gpu)
                     for index in range(len(plan.output_specs))
                 ]
                 arguments += regrouped(buffers, plan.lengths)
@@ -356,7 +366,8 @@ cdef class Dispatcher:
         cdef list buffers = [returned]
         if plan.lengths is not None or len(plan.output_specs) != 1:
             buffers = [buffer for _, buffer in self.schema.spread(returned)[0]]
-        found = [(array.shape, array.dtype) if type(array) is cnp.ndarray else type(array) for array in buffers]
+        kind = np.ndarray if plan.gpu is None else plan.gpu.ndarray
+        found = [(array.shape, array.dtype) if type(array) is kind else type(array) for array in buffers]
         shapes = binding.local_shapes
         if plan.measure is not None and len(buffers) == len(shapes):
             shapes = [filled_in(shape, dims, array) for shape, dims, array in zip(shapes, plan.unknown_dims, buffers)]
@@ -483,14 +494,24 @@ cdef object add_operand(value, list values, list operands, bint only_read):
 
 
 cdef Tensor converted(value, list values):
-    """Host data as a tensor. Python floats keep all their digits beside a float64 operand."""
+    """Host data as a tensor, on the device of the others. Beside a float64, Python floats keep all their digits."""
     if isinstance(value, SPARSE):
         raise TypeError("it takes no SelectedRows there; convert it with to_dense()")
     if not hasattr(value, "dtype") and any([getattr(other, "dtype", None) is FLOATS[1] for other in values]):
-        wide = as_tensor(value, FLOATS[1])
+        wide = as_tensor(value, FLOATS[1], device_among(values))
         if np.asarray(value).dtype.kind == "f":
             return wide
-    return as_tensor(value)
+    return as_tensor(value, None, device_among(values))
+
+
+cdef device_among(values):
+    for value in values:
+        # A list of numbers may be long, and has no tensors further on.
+        is_several = type(value) in (list, tuple) and len(value) and type(value[0]) not in (bool, int, float)
+        for item in value if is_several else (value,):
+            if isinstance(item, (Tensor, SPARSE)) and item.device != devices.CPU:
+                return item.device
+    return devices.CPU
 
 
 cdef Tensor moved(Tensor operand, move):
@@ -500,7 +521,9 @@ cdef Tensor moved(Tensor operand, move):
     return operand.moved_once(tiling) if remember else operand._moved(tiling)
 
 
-cdef object empty(tuple shape, cnp.dtype dtype):
+cdef object empty(tuple shape, cnp.dtype dtype, gpu):
+    if gpu is not None:
+        return gpu.empty(shape, dtype)
     cdef cnp.npy_intp lengths[64]  # more than Meta allows
     for dim in range(len(shape)):
         lengths[dim] = shape[dim]

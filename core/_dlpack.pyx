@@ -1,4 +1,4 @@
-"""DLPack through NumPy, which lacks bfloat16: that crosses as uint16, and the capsule's type code is rewritten."""
+"""DLPack through NumPy or CuPy. NumPy lacks bfloat16: that crosses as uint16, and its type code is rewritten."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -6,7 +6,10 @@ from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
 import numpy as np
 from ml_dtypes import bfloat16
 
+from shardwise.dist import devices
+
 cdef enum:
+    CUDA_DEVICE = 2
     UNSIGNED = 1
     BRAIN_FLOAT = 4
 
@@ -39,9 +42,9 @@ def exported(array, options):
 
 
 def imported(source):
-    """An array that shares the memory of `source`."""
+    """An array that shares the memory of `source`, on its device."""
     disguise = Disguise(source)
-    array = np.from_dlpack(disguise)
+    array = (devices.cuda() if source.__dlpack_device__()[0] == CUDA_DEVICE else np).from_dlpack(disguise)
     return array.view(bfloat16) if disguise.was_bfloat16 else array
 
 

@@ -214,7 +214,7 @@ cdef class Sweep:
         spec, cuts = described(origin, index)
         if is_scattered(origin):
             split = (<Tensor>origin)._sharding.split
-            spec, cuts = Spec(split.layout, split.shape, spec.dtype), split.cuts
+            spec, cuts = Spec(split.layout, split.shape, spec.dtype, spec.device), split.cuts
         key = (id(origin), index)
         cdef Tensor term, total = None
         for term in self.terms.pop(key, ()):
@@ -301,6 +301,8 @@ cdef class Sweep:
         spec, found = described(origin, index)[0], (<Tensor>result)._spec
         if found is not spec and (found.shape != spec.shape or found.dtype is not spec.dtype):
             result = unbroadcast(result, spec, node.op.name)
+        if found.device != spec.device:
+            result = result.to(spec.device)
         self.receive(origin, index, result)
 
     cdef argument(self, Node node, source, dict totals):
@@ -431,7 +433,8 @@ cdef description(saved, form):
 
 cdef Tensor filled(spec, cuts, value, uint64_t lineage):
     tiling = Tiling(spec.layout, spec.shape, cuts).with_partial(())
-    return ops.full_like(placeholder(tiling, spec.dtype, 0 if spec.layout.mesh is None else lineage), value)
+    blank = placeholder(tiling, spec.dtype, 0 if spec.layout.mesh is None else lineage, spec.device)
+    return ops.full_like(blank, value)
 
 
 cdef Tensor unbroadcast(term, spec, str op):

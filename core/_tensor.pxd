@@ -19,6 +19,7 @@ cdef class Tensor(Methods):
     cdef tuple _resolved  # (the one of those that has no pending sum, the `recompute` run that last asked for it)
     cdef public object _sharding  # for a parameter under ZeRO
     cdef object _recipe  # for a gathered copy of one, or a view of that
+    cdef dict _lent  # the buffers that __cuda_array_interface__ has pointed to
     cdef object __weakref__
 
     cdef object local(self)

@@ -14,12 +14,13 @@ from operator import methodcaller
 import numpy as np
 
 from shardwise.core._dlpack import exported
-from shardwise.core.dtypes import arithmetic_dtype, as_array, is_float, require_cpu
+from shardwise.core.dtypes import arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
 from shardwise.core.grad_mode import recording, region, setting
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
+from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.lineage import of_contents
 from shardwise.dist.reshard import move
@@ -60,7 +61,7 @@ def from_piece(piece):
 
 def piece_of(Tensor tensor not None, tiling=None):
     """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`."""
-    piece = Piece(tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage)
+    piece = Piece(tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage, tensor._spec.device)
     if tiling is None:
         return piece
     with pooled():
@@ -72,11 +73,19 @@ def tiling_of(Tensor tensor not None):
     return tensor._tiling
 
 
-def placeholder(tiling, dtype, lineage=0):
-    """Zeros that take no memory, to tell an op the shape, dtype and layout of what it should create."""
-    box = tiling.box_of(get_rank())
-    zeros = None if box is None else np.ndarray(box.shape, dtype, np.zeros(1, dtype), strides=(0,) * len(box.shape))
-    return from_piece(Piece(zeros, tiling, dtype, lineage))
+def placeholder(tiling, dtype, lineage=0, device=CPU):
+    """Zeros that take no memory, to tell an op the shape, dtype, layout and device of what it should create."""
+    box, zeros = tiling.box_of(get_rank()), None
+    if box is not None and device == CPU:
+        zeros = np.ndarray(box.shape, dtype, np.zeros(1, dtype), strides=(0,) * len(box.shape))
+    elif box is not None:
+        zeros = np.broadcast_to(to_device(np.zeros((), dtype), device), box.shape)
+    return from_piece(Piece(zeros, tiling, dtype, lineage, device))
+
+
+def piece_on(piece, device):
+    """`piece`, or a copy if it is on another device."""
+    return piece._replace(array=None if piece.array is None else to_device(piece.array, device), device=device)
 
 
 def host_piece(data, dtype=None):
@@ -85,23 +94,25 @@ def host_piece(data, dtype=None):
     return Piece(array, Tiling.of(None, array.shape), array.dtype)
 
 
-def as_tensor(data, dtype=None):
-    """`data` if it is a tensor, and otherwise a copy of it as one."""
+def as_tensor(data, dtype=None, device=CPU):
+    """`data` if it is a tensor, and otherwise a copy of it as one, on `device`."""
     if isinstance(data, Tensor):
         return data
     piece = host_piece(data, dtype)
-    return from_piece(piece._replace(array=piece.array.copy()))
+    return from_piece(piece._replace(array=piece.array.copy()) if device == CPU else piece_on(piece, device))
 
 
-def placed_copy(piece, tiling):
-    """`piece` moved to `tiling`, in memory of its own."""
+def placed_copy(piece, tiling, device=None):
+    """`piece` moved to `tiling`, and perhaps to another device, in memory of its own."""
     if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
         raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
-    array, _, _, lineage = move(piece, tiling)
+    array, _, _, lineage, _ = move(piece, tiling)
     if array is None and tiling.box_of(get_rank()) is not None:
         raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")
     lineage = 0 if tiling.layout.mesh is None else lineage or of_contents(piece)
-    return Piece(None if array is None else array.copy(), tiling, piece.dtype, lineage)
+    if array is not None:
+        array = array.copy() if device in (None, device_of(array)) else to_device(array, device)
+    return Piece(array, tiling, piece.dtype, lineage, device or piece.device)
 
 
 cdef current_run():
@@ -114,6 +125,16 @@ cdef bint is_exclusive(PyObject *array) noexcept:
         return False
     cdef PyObject *base = base_of(array)
     return has_flags(array, cnp.NPY_ARRAY_OWNDATA) or (base != NULL and is_exclusive(base))
+
+
+cdef bint is_exclusive_on_gpu(PyObject *pointer) except -1:
+    if references_to(pointer) > 1:
+        return False
+    array = <object>pointer
+    owner = array.base
+    if owner is None:
+        return array.flags.c_contiguous and cuda().owns(array)
+    return references_to(<PyObject *>owner) == 2 and array.flags.c_contiguous and cuda().owns(owner)
 
 
 @cython.auto_pickle(False)
@@ -130,8 +151,9 @@ cdef class Tensor(Methods):
 
     cdef object local(self):
         if self._initializer is not None:
-            values = self._initializer(placeholder(self._tiling.with_partial(()), self._spec.dtype))
-            self._buffer, self._initializer = piece_of(values, self._tiling).array, None
+            spec = self._spec
+            values = self._initializer(placeholder(self._tiling.with_partial(()), spec.dtype, 0, spec.device))
+            self._buffer, self._initializer = piece_on(piece_of(values, self._tiling), spec.device).array, None
         return self._buffer
 
     cdef bint is_dense(self) except -1:
@@ -140,8 +162,8 @@ cdef class Tensor(Methods):
 
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
-        tiling = piece.tiling
-        self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype), tiling.cuts
+        tiling, device = piece.tiling, (piece.device or CPU) if piece.array is None else device_of(piece.array)
+        self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype, device), tiling.cuts
         self._buffer, self._lineage, self._initializer, self._copies = piece.array, piece.lineage, None, None
         self._recipe = self._resolved = None
         self._version += 1
@@ -151,7 +173,10 @@ cdef class Tensor(Methods):
         self._copies = self._recipe = self._resolved = None
         self._version += 1
         self.local()
-        if self._buffer is not None and not is_exclusive(<PyObject *>self._buffer):
+        if self._buffer is None:
+            return
+        cdef PyObject *buffer = <PyObject *>self._buffer
+        if not (is_exclusive(buffer) if self._spec.device == CPU else is_exclusive_on_gpu(buffer)):
             self._buffer = self._buffer.copy()
 
     cdef Tensor alias(self):
@@ -202,7 +227,7 @@ cdef class Tensor(Methods):
         return spec.tiling if self._cuts is None else Tiling(spec.layout, spec.shape, self._cuts)
 
     def assign(self, value):
-        """Overwrite this tensor with `value`, keeping its dtype and layout. A number fills it."""
+        """Overwrite this tensor with `value`, keeping its dtype, layout and device. A number fills it."""
         if self._from_indexing and is_temporary(<PyObject *>self):
             raise TypeError("`x[i].assign(v)` would change only a copy of x[i]; assign to all of x, using where()")
         with naming("assign", tensor=self, value=value):
@@ -213,13 +238,13 @@ cdef class Tensor(Methods):
             else:
                 piece = host_piece(value, self.dtype)
             if piece.tiling == Tiling.of(None, ()):
-                piece = host_piece(np.broadcast_to(piece.array, self.shape))
+                piece = Piece(np.broadcast_to(piece.array, self.shape), Tiling.of(None, self.shape), piece.dtype)
             if piece.tiling.shape != self.shape:
                 raise ValueError(f"the value must be a number, or have shape {self.shape}")
             target = self._tiling
             if piece.tiling.layout.per_rank and not self.is_dist():
                 target = piece.tiling
-            self._hold(placed_copy(piece, target))
+            self._hold(placed_copy(piece, target, self.device))
         return self
 
     # Metadata
@@ -271,7 +296,7 @@ cdef class Tensor(Methods):
             parts.append("requires_grad=True")
         if self._buffer is not None:
             label = ("local=" if self.is_dist() else "data=") + "\n" * (self.ndim > 1)
-            parts.append(label + np.array2string(self._buffer))
+            parts.append(label + np.array2string(to_device(self._buffer, CPU)))
         return f"{type(self).__name__}({', '.join(parts)})"
 
     # Reading the global value
@@ -284,7 +309,7 @@ cdef class Tensor(Methods):
                 f"rank {get_rank()} is outside {self.process_mesh}, so it has no values of this {self._spec}; "
                 f"reshard it to a mesh that has this rank"
             )
-        return array.copy()
+        return array.copy() if self.device == CPU else to_device(array, CPU)
 
     def item(self):
         """The global value of a one-element tensor, as a Python number."""
@@ -300,18 +325,30 @@ cdef class Tensor(Methods):
             raise ValueError("a Tensor becomes an array only by a copy")
         return np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, **options):
+    def _shared(self, protocol):
         layout = self._spec.layout
         if self._requires_grad:
-            raise BufferError(f"DLPack: no gradient would reach this {self._spec}; detach() it first")
+            raise BufferError(f"{protocol}: no gradient would reach this {self._spec}; detach() it first")
         if self.local() is None or ways(layout, layout.split_axes + layout.partial) > 1:
-            raise BufferError(f"DLPack: this rank lacks part of this {self._spec}; use to_local(), or reshard it")
+            raise BufferError(f"{protocol}: this rank lacks part of this {self._spec}; use to_local(), or reshard it")
         if 0 in self._buffer.strides:  # in a broadcast, one write would change many elements
             self._buffer = self._buffer.copy()
-        return exported(self._buffer, options)
+        return self._buffer
+
+    def __dlpack__(self, **options):
+        return exported(self._shared("DLPack"), options)
 
     def __dlpack_device__(self):
-        return 1, 0  # DLPack's name for the CPU
+        return (1, 0) if self.device == CPU or self.local() is None else self._buffer.__dlpack_device__()
+
+    @property
+    def __cuda_array_interface__(self):
+        if self.device == CPU:
+            raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
+        buffer = self._shared("__cuda_array_interface__")
+        # The consumer keeps only this tensor alive, which may be overwritten, and let go of the buffer.
+        self._lent = {**(self._lent or {}), id(buffer): buffer}
+        return buffer.__cuda_array_interface__
 
     def __bool__(self):
         return bool(self.item())
@@ -374,6 +411,8 @@ cdef class Tensor(Methods):
                 raise TypeError(f"grad: it must be a Tensor, a SelectedRows or None, got {describe(grad)}")
             if grad.shape != self.shape or (grad.dtype != self.dtype and grad.dtype != arithmetic_dtype(self.dtype)):
                 raise ValueError(f"grad: a {self._spec} needs a gradient of its shape and dtype, got {describe(grad)}")
+            if grad.device != self.device:
+                raise ValueError(f"grad: a {self._spec} needs a gradient on its device, got {describe(grad)}; use to()")
         self._grad = grad
 
     def backward(self, grad=None, retain_graph=False):
@@ -383,7 +422,7 @@ cdef class Tensor(Methods):
                 raise ValueError("no gradient leads to this tensor; set requires_grad on its inputs, outside no_grad()")
             if grad is None and self.size != 1:
                 raise ValueError("only a tensor of one element has a gradient of its own; reduce it, as with sum()")
-            seed = None if grad is None else as_tensor(grad, self.dtype).detach().astype(self.dtype)
+            seed = None if grad is None else as_tensor(grad, self.dtype).detach().astype(self.dtype).to(self.device)
             if seed is not None and seed.shape != self.shape:
                 raise ValueError("grad must have the tensor's shape")
         with setting(recording, True):
@@ -401,11 +440,12 @@ cdef class Tensor(Methods):
         return ops.to_local(self) if self.is_dist() else +self
 
     def to(self, device):
+        """This tensor on "cpu" or "cuda", differentiably."""
         with naming("to", tensor=self, device=device):
             if not isinstance(device, str) or "float" in device or "int" in device:
                 raise TypeError("it takes a device; to change the dtype, use astype()")
-            require_cpu(device)
-        return self
+            checked_device(device)
+        return self if device == self.device else ops._to_device(self, device)
 
     def __getitem__(self, index):
         cdef Tensor part = ops.getitem(self, index)

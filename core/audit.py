@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.dtypes import is_float
 from shardwise.core.grad_mode import setting
@@ -22,8 +20,9 @@ def note(op: str, lineage: int, named: Iterable[tuple[str, Tensor]]) -> None:
     """Ranks that hold the same block of an operand, as all do of a number, must hold the same values."""
     transport, site = current_transport.get(), user_line()
     for position, (name, tensor) in enumerate(named):
+        array: Any
         array, tiling, *_ = piece_of(tensor)
-        if isinstance(array, np.ndarray) and not tiling.layout.per_rank:
+        if _is_array(array) and not tiling.layout.per_rank:
             here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
             block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], tiling.layout.mesh
             checksum = fingerprint(array)
@@ -37,7 +36,7 @@ def has_nan(value: Any) -> bool:
         return any(map(has_nan, value))
     if isinstance(value, Tensor):
         return has_nan(piece_of(value).array)
-    return isinstance(value, np.ndarray) and is_float(value.dtype) and bool((value != value).any())
+    return _is_array(value) and is_float(value.dtype) and bool((value != value).any())
 
 
 def found_nan(op: str, operands: Sequence[Tensor]) -> None:
@@ -63,6 +62,10 @@ def as_one_op(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 def expecting_nan(expected: bool) -> setting:
     """If `expected`, NaN is no error within this block."""
     return setting(_suspects, [] if expected else _suspects.get())
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "strides")
 
 
 def _nan_error(culprit: str) -> FloatingPointError:

@@ -80,7 +80,7 @@ class Place:
                 if anchor.operand is not None or edges != tiling.edges(index):
                     self._ragged.append((index, dim, anchor))
                     tiling = tiling.with_dim(index, tiling.layout.splits[index], edges)
-        self.spec = Spec(tiling.layout, wanted.shape, wanted.dtype)
+        self.spec = Spec(tiling.layout, wanted.shape, wanted.dtype, wanted.device)
         varies = any(anchor.operand is not None for *_, anchor in self._ragged) or (
             source and any(source.layout.ragged)
         )

@@ -64,7 +64,7 @@ def _zero_axis(leaf: Any) -> Hashable:
 def _buckets(leaves: Sequence[Tensor], kind: Callable[[Any], Hashable]) -> Iterator[list[Any]]:
     alike: dict[Hashable, list[Tensor]] = {}
     for leaf in leaves:
-        alike.setdefault((kind(leaf), leaf.dtype), []).append(leaf)
+        alike.setdefault((kind(leaf), leaf.dtype, leaf.device), []).append(leaf)
     for group in alike.values():
         bucket: list[Tensor] = []
         filled = 0
@@ -99,7 +99,7 @@ def _reduce(bucket: list[Any]) -> None:
     if pieces[0].array is not None:
         flat = resolve(_joined(pieces)._replace(array=np.concatenate([p.array for p in pieces], axis=None))).array
     for leaf, piece, total in zip(bucket, pieces, _parts(flat, shapes), strict=True):
-        leaf.grad = from_piece(Piece(total, piece.tiling.with_partial(()), piece.dtype, piece.lineage))
+        leaf.grad = from_piece(piece._replace(array=total, tiling=piece.tiling.with_partial(())))
 
 
 def _shards(bucket: list[Any]) -> tuple[Group, list[Box], list[list[Box]], list[int]]:
@@ -121,7 +121,7 @@ def _scatter(bucket: list[Any]) -> None:
         shapes = [box.shape for box in boxes[group.index(get_rank())]]
     for leaf, piece, total in zip(bucket, pieces, _parts(flat, shapes), strict=True):
         tiling = leaf._sharding.split.with_partial({*piece.tiling.layout.partial} - {leaf._sharding.axis})
-        leaf.grad = from_piece(Piece(total, tiling, piece.dtype, piece.lineage))
+        leaf.grad = from_piece(piece._replace(array=total, tiling=tiling))
 
 
 def _gather(bucket: list[Any], pieces: list[Any]) -> None:
@@ -130,9 +130,9 @@ def _gather(bucket: list[Any], pieces: list[Any]) -> None:
         group, wholes, boxes, counts = _shards(bucket)
         flat = all_gather(np.concatenate([p.array for p in pieces], axis=None), counts, group, _joined(pieces))
         blocks = _parts(flat, [box.shape for row in boxes for box in row])
-        arrays = [np.empty(whole.shape, flat.dtype) for whole in wholes]
+        arrays = [np.empty(whole.shape, flat.dtype, like=flat) for whole in wholes]
         for row in boxes:
             for array, box, whole in zip(arrays, row, wholes, strict=True):
                 array[box.within(whole)] = next(blocks)
     for leaf, piece, array in zip(bucket, pieces, arrays, strict=True):
-        leaf._hold(Piece(array, leaf._sharding.declared, piece.dtype, piece.lineage))
+        leaf._hold(piece._replace(array=array, tiling=leaf._sharding.declared))

@@ -9,6 +9,7 @@ from shardwise.core.audit import as_one_op
 from shardwise.core.declaration import Declaration, Differentiable
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import no_grad
+from shardwise.core.planning import common_device
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample
 from shardwise.core.schema import Names, Schema
@@ -64,12 +65,13 @@ class CollectiveOp(CompositeOp, Differentiable):
         registry.load()
         if len(operands) > 1:
             common_mesh([tensor._spec.layout for tensor in operands])
+        device = common_device(operands)
         with no_grad(), pooled():
             outputs, lengths = self.schema.spread(super()._run(values, operands))
-        return self._finish(values, operands, [_checked(name, piece) for name, piece in outputs], lengths)
+        return self._finish(values, operands, [_checked(name, piece, device) for name, piece in outputs], lengths)
 
 
-def _checked(name: str, piece: Any) -> Piece:
+def _checked(name: str, piece: Any, device: str) -> Piece:
     """Kernels trust each buffer to fit its tiling, so one that does not must never become a tensor."""
     if not isinstance(piece, Piece):
         raise TypeError(f"it returned {type(piece).__name__} for {name}, not a Piece")
@@ -77,4 +79,4 @@ def _checked(name: str, piece: Any) -> Piece:
     found = None if piece.array is None else (piece.array.shape, piece.array.dtype)
     if found != (box and (box.shape, piece.dtype)):
         raise ValueError(f"its piece of {name} holds {found}, where its tiling and dtype give {box}, {piece.dtype}")
-    return piece
+    return piece if piece.device or found else piece._replace(device=device)

@@ -70,17 +70,12 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
     if isinstance(data, list | tuple):
         _require_plain_values(data)
     # PyTorch will not hand bfloat16 to NumPy.
-    array = imported(data) if _is_torch_bfloat16(data) else np.asarray(data)
+    array = imported(data.cpu()) if _is_torch_bfloat16(data) else np.asarray(data)
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
         raise TypeError(f"cannot make a tensor of {type(data).__name__} (dtype {array.dtype}); pass real numbers")
     if dtype is None and (array.dtype.kind != "f" or _has_dtype(data)):
         dtype = array.dtype
     return array.astype(as_dtype(dtype), copy=False)
-
-
-def require_cpu(device: str | None) -> None:
-    if device not in (None, "cpu"):
-        raise ValueError(f"device {device!r} is not available; use 'cpu'")
 
 
 def _require_plain_values(items: Sequence[Any], depth: int = 0) -> None:

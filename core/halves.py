@@ -56,16 +56,16 @@ def _wide(value: Any, read: bool) -> Any:
         return value._replace(value=_wide(value.value, read))
     if isinstance(value, list):
         return [_wide(item, read) for item in value]
-    if not isinstance(value, np.ndarray) or value.dtype not in HALVES:
+    if not hasattr(value, "strides") or isinstance(value, np.generic) or value.dtype not in HALVES:
         return value
-    return value.astype(np.float32, order="C") if read else np.empty(value.shape, np.float32)
+    return value.astype(np.float32, order="C") if read else np.empty(value.shape, np.float32, like=value)
 
 
 def _narrowed(returned: Any, dtypes: Any) -> Any:
     if isinstance(returned, list | tuple):
         items = [_narrowed(item, dtypes) for item in returned]
         return items if isinstance(returned, list) else tuple(items)
-    if isinstance(returned, np.ndarray) and (dtype := next(dtypes, None)) in HALVES:
+    if hasattr(returned, "strides") and (dtype := next(dtypes, None)) in HALVES:
         return returned.astype(dtype)
     return returned
 

@@ -7,8 +7,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.core.dtypes import ALL_DTYPES, HALVES, DType, arithmetic_dtype, as_dtype
 from shardwise.core.schema import Names, Schema
-
-DEVICES = ("cpu", "cuda")
+from shardwise.dist.devices import DEVICES
 
 
 class KernelKey(NamedTuple):
@@ -33,17 +32,29 @@ class Kernel(NamedTuple):
     ) -> "Kernel":
         expected = schema.names + (() if returns else schema.outputs)
         found = schema.require_parameters("kernel", function, expected, (*expected, "boxes"))
+        function = _launching(function) if hasattr(function, "forall") else function
         return Kernel(function, returns, strided, found != expected, any(key.dtype in HALVES for key in keys))
 
 
+def _launching(kernel: Any) -> Callable[..., None]:
+    """A bare `cuda.jit` function gets a thread for each element of its largest array."""
+
+    def launch(*arguments: Any) -> None:
+        if size := max([x.size for x in arguments if hasattr(x, "strides")], default=0):
+            kernel.forall(size)(*arguments)
+
+    return launch
+
+
 def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse: Names) -> list[KernelKey]:
-    if device not in DEVICES:
+    if not isinstance(device, str) or not device.split() or not {*device.split()} <= {*DEVICES}:
         raise schema.error("kernel", f"the device must be one of {DEVICES}, got {device!r}")
     positions = sorted(schema.positions(sparse, "sparse"))
     if {*positions} & {*schema.updated}:
         raise schema.error("sparse", "a parameter that is updated in place must be dense")
     try:
-        return [KernelKey(device, as_dtype(dtype), tuple(schema.names[p] for p in positions)) for dtype in dtypes]
+        sparse, given = tuple(schema.names[p] for p in positions), [*map(as_dtype, dtypes)]
+        return [KernelKey(name, dtype, sparse) for name in device.split() for dtype in given]
     except TypeError as error:
         raise schema.error("dtypes", f"give a list of dtypes: {error}") from None
 
@@ -51,7 +62,10 @@ def kernel_keys(schema: Schema, device: str, dtypes: Iterable[DTypeLike], sparse
 def select(kernels: Mapping[KernelKey, Kernel], key: KernelKey) -> Kernel:
     kernel = kernels.get(key) or kernels.get(key._replace(dtype=arithmetic_dtype(key.dtype)))
     if kernel is None:
-        how = ", as with to_dense()," if key.sparse else ""
+        elsewhere = key.device not in {other.device for other in kernels}
+        how = (
+            ", as with to('cpu')," if elsewhere and key.device != "cpu" else ", as with to_dense()," * bool(key.sparse)
+        )
         raise TypeError(
             f"it has no kernel for {key}; convert the operands{how} to fit one of: {summary(kernels) or 'none'}"
         )
@@ -59,12 +73,12 @@ def select(kernels: Mapping[KernelKey, Kernel], key: KernelKey) -> Kernel:
 
 
 def summary(keys: Iterable[KernelKey]) -> str:
-    """Such as "cpu float32 float64; cpu float32 with sparse grad"."""
+    """Such as "cpu cuda float32 float64; cpu float32 with sparse grad"."""
     dtypes: dict[tuple[str, tuple[str, ...]], list[DType]] = {}
     for key in keys:
         dtypes.setdefault((key.device, key.sparse), []).append(key.dtype)
-    return "; ".join(
-        f"{device} {'any dtype' if {*found} >= {*ALL_DTYPES} else ' '.join(map(str, found))}"
-        + (f" with sparse {' '.join(sparse)}" if sparse else "")
-        for (device, sparse), found in dtypes.items()
-    )
+    devices: dict[str, list[str]] = {}
+    for (device, sparse), found in dtypes.items():
+        listed = "any dtype" if {*found} >= {*ALL_DTYPES} else " ".join(map(str, found))
+        devices.setdefault(listed + (f" with sparse {' '.join(sparse)}" if sparse else ""), []).append(device)
+    return "; ".join(f"{' '.join(names)} {listed}" for listed, names in devices.items())

@@ -65,7 +65,7 @@ class Spec(Interned):
     layout: Layout
     shape: Shape
     dtype: DType
-    device: str = "cpu"
+    device: str
 
     @cached_property
     def meta(self) -> Meta:
@@ -77,6 +77,7 @@ class Spec(Interned):
         return Tiling(self.layout, self.shape)
 
     def __str__(self) -> str:
+        value = str(self.meta) if self.device == "cpu" else f"{self.meta} on {self.device}"
         if self.layout.mesh is None:
-            return f"{self.meta}{' per rank' * self.layout.per_rank}"
-        return f"{self.meta} as {self.layout.placements}"
+            return f"{value}{' per rank' * self.layout.per_rank}"
+        return f"{value} as {self.layout.placements}"

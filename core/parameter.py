@@ -9,6 +9,7 @@ from shardwise.core.dtypes import DType
 from shardwise.core.errors import naming
 from shardwise.core.sharding import Sharding
 from shardwise.core.sparse import densified
+from shardwise.dist.devices import CPU
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.lineage import blank_leaf
 
@@ -31,25 +32,24 @@ class Parameter(Tensor):
     def _lazy(cls, tiling: Tiling, dtype: DType, initializer: Initializer) -> Self:
         """A parameter with no values until they are first read, when each rank creates only its own piece."""
         parameter = cls.__new__(cls)
-        _hold_lazily(parameter, tiling, dtype, initializer)
+        _hold_lazily(parameter, tiling, dtype, CPU, initializer)
         parameter.requires_grad = True
         return parameter
 
 
-def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling) -> None:
+def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None = None) -> None:
     """Give `tensor` the value of `source`, which may be itself, under `tiling`. A lazy value stays lazy."""
     if tensor._sharding is not None:
         tensor._sharding = Sharding.of(tiling, tensor._sharding.stage, tensor._sharding.axis_name)
         tiling = tensor._sharding.stored
     if source._initializer is None:
-        tensor._hold(placed_copy(piece_of(source), tiling))
+        tensor._hold(placed_copy(piece_of(source), tiling, device))
     else:
         tensor._lineage = source._lineage
-        _hold_lazily(tensor, tiling, source.dtype, source._initializer)
+        _hold_lazily(tensor, tiling, source.dtype, device or source.device, source._initializer)
     if tensor.grad is not None:
-        tensor.grad = (
-            densified(tensor.grad, Tiling.of(None, tensor.shape)).astype(tensor.dtype)._moved(tiling.with_partial(()))
-        )
+        grad = densified(tensor.grad, Tiling.of(None, tensor.shape)).astype(tensor.dtype).to(tensor.device)
+        tensor.grad = grad._moved(tiling.with_partial(()))
 
 
 def declared_tiling(parameter: Tensor) -> Tiling:
@@ -57,17 +57,17 @@ def declared_tiling(parameter: Tensor) -> Tiling:
     return parameter._tiling if parameter._sharding is None else parameter._sharding.declared
 
 
-def convert(parameter: Tensor, dtype: DType) -> None:
-    """Change a leaf's dtype, and its gradient's, keeping its identity. A lazy value stays lazy."""
-    initializer, original, grad = parameter._initializer, parameter.dtype, parameter.grad
+def convert(parameter: Tensor, dtype: DType, device: str) -> None:
+    """Change a leaf's dtype and device, and its gradient's, keeping its identity. A lazy value stays lazy."""
+    initializer, original, grad, tiling = parameter._initializer, parameter.dtype, parameter.grad, parameter._tiling
     if initializer is None:
-        parameter._hold(piece_of(parameter.detach().astype(dtype), parameter._tiling))
+        parameter._hold(piece_of(parameter.detach().astype(dtype).to(device), tiling))
     else:
-        _hold_lazily(parameter, parameter._tiling, dtype, lambda like: initializer(like.astype(original)).astype(dtype))
-    parameter.grad = None if grad is None else grad.astype(dtype)
+        _hold_lazily(parameter, tiling, dtype, device, lambda like: initializer(like.astype(original)).astype(dtype))
+    parameter.grad = None if grad is None else grad.astype(dtype).to(device)
 
 
-def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, initializer: Initializer) -> None:
+def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, device: str, initializer: Initializer) -> None:
     lineage = blank_leaf(tiling.layout.mesh) and (tensor._lineage or 1)
-    tensor._hold(Piece(None, tiling, dtype, lineage))
+    tensor._hold(Piece(None, tiling, dtype, lineage, device))
     tensor._initializer = initializer

@@ -1,7 +1,7 @@
 """What happens on a miss in the plan cache: infer the outputs, and choose the layouts under which to run."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import ABSENT, Schema
 from shardwise.core.solver import Problem
+from shardwise.dist.devices import CPU
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Cuts, Shape, Tiling, common_mesh, ways
 from shardwise.dist.world import get_rank, get_world_size
@@ -25,7 +26,9 @@ _NARROW_INTEGERS = [dtype for dtype in INTEGERS if dtype.itemsize < 8]
 class Call:
     """One call of an op, reduced to what every rank knows about it."""
 
-    def __init__(self, schema: Schema, infer: Callable[..., Any], values: Sequence[Any]) -> None:
+    def __init__(
+        self, schema: Schema, infer: Callable[..., Any], values: Sequence[Any], on_host: Collection[str] = ()
+    ) -> None:
         schema.check_types(values)
         self.schema = schema
         self.operands = _operand_specs(list(schema.operands(values)))
@@ -45,12 +48,17 @@ class Call:
             if length != ABSENT and (length is not None) != (name in schema.lists):
                 raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
-        if self.updated or all(is_float(meta.dtype) for _, meta in self.outputs):
-            # Arithmetic on 16-bit floats runs in float32, so a Python number need not lose its digits first.
-            self.operands = [
-                (name, spec if isinstance(value, Tensor) else Spec(spec.layout, (), arithmetic_dtype(spec.dtype)))
-                for (name, spec), (_, value) in zip(self.operands, schema.operands(values), strict=True)
-            ]
+        self.device = common_device(
+            x
+            for name, x in schema.operands(values)
+            if isinstance(x, Tensor) and (name not in on_host or x.device != CPU)
+        )
+        # Arithmetic on 16-bit floats runs in float32, so a Python number need not lose its digits first.
+        widens = self.updated or all(is_float(meta.dtype) for _, meta in self.outputs)
+        for index, ((name, spec), (_, value)) in enumerate(zip(self.operands, schema.operands(values), strict=True)):
+            if not isinstance(value, Tensor):
+                dtype = arithmetic_dtype(spec.dtype) if widens else spec.dtype
+                self.operands[index] = name, Spec(spec.layout, (), dtype, CPU if name in on_host else self.device)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -67,7 +75,9 @@ class Call:
         self.operands = [
             (
                 name,
-                Spec(spec.layout, (), as_dtype(int)) if type(value) is int and spec.dtype in _NARROW_INTEGERS else spec,
+                Spec(spec.layout, (), as_dtype(int), CPU)
+                if type(value) is int and spec.dtype in _NARROW_INTEGERS
+                else spec,
             )
             for (name, spec), (_, value) in zip(narrow, self.schema.operands(values), strict=True)
         ]
@@ -86,6 +96,13 @@ class Call:
                     raise ValueError(f"only the ranks of {self.mesh} would update {name}; place it on that mesh")
                 if varies and not spec.layout.per_rank:
                     raise ValueError(f"{name} is the same on all ranks, but per-rank operands would update it")
+
+
+def common_device(operands: Iterable[Tensor]) -> str:
+    first, *others = {operand.device for operand in operands} or [CPU]
+    if others:
+        raise ValueError("the operands are on different devices, cpu and cuda; move some with to()")
+    return first
 
 
 def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
@@ -119,7 +136,7 @@ def _plan_under(
     places = [
         Place(
             name,
-            Spec(tiling.layout, tiling.shape, value.dtype),
+            Spec(tiling.layout, tiling.shape, value.dtype, value.device if isinstance(value, Spec) else call.device),
             own_dims,
             anchors,
             source=value if isinstance(value, Spec) else None,
@@ -135,6 +152,7 @@ def _plan_under(
     if any(unknown_dims) and not kernel.returns:
         raise TypeError("the shape of an output depends on data, so its kernel must be declared with returns=True")
     return Plan(
+        device=call.device,
         unknown_dims=unknown_dims,
         measure=functools.partial(_measure, specs, unknown_dims) if any(unknown_dims) else None,
         kernel=kernel,
@@ -165,7 +183,7 @@ def _measure(
         else:
             measured.append(joined(gather_shapes(buffer, layout.mesh), layout))
     pairs = zip(measured, specs, strict=True)
-    return [Spec(tiling.layout, tiling.shape, spec.dtype) for tiling, spec in pairs], [t.cuts for t in measured]
+    return [Spec(t.layout, t.shape, spec.dtype, spec.device) for t, spec in pairs], [t.cuts for t in measured]
 
 
 def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:
@@ -183,6 +201,6 @@ def _operand_specs(operands: list[tuple[str, Any]]) -> list[tuple[str, Spec]]:
         if isinstance(value, Tensor):
             return value._spec
         alone = get_default_dtype() if isinstance(value, float) else np.dtype(type(value))
-        return Spec(Tiling.of(None, ()).layout, (), result_type(*dtypes, type(value)()) if dtypes else alone)
+        return Spec(Tiling.of(None, ()).layout, (), result_type(*dtypes, type(value)()) if dtypes else alone, CPU)
 
     return [(name, spec(value)) for name, value in operands]

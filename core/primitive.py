@@ -35,6 +35,7 @@ def op(
     updates: Names = (),
     constant: Names = (),
     dtype_of: str | None = None,
+    on_host: Names = (),
     backward: str | Declaration | None = None,
     override: bool = False,
 ) -> Callable[[Callable[..., Any]], "Op"]:
@@ -46,12 +47,14 @@ def op(
               other names.
     constant: the operands that get no gradient.
     dtype_of: the parameter whose dtype chooses the kernel; by default the first tensor that is present.
+    on_host:  small operands that kernels read in Python. They may be on the CPU beside CUDA operands, and stay there.
     backward: the op, or the name of the op, that is its gradient. The same as `.grad(that_op)`.
     override: whether it replaces a registered op of the same name.
     """
 
     def declare(function: Callable[..., Any]) -> Op:
         declared = Op(function, Schema(function, Meta, updates), samples, constant, override, backward, dtype_of)
+        declared.on_host = {declared.schema.names[p] for p in declared.schema.positions(on_host, "on_host")}
         if spmd is not None:
             declared.rule(spmd)
         return declared
@@ -79,6 +82,7 @@ class Op(Differentiable):
             raise schema.error("updates", "a name must end in '_' exactly when the op updates an argument")
         schema.positions([dtype_of] if dtype_of else [], "dtype_of")
         self.dtype_of = dtype_of
+        self.on_host: set[str] = set()
         self.infer = function if has_body(function) else default_inference(schema)
         self.spmd: Rule | None = None
         self.kernels: dict[KernelKey, Kernel] = {}
@@ -97,6 +101,7 @@ class Op(Differentiable):
     ) -> Callable[[Function], Function]:
         """Declare a kernel. It takes the op's arguments, with this rank's arrays for tensors, and fills the outputs.
 
+        device:  "cpu", "cuda", or "cpu cuda" for a function that takes NumPy's arrays and CuPy's alike.
         sparse:  the parameters that are `SelectedRows`. Each arrives as (rows, value, height) of this rank's block.
         strided: inputs arrive as they are, and not C-contiguous.
         returns: it takes no outputs and returns them, as it must if their shapes depend on the data.
@@ -116,8 +121,8 @@ class Op(Differentiable):
         return add
 
     def view(self, function: Function) -> Function:
-        """Declare a kernel that returns views of its inputs."""
-        return self.kernel("cpu", dtypes=ALL_DTYPES + HALVES, strided=True, returns=True)(function)
+        """Declare a kernel that returns views of its inputs, on either device."""
+        return self.kernel("cpu cuda", dtypes=ALL_DTYPES + HALVES, strided=True, returns=True)(function)
 
     def rule(self, rule: Any = None, *, override: bool = False) -> Any:
         """Declare the SPMD rule: a `Factors`, or a function of the op's arguments that returns one."""
@@ -177,7 +182,7 @@ class Op(Differentiable):
         return self.describe(with_placeholders(self.schema, sample, FLOATS[1]))
 
     def describe(self, values: Sequence[Any]) -> Call:
-        return Call(self.schema, self._inference(), values)
+        return Call(self.schema, self._inference(), values, self.on_host)
 
     def rule_for(self, call: Call) -> Factors | None:
         if self.spmd is None or isinstance(self.spmd, Factors):
@@ -189,7 +194,7 @@ class Op(Differentiable):
 
     def kernel_key(self, call: Call) -> KernelKey:
         deciding = [spec for name, spec in call.operands if self.dtype_of in (None, name)] or [call.operands[0][1]]
-        return KernelKey(deciding[0].device, deciding[0].dtype, call.sparse)
+        return KernelKey(call.device, deciding[0].dtype, call.sparse)
 
     def _inference(self) -> Callable[..., Any]:
         if self.infer is None:

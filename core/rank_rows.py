@@ -16,12 +16,12 @@ class RankRows(Tensor):
     """
 
     @classmethod
-    def zeros(cls, mesh: ProcessMesh | None, shape: Shape, dtype: DType) -> Self:
+    def zeros(cls, mesh: ProcessMesh | None, shape: Shape, dtype: DType, device: str) -> Self:
         """They take no memory until they are written to."""
         splits = [() if mesh is None else tuple(range(mesh.ndim)), *[()] * len(shape)]
         tiling = Tiling.of(mesh, (1 if mesh is None else mesh.size, *shape), splits)
         rows = cls.__new__(cls)
-        rows._hold(piece_of(placeholder(tiling, dtype, blank_leaf(mesh))))
+        rows._hold(piece_of(placeholder(tiling, dtype, blank_leaf(mesh), device)))
         return rows
 
     def refitted(self, rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from shardwise.core.dtypes import DType
 from shardwise.core.errors import naming
 from shardwise.core.meta import checked_shape
 from shardwise.core.registry import ops
+from shardwise.dist.devices import CPU, device_of, to_device
 from shardwise.dist.layout import Array, Box, Piece, Shape, Tiling, common_mesh
 from shardwise.dist.mesh import ProcessMesh, coordinate_of
 from shardwise.dist.world import get_rank
@@ -23,7 +24,8 @@ class SelectedRows:
 
     def __init__(self, rows: Any, value: Any, height: int) -> None:
         with naming("SelectedRows", rows=rows, value=value, height=height):
-            self.rows, self.value, (self.height,) = as_tensor(rows), as_tensor(value), checked_shape([height])
+            self.value, (self.height,) = as_tensor(value), checked_shape([height])
+            self.rows = as_tensor(rows).to(self.value.device)
             if self.rows.dtype.kind not in "iu":
                 raise TypeError("rows must be integers")
             if self.rows.ndim != 1 or self.rows.shape != self.value.shape[:1]:
@@ -39,11 +41,18 @@ class SelectedRows:
         return self.value.dtype
 
     @property
+    def device(self) -> str:
+        return self.value.device
+
+    @property
     def process_mesh(self) -> ProcessMesh | None:
         return self.value.process_mesh or self.rows.process_mesh
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         return SelectedRows(self.rows, self.value.astype(dtype), self.height)
+
+    def to(self, device: str) -> "SelectedRows":
+        return SelectedRows(self.rows, self.value.to(device), self.height)
 
     def to_dense(self) -> Tensor:
         """The tensor that this stands for."""
@@ -88,8 +97,9 @@ class SelectedRows:
         rows, value = (piece_of(tensor, Tiling.of(mesh, tensor.shape)).array for tensor in (self.rows, self.value))
         local = None
         if rows is not None and value is not None:
+            rows = to_device(rows, CPU)
             _require_in_range(rows, self.height)
-            local = LocalRows(rows.astype(np.int64), np.ascontiguousarray(value), self.height)
+            local = LocalRows(rows.astype(np.int64), value if value.flags.c_contiguous else value.copy(), self.height)
         return SparseOperand(self, local, Tiling.of(mesh, self.shape, per_rank=per_rank))
 
 
@@ -97,7 +107,7 @@ def densified(x: Tensor | SelectedRows, like: Tiling) -> Tensor:
     """`x` if it is dense; else its rows added up, of which a rank makes only those that it has under `like`."""
     if isinstance(x, Tensor):
         return x
-    return ops._scatter(x.value, [x.rows], placeholder(like.with_partial(()), x.dtype), 0, True)
+    return ops._scatter(x.value, [x.rows], placeholder(like.with_partial(()), x.dtype, device=x.device), 0, True)
 
 
 def sparse_sum(terms: list[SelectedRows]) -> SelectedRows:
@@ -119,12 +129,17 @@ class LocalRows(NamedTuple):
     value: Array
     height: int
 
+    @property
+    def device(self) -> Any:
+        return self.value.device
+
     def within(self, box: Box, keep: bool) -> "LocalRows":
-        """Cut the whole down to `box`; without `keep`, to nothing."""
+        """Cut the whole down to `box`; without `keep`, to nothing. The rows must still be on the host."""
         rows = self.rows - box.start[0]
         inside = (rows >= 0) & (rows < box.shape[0]) & keep
         columns = [slice(start, start + length) for start, length in zip(box.start[1:], box.shape[1:], strict=True)]
-        return LocalRows(rows[inside], np.ascontiguousarray(self.value[inside][:, *columns]), box.shape[0])
+        value = self.value[:, *columns][to_device(np.flatnonzero(inside), device_of(self.value))]
+        return LocalRows(rows[inside], value if value.flags.c_contiguous else value.copy(), box.shape[0])
 
 
 class SparseOperand(Tensor):
@@ -132,7 +147,8 @@ class SparseOperand(Tensor):
 
     def __init__(self, source: SelectedRows, local: Any, tiling: Tiling) -> None:
         self.source, self._local = source, local
-        self._hold(Piece(local, tiling, source.dtype, source.value._lineage))
+        given = local and local._replace(rows=to_device(local.rows, source.device))
+        self._hold(Piece(given, tiling, source.dtype, source.value._lineage, source.device))
 
     def _moved(self, tiling: Tiling) -> Tensor:
         here = coordinate_of(tiling.layout.mesh, get_rank())

@@ -7,7 +7,7 @@ from shardwise.core._tensor import Tensor, as_tensor, piece_of, placeholder
 
 
 def assign_all(targets: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
-    """Give each target the array or tensor of the same name, keeping its dtype and layout."""
+    """Give each target the array or tensor of the same name, keeping its dtype, layout and device."""
     missing, extra = [name for name in targets if name not in values], [name for name in values if name not in targets]
     if missing or extra:
         raise ValueError(f"the keys must match; missing {missing}, unexpected {extra}")
@@ -16,6 +16,6 @@ def assign_all(targets: Mapping[str, Tensor], values: Mapping[str, Any]) -> None
         value = as_tensor(values[name], target.dtype)
         if value.shape != target.shape:
             raise ValueError(f"{name} has shape {target.shape}, but its new value has shape {value.shape}")
-        loaded.append(placeholder(target._tiling, target.dtype).assign(value))
+        loaded.append(placeholder(target._tiling, target.dtype, device=target.device).assign(value))
     for target, value in zip(targets.values(), loaded, strict=True):
         target._hold(piece_of(value))

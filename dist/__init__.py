@@ -4,6 +4,7 @@ What is exported here is all that a plugin's collective op uses, built in or not
 """
 
 from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.devices import device_of, late_checks, to_device
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
@@ -26,15 +27,18 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "coordinate_of",
+    "device_of",
     "gather_shapes",
     "get_rank",
     "get_world_size",
     "group_along",
     "joined",
+    "late_checks",
     "next_leaf",
     "per_axis",
     "reduce_scatter",
     "require_usable",
     "resolve",
+    "to_device",
     "ways",
 ]

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.dist import devices
 from shardwise.dist.agreement import require_same_plugins
 from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.mesh import Group
+from shardwise.dist.staging import Staged
 from shardwise.dist.tracing import note
-from shardwise.dist.transport import Messages, Transport
+from shardwise.dist.transport import Messages
 from shardwise.dist.world import current_transport
 
 _NOTHING = Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))
@@ -25,9 +27,9 @@ def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> A
     """The ranks' terms, combined element by element: `how` is sum, max, min, prod, any or all."""
     if len(group) == 1:
         return term
-    total = np.empty(term.shape, term.dtype)
+    total = np.empty(term.shape, term.dtype, like=term)
     meeting = Meeting("all_reduce", group, subject, "" if how == "sum" else f"by {how}", (term.size, term.itemsize))
-    _begin(meeting, term.nbytes).all_reduce(term.ravel(), total.ravel(), group, how)
+    _begin(meeting, term.nbytes, term).all_reduce(term.ravel(), total.ravel(), group, how)
     return total
 
 
@@ -35,26 +37,30 @@ def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece,
     """The ranks' parts, flat and end to end. `counts` has their sizes."""
     if len(group) == 1:
         return part.ravel()
-    whole = np.empty(sum(counts), part.dtype)
+    whole = np.empty(sum(counts), part.dtype, like=part)
     meeting = Meeting("all_gather", group, subject, purpose, (*counts, part.itemsize))
-    _begin(meeting, part.nbytes).all_gather(part.ravel(), whole, counts, group)
+    _begin(meeting, part.nbytes, part).all_gather(part.ravel(), whole, counts, group)
     return whole
 
 
 def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
     """This rank's flat part of the sum of the ranks' terms. `counts` has the parts' sizes."""
-    transport = _begin(Meeting("reduce_scatter", group, subject, purpose, (*counts, term.itemsize)), term.nbytes)
-    part = np.empty(counts[group.index(transport.rank)], term.dtype)
+    transport = _begin(Meeting("reduce_scatter", group, subject, purpose, (*counts, term.itemsize)), term.nbytes, term)
+    part = np.empty(counts[group.index(transport.rank)], term.dtype, like=term)
     transport.reduce_scatter(term.ravel(), part, counts, group, "sum")
     return part
 
 
 def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece, purpose: str = "") -> None:
     """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
-    transport = _begin(Meeting("all_to_all", group, subject, purpose), sum([buffer.nbytes for _, buffer in sends]))
+    nbytes, any_buffer = (
+        sum([buffer.nbytes for _, buffer in sends]),
+        (sends or receives)[0][1] if sends or receives else None,
+    )
+    transport = _begin(Meeting("all_to_all", group, subject, purpose), nbytes, any_buffer)
     rank = transport.rank
     packed = [(peer, part if peer == rank or part.flags.c_contiguous else part.copy()) for peer, part in sends]
-    landed = [(p, to if p == rank or to.flags.c_contiguous else np.empty(to.shape, to.dtype)) for p, to in receives]
+    landed = [(p, to if p == rank or to.flags.c_contiguous else np.empty_like(to, order="C")) for p, to in receives]
     transport.all_to_all(packed, landed)
     for (_, arrived), (_, target) in zip(landed, receives, strict=True):
         if arrived is not target:
@@ -92,10 +98,14 @@ def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", dat
     return current_transport.get().meet(Meeting(call, group, subject or _NOTHING, purpose, data=data))
 
 
-def _begin(meeting: Meeting, nbytes: int) -> Transport:
+def _begin(meeting: Meeting, nbytes: int, buffer: Array | None = None) -> Any:
+    """The transport to use, once the ranks have met."""
     transport, group = current_transport.get(), meeting.group
+    on_gpu = buffer is not None and not isinstance(buffer, np.ndarray | np.generic)
     if len(group) > 1:
+        if on_gpu:
+            devices.synchronize()  # a rank that is to raise must do so before the others count on it
         transport.meet(meeting)
         require_same_plugins(transport, group)
         note(meeting.kind, nbytes, group, meeting.subject)
-    return transport
+    return Staged(transport) if on_gpu and len(group) > 1 and not transport.reads_cuda else transport

@@ -161,6 +161,7 @@ class Piece(NamedTuple):
     tiling: Tiling
     dtype: np.dtype[Any]
     lineage: int = 0
+    device: str | None = None  # counts only where there is no array; by default that of an op's operands, or the CPU
 
 
 @lru_cache(maxsize=4096)

@@ -4,6 +4,8 @@
 `assign`, may be made by one rank alone, and names its result after the contents.
 """
 
+import numpy as np
+
 from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.guard.settings import ENABLED
 from shardwise.dist.layout import Piece
@@ -27,7 +29,10 @@ def blank_leaf(mesh: ProcessMesh | None) -> int:
 
 
 def of_contents(piece: Piece) -> int:
-    """The id of a value that is about to join a mesh. One that was on none is known by its fingerprint."""
-    if piece.lineage or piece.array is None or not ENABLED:
+    """The id of a value that is about to join a mesh. One that was on none is known by its fingerprint.
+
+    That is not taken on a GPU, which would have to be waited for.
+    """
+    if piece.lineage or not isinstance(piece.array, np.ndarray) or not ENABLED:
         return piece.lineage or 1
     return 2 * fingerprint(piece.array) + 1

@@ -1,10 +1,13 @@
 """The transport over mpi4py. Importing this module starts MPI."""
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from mpi4py import MPI
 
+from shardwise.dist import devices
 from shardwise.dist.guard.ledger import Entry, first_difference
 from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.guard.report import Status
@@ -26,6 +29,7 @@ class MpiTransport(Transport):
         super().__init__(self._world.rank, self._world.size)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
         self.watch, self._has_left = Watch(self._world), False
+        self.reads_cuda = _is_cuda_aware()
 
     def ranks_sharing(self, cores: set[int]) -> int:
         """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
@@ -33,7 +37,7 @@ class MpiTransport(Transport):
         firsts, users = np.empty((2, node.size), np.int64)
         node.Allgather(np.array([min(cores)], np.int64), firsts)
         node.Allreduce(np.array([core in cores for core in firsts], np.int64), users)
-        count = int(users[node.rank])
+        count, self.place_on_node = int(users[node.rank]), node.rank
         node.Free()
         return count
 
@@ -62,6 +66,8 @@ class MpiTransport(Transport):
             self.watch.stop("values", Status(own.doing, own.site) if own else Status("holds another block"))
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
+        if sends or receives:
+            _await_kernels((sends or receives)[0][1])
         requests = [self._world.Irecv((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(receives)]
         requests += [self._world.Isend((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(sends)]
         MPI.Request.Waitall(requests)
@@ -70,16 +76,19 @@ class MpiTransport(Transport):
         if whole.nbytes > self.max_bytes:
             super().all_gather(part, whole, counts, group)
         else:
+            _await_kernels(part)
             self._communicator(group).Allgatherv(_bits(part), (_bits(whole), counts))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
-        if self._mpi_can_reduce(whole, how):
+        # Open MPI 5.0 reports CUDA support, but lacks it in this one collective.
+        if self._mpi_can_reduce(whole, how) and isinstance(whole, np.ndarray):
             self._communicator(group).Reduce_scatter(whole, part, counts)
         else:
             super().reduce_scatter(whole, part, counts, group, how)
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
         if self._mpi_can_reduce(term, how):
+            _await_kernels(term)
             self._communicator(group).Allreduce(term, total)
         else:
             super().all_reduce(term, total, group, how)
@@ -109,6 +118,20 @@ class MpiTransport(Transport):
             members.Free()
             everyone.Free()
         return self._communicators[group]
+
+
+def _is_cuda_aware() -> bool:
+    """Open MPI and MPICH have a function to ask. For any other library, or to overrule it, there is a variable."""
+    if (given := os.environ.get("SHARDWISE_CUDA_AWARE_MPI", "")) not in ("", "0", "1"):
+        raise ValueError(f"SHARDWISE_CUDA_AWARE_MPI must be 0 or 1; got {given!r}")
+    ask = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)  # found in the library that it links to
+    return given == "1" if given else ask is not None and ask() == 1
+
+
+def _await_kernels(buffer: Array) -> None:
+    """MPI knows nothing of streams: kernels may still be writing a CUDA buffer, or reading what it was before."""
+    if not isinstance(buffer, np.ndarray):
+        devices.cuda().synchronize()
 
 
 def _bits(buffer: Array) -> Array:

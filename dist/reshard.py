@@ -1,5 +1,6 @@
 """Running a reshard plan on one rank's piece."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import lru_cache
@@ -9,6 +10,7 @@ import numpy as np
 
 from shardwise.dist.agreement import require_same_part
 from shardwise.dist.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.devices import CPU, device_of, empty
 from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.planner import Step, plan
@@ -25,7 +27,7 @@ def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
         piece = _handed_over(piece, target, origin, destination)
     for action in _actions(piece.tiling, target, get_rank(), general):
         array = action(array, piece)
-    return Piece(array, target, piece.dtype, piece.lineage)
+    return Piece(array, target, piece.dtype, piece.lineage, piece.device)
 
 
 def resolve(piece: Piece, how: str = "sum") -> Piece:
@@ -33,7 +35,7 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
         array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
-    return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage)
+    return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
 
 
 def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
@@ -78,7 +80,7 @@ def _to_partial(step: Step, rank: int, old: Box, new: Box) -> Action:
     index = old.within(new)
 
     def pad(array: Array, subject: Piece) -> Array:
-        padded = np.zeros(new.shape, array.dtype)
+        padded = np.zeros(new.shape, array.dtype, like=array)
         if keeps:
             padded[index] = array
         return padded
@@ -98,7 +100,7 @@ def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
         flat = all_gather(array, counts, group, subject)
         if math.prod(new.shape[:dim]) == 1:
             return flat.reshape(new.shape)
-        parts = np.split(flat, np.cumsum(counts[:-1]))
+        parts = np.split(flat, list(itertools.accumulate(counts[:-1])))
         return np.concatenate([part.reshape(box.shape) for part, box in zip(parts, boxes, strict=True)], dim)
 
     return gather
@@ -148,7 +150,8 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
     purpose = _purpose(step)
 
     def exchange(array: Array, subject: Piece) -> Array | None:
-        result = np.empty(new.shape if new else 0, subject.dtype)
+        device = (subject.device or CPU) if array is None else device_of(array)
+        result = empty(new.shape if new else (0,), subject.dtype, device)
         sends = [(peer, array[index]) for peer, index in outgoing]
         all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject, purpose)
         return result if new else None

@@ -29,6 +29,9 @@ REDUCERS: dict[str, np.ufunc] = {
 class Transport(ABC):
     """One rank's connection to a job. Buffers are contiguous, and flat except in `exchange`."""
 
+    reads_cuda = True  # whether it takes CUDA buffers as they are
+    place_on_node = 0
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
@@ -59,7 +62,7 @@ class Transport(ABC):
         self.all_to_all([(peer, part) for peer in group], _by_peer(whole, counts, group))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
-        terms = np.empty((len(group), part.size), part.dtype)
+        terms = np.empty((len(group), part.size), part.dtype, like=part)
         self.all_to_all(_by_peer(whole, counts, group), list(zip(group, terms, strict=True)))
         total = terms[0].astype(np.float32) if is_half(terms) else terms[0]
         with np.errstate(all="ignore"):
@@ -69,7 +72,7 @@ class Transport(ABC):
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
         counts = np.diff(default_edges(term.size, (len(group),))).tolist()
-        part = np.empty(counts[group.index(self.rank)], term.dtype)
+        part = np.empty(counts[group.index(self.rank)], term.dtype, like=term)
         self.reduce_scatter(term, part, counts, group, how)
         self.all_gather(part, total, counts, group)
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from shardwise.dist import devices
 from shardwise.dist import mesh as meshes
 from shardwise.dist.launch import connect
 from shardwise.dist.mesh import Group, ProcessMesh
@@ -32,6 +33,7 @@ def get_rank() -> int:
 
 
 meshes.calling_rank = get_rank
+devices.place_on_node = lambda: _process_transport.place_on_node
 
 
 def get_world_size() -> int:

@@ -3,6 +3,7 @@
     python examples/train_moe.py                  # one process
     mpiexec -n 2 python examples/train_moe.py     # the same losses, with the batch and the experts split in two
     mpiexec -n 4 python examples/train_moe.py --mesh dp=2,ep=2 --zero 3     # the same again
+    mpiexec -n 2 python examples/train_moe.py --device cuda                 # and again, on GPUs
     mpiexec -n 3 python examples/train_moe.py --checkpoint DIR --resume     # go on with a run that was stopped
 
 The model is written as if for one process. All that makes it parallel is the two tables of placements.
@@ -48,6 +49,7 @@ class Routing(NamedTuple):
 
 DROPLESS = Routing()
 SIZES = {
+    "tiny": Size(width=6, heads=2, hidden=5, layers=1, context=4, batch=3),  # for numba's CUDA simulator
     "small": Size(width=128, heads=4, hidden=256, layers=2, context=64, batch=16),
     "medium": Size(width=256, heads=4, hidden=512, layers=4, context=128, batch=16),
 }
@@ -106,6 +108,10 @@ class LanguageModel(nn.Module):
         self.norm = nn.LayerNorm(size.width)
         self.head = nn.Linear(size.width, VOCABULARY, bias=False)
 
+    @property
+    def device(self) -> str:
+        return self.head.weight.device
+
     def forward(self, ids: sw.Tensor) -> tuple[sw.Tensor, list[nn.MoEStats]]:
         x = self.token(ids) + self.position.weight[: ids.shape[1]]
         routing = []
@@ -125,9 +131,10 @@ def build(size: Size, mesh: sw.ProcessMesh, routing: Routing = DROPLESS) -> Lang
     return sw.shard_layer(LanguageModel(size, routing), mesh, placements)
 
 
-def place(windows: Bytes, mesh: sw.ProcessMesh) -> list[sw.Tensor]:
+def place(windows: Bytes, mesh: sw.ProcessMesh, device: str = "cpu") -> list[sw.Tensor]:
     """Windows of text as the inputs, and the bytes that follow them."""
-    return [sw.shard_tensor(part, mesh, on(mesh, BATCH_SPLITS)) for part in (windows[:, :-1], windows[:, 1:])]
+    parts = windows[:, :-1], windows[:, 1:]
+    return [sw.shard_tensor(part, mesh, on(mesh, BATCH_SPLITS), device=device) for part in parts]
 
 
 def training_loss(logits: sw.Tensor, routing: list[nn.MoEStats], targets: sw.Tensor) -> sw.Tensor:
@@ -164,7 +171,7 @@ class Training:
 
     def step(self) -> dict[str, Any]:
         batch = self.windows[self.batches.integers(len(self.windows), size=self.size.batch)]
-        figures = train_step(self.model, self.optimizer, *place(batch, self.mesh))
+        figures = train_step(self.model, self.optimizer, *place(batch, self.mesh, self.model.device))
         self.schedule.step()
         self.steps_done += 1
         return {"step": self.steps_done, **figures}
@@ -239,7 +246,7 @@ def evaluate(model: LanguageModel, text: Bytes, size: Size, mesh: sw.ProcessMesh
     batches = [full[start : start + size.batch] for start in range(0, len(full), size.batch)]
     total, load = 0.0, np.zeros((size.layers, EXPERTS + 1))
     for windows in tqdm(batches + [rest] * (rest.size > 1), "validating", leave=False, disable=not SPEAKS):
-        ids, targets = place(windows, mesh)
+        ids, targets = place(windows, mesh, model.device)
         logits, routing = model(ids)
         total += F.cross_entropy(logits, targets).item() * targets.size
         load += [[*stats.tokens_per_expert.tolist(), stats.dropped.item()] for stats in routing]
@@ -251,7 +258,7 @@ def generate(model: LanguageModel, prompt: Bytes, length: int, seed: int, temper
     """Continue `prompt`, a byte at a time, through a window of the prompt's length."""
     text, rng = list(prompt.tobytes()), np.random.default_rng(seed)
     for _ in range(length):
-        logits, _ = model(sw.tensor([text[-len(prompt) :]]))
+        logits, _ = model(sw.tensor([text[-len(prompt) :]], device=model.device))
         scores = logits[0, -1].numpy() / temperature
         text.append(int(np.argmax(scores + rng.gumbel(size=VOCABULARY))))  # a draw from softmax(scores)
     return bytes(text[len(prompt) :])
@@ -342,6 +349,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--capacity-factor", type=float, metavar="F", help="an expert serves F times an even share (default: all)"
     )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(default: %(default)s)")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="save there now and then, and on SIGTERM")
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS", help="(default: %(default)s)")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint, on any mesh")
@@ -365,6 +373,10 @@ def main() -> None:
     sw.manual_seed(seed)
     mesh = make_mesh(arguments.mesh, arguments.zero)
     model = build(size, mesh, Routing(arguments.gate, arguments.capacity_factor))
+    try:
+        model.to(arguments.device)
+    except RuntimeError as error:
+        fail(str(error))
     training = Training(model, training_text, mesh, arguments)
     if arguments.resume:
         training.resume(arguments.checkpoint)
@@ -377,7 +389,7 @@ def main() -> None:
         val_loss, load = evaluate(model.eval(), validation_text, size, mesh)
         print(json.dumps({"val_loss": val_loss}), file=log)
 
-    sample = generate(model, validation_text[: size.context], 200, seed)
+    sample = generate(model, validation_text[: size.context], min(200, 4 * size.context), seed)
     if SPEAKS:
         report(val_loss, load, sample)
 

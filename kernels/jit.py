@@ -23,11 +23,13 @@ Function = Callable[..., Any]
 # No flag that assumes finite values: NaN and infinity must propagate as they do in NumPy.
 EXACT = {"error_model": "numpy", "fastmath": {"contract"}}
 REORDERED = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
+# Fast-math flags are left to be inherited: on a GPU, any of them would make division approximate.
+INLINED = {"error_model": "numpy", "forceinline": True}
 
 
 def inlined(function: Function) -> Function:
-    """A function for kernels to call. Unlike with `njit`, a kernel that closes over it can still be cached."""
-    return register_jitable(**EXACT, forceinline=True)(function)
+    """A function for kernels of either device to call. Unlike with `njit`, one that closes over it can be cached."""
+    return register_jitable(**INLINED)(function)
 
 
 def summing(function: Function) -> Function:

@@ -6,11 +6,13 @@ Constants are cast with `type(x)(...)`, since a bare literal would turn float32 
 import math
 from typing import Any
 
+from shardwise.kernels import libm
 from shardwise.kernels.jit import inlined
 from shardwise.kernels.transcendental import flushed_exp, normal_cdf
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_SLOPE
+_PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
 @inlined
@@ -100,12 +102,12 @@ def square(x: Any) -> Any:
 
 @inlined
 def sqrt(x: Any) -> Any:
-    return math.sqrt(x)
+    return libm.sqrt(x)
 
 
 @inlined
 def rsqrt(x: Any) -> Any:
-    return type(x)(1) / math.sqrt(x)
+    return type(x)(1) / libm.sqrt(x)
 
 
 @inlined
@@ -135,7 +137,7 @@ def gelu(x: Any) -> Any:
 
 @inlined
 def gelu_grad(grad: Any, x: Any) -> Any:
-    density = flushed_exp(type(x)(-0.5) * x * x) * type(x)(1 / math.sqrt(2 * math.pi))
+    density = flushed_exp(type(x)(-0.5) * x * x) * type(x)(_PEAK_DENSITY)
     return grad * (normal_cdf(x) + x * density)
 
 
@@ -155,3 +157,27 @@ def gelu_tanh_grad(grad: Any, x: Any) -> Any:
     gate = _gelu_tanh_gate(x)
     slope = type(x)(GELU_SLOPE) + type(x)(3 * GELU_CUBIC) * x * x
     return grad * (gate + x * gate * (type(x)(1) - gate) * slope)
+
+
+@inlined
+def select(condition: Any, x: Any, y: Any) -> Any:
+    return x if condition else y
+
+
+@inlined
+def scale_then_shift(x: Any, factor: Any, bias: Any) -> Any:
+    return x * factor + bias
+
+
+@inlined
+def shift_then_scale(x: Any, factor: Any, bias: Any) -> Any:
+    return (x + bias) * factor
+
+
+@inlined
+def beats(line: Any, i: int, j: int, largest: bool) -> bool:
+    """Whether entry `i` is better than entry `j`. NaN beats every number, and ties go to the lower index."""
+    a, b = line[i], line[j]
+    if a == b or (a != a and b != b):
+        return i < j
+    return a != a or (a > b if largest else a < b)

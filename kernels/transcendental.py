@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from numba.extending import overload
 
-from shardwise.kernels.jit import EXACT, Function, inlined
+from shardwise.kernels import libm
+from shardwise.kernels.jit import INLINED, Function, inlined
 
 f32, i32 = np.float32, np.int32
 
+_LOG2_E = 1 / math.log(2)  # numba.cuda would work out a constant like this at run time, in float64
 _LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = f32(1.5 * 2**23)  # adding it rounds to an integer, which is left in the low bits
@@ -38,16 +39,16 @@ def with_float32_form(special: Function) -> Callable[[Function], Function]:
 
     def register(general: Function) -> Function:
         def choose(x):  # type: ignore[no-untyped-def]  # numba wants the implementations' signature, without types
-            chosen = inlined_special if getattr(x, "dtype", x) == numba.float32 else inlined_general
+            chosen = inlined_special if str(getattr(x, "dtype", x)) == "float32" else inlined_general
             return lambda x: chosen(x)
 
         def function(x: Any) -> Any:
-            return general(x)
+            return special(x) if isinstance(x, f32) else general(x)
 
         inlined_special, inlined_general = inlined(special), inlined(general)
         function.__name__, function.__qualname__ = general.__name__, general.__qualname__
         function.__module__, function.__doc__ = general.__module__, general.__doc__
-        overload(function, jit_options={**EXACT, "forceinline": True})(choose)
+        overload(function, jit_options=INLINED)(choose)
         return function
 
     return register
@@ -69,7 +70,7 @@ def _power_of_two(exponent: Any) -> Any:
 @inlined
 def _exp_parts(x: Any) -> tuple[Any, Any]:
     """(m, n) such that exp(x) = m * 2**n, with m within a factor sqrt(2) of 1."""
-    shifted = x * f32(1 / math.log(2)) + _ROUNDER
+    shifted = x * f32(_LOG2_E) + _ROUNDER
     n = shifted - _ROUNDER
     r = x - n * f32(_LN2_HIGH) - n * f32(_LN2_LOW)
     square = r * r
@@ -111,7 +112,7 @@ def _log32(x: Any) -> Any:
 def _tanh32(x: Any) -> Any:
     small = x + x * (x * x * _polynomial(x * x, _TANH))
     large = f32(1) - f32(2) / (flushed_exp(f32(2) * abs(x)) + f32(1))
-    return math.copysign(small if abs(x) < f32(0.5625) else large, x)
+    return f32(math.copysign(small if abs(x) < f32(0.5625) else large, x))
 
 
 def _normal_cdf32(x: Any) -> Any:
@@ -122,18 +123,18 @@ def _normal_cdf32(x: Any) -> Any:
 
 @with_float32_form(_exp32)
 def exp(x: Any) -> Any:
-    return math.exp(x)
+    return libm.exp(x)
 
 
 @with_float32_form(_flushed_exp32)
 def flushed_exp(x: Any) -> Any:
     """A faster exp for use inside formulas: in float32 it is 0 below 1e-38, and infinite above 2e38."""
-    return math.exp(x)
+    return libm.exp(x)
 
 
 @with_float32_form(_log32)
 def log(x: Any) -> Any:
-    return math.log(x)
+    return libm.log(x)
 
 
 @with_float32_form(_tanh32)

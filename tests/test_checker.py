@@ -256,6 +256,6 @@ def test_the_command_checks_and_lists_without_mpi():
     listed = run_python("-m", "shardwise", "ops").stdout.splitlines()
     assert len(listed) == len(dir(sw.ops)) + 1
     (row,) = (" ".join(row.split()) for row in listed if row.startswith("layer_norm "))
-    assert row == "layer_norm shardwise.plugins.nn cpu float32 float64 Factors('... c, c, c -> ... c', whole='c')"
+    assert row == "layer_norm shardwise.plugins.nn cpu cuda float32 float64 Factors('... c, c, c -> ... c', whole='c')"
     unknown = run_python("-m", "shardwise", "check", "nothing")
     assert unknown.returncode == 2 and "no op is named 'nothing'" in unknown.stderr

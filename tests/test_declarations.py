@@ -132,7 +132,7 @@ def test_a_plugin_object_extends_another_plugins_ops():
             ops.blend.rule(Factors("*, ... -> ..."))
             ops.blend.kernel("cpu")(lambda x, y, out: np.add(y, x.sum(), out))
             ops.exp.kernel("cpu", dtypes=["float32"], override=True)(lambda x, out: out.fill(-1))
-            ops.exp.kernel("cuda", dtypes=sw.FLOATS)(cuda.jit(lambda x, out: None))
+            ops.exp.kernel("cuda", dtypes=sw.FLOATS, override=True)(cuda.jit(lambda x, out: None))
 
     assert sw.exp(np.float32(0)).item() == 1
     sw.register(Extension())

@@ -33,7 +33,7 @@ CASES = {
     r"split\(.*no 3 equal parts": lambda: sw.split(X, 3, 1),
     r"topk\(.*k=5.*between 0 and": lambda: X.topk(5),
     r"take_along_axis\(.*index 4 is out of range": lambda: sw.take_along_axis(X, [[4]]),
-    r"embedding\(ids=int64\[1\], weight=float32\[3, 4\]\): id 3 is out of range": lambda: F.embedding(
+    r"embedding\(ids=int64\[1\], weight=float32\[3, 4\], sparse=False\): id 3 is out of range": lambda: F.embedding(
         sw.tensor([3]), X
     ),
     r"embedding\(.*id -1 is out of range": lambda: F.embedding([-1], X),
@@ -44,15 +44,15 @@ CASES = {
     r"cross_entropy\(.*classes last": lambda: F.cross_entropy(X.T, IDS),
     r"layer_norm\(.*weight=float32\[3\]": lambda: F.layer_norm(X, sw.ones(3)),
     r"linear\(x=float64\[3, 4\].*one dtype": lambda: nn.Linear(4, 2)(X.astype("float64")),
-    r"softmax\(x=int64\[3\].*no kernel for cpu int64.*cpu float32 float64": lambda: F.softmax(IDS),
+    r"softmax\(x=int64\[3\].*no kernel for cpu int64.*cpu cuda float32 float64": lambda: F.softmax(IDS),
     r"gelu\(.*approximate must be": lambda: F.gelu(X, "fast"),
     r"scaled_dot_product_attention\(q=.*v must match": lambda: F.scaled_dot_product_attention(X, X, X[:2]),
     r"dropout\(.*between 0 and 1": lambda: F.dropout(X, 2),
     r"MoE\(x=float32\[3, 4\].*\[\.\.\., 5\]": lambda: nn.MoE(5, 2, 2)(X),
-    r"MoE: top_k=3": lambda: nn.MoE(5, 2, 2, top_k=3),
+    r"MoE\(num_experts=2, top_k=3\): .*lower it": lambda: nn.MoE(5, 2, 2, top_k=3),
     r"Linear: n_out must be a positive integer": lambda: nn.Linear(3, 0),
     r"tensor\(.*complex64": lambda: sw.tensor(np.ones(1, np.complex64)),
-    r"tensor\(.*device 'cuda'": lambda: sw.tensor(1, device="cuda"),
+    r"tensor\(.*'cpu' or 'cuda'": lambda: sw.tensor(1, device="cuda:1"),
     r"tensor\(.*cannot have a gradient": lambda: sw.tensor(1, requires_grad=True),
     r"zeros\(shape=\(2, -1\)": lambda: sw.zeros((2, -1)),
     r"zeros\(.*under 2\*\*60 elements": lambda: sw.zeros((2**40, 2**40)),

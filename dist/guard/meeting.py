@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.dist.devices import CPU, device_of, to_device
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Array, Layout, Piece, Shape
 from shardwise.dist.mesh import Group
@@ -36,12 +37,12 @@ class Meeting(NamedTuple):
     data: int = 0  # a fingerprint of what all ranks must pass alike
 
     def header(self) -> tuple[int, ...]:
-        _, tiling, dtype, lineage = self.subject
+        _, tiling, dtype, lineage, _ = self.subject
         form = _form(self.kind, self.group, tiling.layout, tiling.shape, dtype, self.purpose, self.sizes)
         return form, lineage, self.data, *default_stream()
 
     def __str__(self) -> str:
-        _, tiling, dtype, _ = self.subject
+        _, tiling, dtype, *_ = self.subject
         if not tiling.shape and tiling.layout.mesh is None:
             return f"{self.kind} {self.purpose}".strip()
         placed = f" as {tiling.layout.placements}" if tiling.layout.mesh else ""
@@ -57,8 +58,9 @@ def _form(kind: str, group: Group, layout: Layout, shape: Shape, dtype: np.dtype
 def fingerprint(array: Array, whole: bool = FULL) -> int:
     """A checksum of the values, whatever their strides. Of a large array it reads a fixed, scattered sample."""
     if not whole and array.size > FINGERPRINTED_ELEMENTS:
-        array = array.flat[_scattered(array.size)]
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        places, device = _scattered(array.size), device_of(array)
+        array = array.flat[places] if device == CPU else array.ravel()[to_device(places, device)]
+    return zlib.crc32(np.ascontiguousarray(to_device(array, CPU)).reshape(-1).view(np.uint8).data)
 
 
 @lru_cache(maxsize=64)

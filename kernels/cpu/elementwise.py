@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardwise.kernels.cpu.shapes import spread
 from shardwise.kernels.jit import Array, Function, compiled, inlined
+from shardwise.kernels.shapes import spread
 
 _ONE_ROW = np.array([[0, 1, 1]], np.int64)  # the walk when nothing broadcasts; a length of 0 stands for all
 

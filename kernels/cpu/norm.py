@@ -1,4 +1,4 @@
-"""Layer normalisation over the last dimension. Backward recomputes the statistics, as the row is in cache anyway."""
+"""Layer normalisation of rows. Backward recomputes the statistics, as the row is in cache anyway."""
 
 import math
 from typing import Any
@@ -6,26 +6,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_sum
-from shardwise.kernels.cpu.shapes import rows
 from shardwise.kernels.jit import Array, compiled, inlined
 
 _ROWS_PER_FLUSH = 64
-
-
-def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, out: Array) -> None:
-    _layer_norm(rows(x), _or_filled(weight, 1, x), _or_filled(bias, 0, x), x.dtype.type(eps), rows(out))
-
-
-def layer_norm_grad(
-    upstream: Array, x: Array, weight: Array | None, eps: float, x_grad: Array, weight_grad: Array, bias_grad: Array
-) -> None:
-    sums, scratch = np.zeros((2, x.shape[-1])), np.zeros((4, x.shape[-1]), x.dtype)
-    _layer_norm_grad(rows(upstream), rows(x), _or_filled(weight, 1, x), x.dtype.type(eps), scratch, rows(x_grad), sums)
-    weight_grad[...], bias_grad[...] = sums
-
-
-def _or_filled(vector: Array | None, value: int, x: Array) -> Array:
-    return np.full(x.shape[-1], value, x.dtype) if vector is None else vector
 
 
 @inlined
@@ -39,12 +22,20 @@ def _center(line: Array, eps: Any, centered: Array) -> Any:
 
 
 @compiled
-def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
+def layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
     for i in range(x.shape[0]):
         line = out[i]
         scale = _center(x[i], eps, line)
         for k in range(line.size):
             line[k] = line[k] * scale * weight[k] + bias[k]
+
+
+def layer_norm_grad(
+    grad: Array, x: Array, weight: Array, eps: Any, x_grad: Array, weight_grad: Array, bias_grad: Array
+) -> None:
+    sums = np.zeros((2, weight.size))
+    _layer_norm_grad(grad, x, weight, eps, np.zeros((4, weight.size), x.dtype), x_grad, sums)
+    weight_grad[...], bias_grad[...] = sums
 
 
 @compiled

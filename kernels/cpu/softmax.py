@@ -1,53 +1,14 @@
-"""Softmax and what is built on it: log-softmax and cross-entropy."""
+"""Softmax and its relatives, along rows."""
 
 from typing import Any
 
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_max, line_sum
-from shardwise.kernels.cpu.shapes import checked_indices, rows, rows_along, writing_rows_along
 from shardwise.kernels.jit import Array, compiled, inlined
 from shardwise.kernels.transcendental import flushed_exp, log
 
 _BLOCK = 4096  # elements that pass through all stages together, while they are in the first-level cache
-
-
-def softmax(x: Array, axis: int, out: Array) -> None:
-    with writing_rows_along(out, axis) as result:
-        softmax_rows(rows_along(x, axis), result)
-
-
-def softmax_grad(upstream: Array, probabilities: Array, axis: int, out: Array) -> None:
-    with writing_rows_along(out, axis) as result:
-        softmax_grad_rows(rows_along(upstream, axis), rows_along(probabilities, axis), out.dtype.type(1), result)
-
-
-def log_softmax(x: Array, axis: int, out: Array) -> None:
-    with writing_rows_along(out, axis) as result:
-        _log_softmax(rows_along(x, axis), result)
-
-
-def token_losses(
-    logits: Array, targets: Array, weight: Array | None, ignore_index: int, losses: Array, weights: Array
-) -> None:
-    """Each token's weighted negative log-likelihood, and its weight; both are 0 for an ignored token."""
-    labels, weight = _labels_and_weights(logits, targets, weight, ignore_index)
-    scratch = np.empty(logits.shape[-1], logits.dtype)
-    _token_losses(rows(logits), labels, weight, ignore_index, scratch, losses.ravel(), weights.ravel())
-
-
-def token_losses_grad(
-    upstream: Array, logits: Array, targets: Array, weight: Array | None, ignore_index: int, out: Array
-) -> None:
-    labels, weight = _labels_and_weights(logits, targets, weight, ignore_index)
-    softmax_rows(rows(logits), rows(out))
-    _subtract_labels(upstream.ravel(), labels, weight, ignore_index, rows(out))
-
-
-def _labels_and_weights(logits: Array, targets: Array, weight: Array | None, ignore_index: int) -> tuple[Array, Array]:
-    classes = logits.shape[-1]
-    labels = checked_indices(targets, 0, classes, "label", ignore_index)
-    return labels, np.ones(classes, logits.dtype) if weight is None else weight
 
 
 @compiled
@@ -88,7 +49,7 @@ def _shift_and_log_sum(line: Array, scratch: Array) -> tuple[Any, Any]:
 
 
 @compiled
-def _log_softmax(x: Array, out: Array) -> None:
+def log_softmax_rows(x: Array, out: Array) -> None:
     for i in range(x.shape[0]):
         shift, log_sum = _shift_and_log_sum(x[i], out[i])
         for k in range(x.shape[1]):
@@ -96,9 +57,8 @@ def _log_softmax(x: Array, out: Array) -> None:
 
 
 @compiled
-def _token_losses(
-    logits: Array, labels: Array, weight: Array, ignored: int, scratch: Array, losses: Array, weights: Array
-) -> None:
+def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+    scratch = np.empty(logits.shape[1], logits.dtype)
     for i in range(labels.size):
         losses[i] = weights[i] = 0
         if labels[i] != ignored:
@@ -108,7 +68,7 @@ def _token_losses(
 
 
 @compiled
-def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
+def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
     for i in range(labels.size):
         line = probabilities[i]
         if labels[i] == ignored:
@@ -119,3 +79,13 @@ def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, pr
             line[labels[i]] -= 1
             for k in range(line.size):
                 line[k] *= scale
+
+
+@compiled
+def scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
+    hidden = scores.dtype.type(-np.inf)
+    for i in range(scores.shape[0]):
+        visible = np.int32(min(first_sees + i % queries, scores.shape[1]))
+        for k in range(scores.shape[1]):
+            scaled = scores[i, k] * scale
+            scores[i, k] = scaled if np.int32(k) < visible else hidden

@@ -3,6 +3,8 @@
 from typing import Any
 
 from shardwise.core import hookimpl
+from shardwise.dist import late_checks
+from shardwise.kernels import cuda
 from shardwise.plugins.basic import (
     arithmetic,
     arranging,
@@ -24,6 +26,8 @@ from shardwise.plugins.basic import (
     slicing,
     sparse,
 )
+
+late_checks.append(lambda: cuda.indices.raise_if_any_was_bad())
 
 
 @hookimpl

@@ -6,36 +6,40 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, as_dtype, op, ops, widening
 from shardwise.kernels import scalar
-from shardwise.kernels.cpu import elementwise
-from shardwise.kernels.jit import Array
+from shardwise.kernels.devices import BOTH, on
+from shardwise.kernels.jit import Array, Function
 from shardwise.plugins.basic.logic import where
-from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
+from shardwise.plugins.basic.pointwise import POSITIVE, binary, binary_kernel, unary
 
 _OVER_POSITIVE = [((4, 1, 3), POSITIVE)]
-_raise_to = elementwise.binary(scalar.power)
 
 
-def _power_kernel(x: Array, y: Array, out: Array) -> None:
-    if out.dtype.kind != "f" and (y < 0).any():
-        raise ValueError("an integer has no negative power; convert the base to a float dtype")
-    _raise_to(x, y, out)
+def _power_kernel(function: Function, device: str) -> Function:
+    raise_to = binary_kernel(function, device)
+
+    def kernel(x: Array, y: Array, out: Array) -> None:
+        if out.dtype.kind != "f" and y.size and y.min() < 0:
+            raise ValueError("an integer has no negative power; convert the base to a float dtype")
+        raise_to(x, y, out)
+
+    return kernel
 
 
-add = binary(np.add, elementwise.binary(scalar.add), linear="x y")
-subtract = binary(np.subtract, elementwise.binary(scalar.subtract), linear="x y")
-multiply = binary(np.multiply, elementwise.binary(scalar.multiply), linear="x | y")
-divide = binary(np.divide, elementwise.binary(scalar.divide), linear="x", samples=_OVER_POSITIVE)
-floor_divide = binary(np.floor_divide, elementwise.by_ufunc(np.floor_divide), samples=_OVER_POSITIVE)
-remainder = binary(np.remainder, elementwise.by_ufunc(np.remainder), samples=_OVER_POSITIVE)
-power = binary(np.power, _power_kernel, samples=[(POSITIVE, (3,)), ((5, 3), 2), ((5, 3), 3)])
-maximum = binary(np.maximum, elementwise.binary(scalar.maximum))
-minimum = binary(np.minimum, elementwise.binary(scalar.minimum))
+add = binary(np.add, scalar.add, linear="x y")
+subtract = binary(np.subtract, scalar.subtract, linear="x y")
+multiply = binary(np.multiply, scalar.multiply, linear="x | y")
+divide = binary(np.divide, scalar.divide, linear="x", samples=_OVER_POSITIVE)
+floor_divide = binary(np.floor_divide, samples=_OVER_POSITIVE)
+remainder = binary(np.remainder, samples=_OVER_POSITIVE)
+power = binary(np.power, scalar.power, kernel=_power_kernel, samples=[(POSITIVE, (3,)), ((5, 3), 2), ((5, 3), 3)])
+maximum = binary(np.maximum, scalar.maximum)
+minimum = binary(np.minimum, scalar.minimum)
 
-negative = unary(np.negative, elementwise.unary(scalar.negative), linear="x")
-absolute = unary(np.absolute, elementwise.unary(scalar.absolute), name="abs")
-square = unary(np.square, elementwise.unary(scalar.square))
-sign = unary(np.sign, elementwise.unary(scalar.sign))
-_steps = [unary(like, elementwise.by_ufunc(like)) for like in (np.floor, np.ceil, np.trunc)]
+negative = unary(np.negative, scalar.negative, linear="x")
+absolute = unary(np.absolute, scalar.absolute, name="abs")
+square = unary(np.square, scalar.square)
+sign = unary(np.sign, scalar.sign)
+_steps = [unary(like) for like in (np.floor, np.ceil, np.trunc)]
 
 
 @op(spmd=Factors("... -> ..."), samples=[((5, 3),), ((5, 3), 1)])
@@ -46,7 +50,7 @@ def round(x: Meta, decimals: int = 0) -> Meta:
     return x
 
 
-round.kernel("cpu")(elementwise.rounded)
+round.kernel(BOTH)(lambda x, decimals, out: on(x).elementwise.rounded(x, decimals, out))
 
 add.grad(lambda grad: (grad, grad))
 subtract.grad(lambda grad: grad, of="x")
@@ -98,7 +102,10 @@ def full_like(like: Meta, value: Meta) -> Meta:
     return like
 
 
-full_like.kernel("cpu", strided=True)(lambda like, value, out: out.fill(value[()]))
+@full_like.kernel(BOTH, strided=True)
+def _(like: Array, value: Array, out: Array) -> None:
+    out[...] = value[()]
+
 
 OPS = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, maximum, minimum),

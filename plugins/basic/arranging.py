@@ -27,7 +27,7 @@ def pad(
     for dim, (before, after) in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
         if before or after:
             if mode == "constant":
-                value = as_tensor(constant_values, x.dtype)
+                value = as_tensor(constant_values, x.dtype, x.device)
                 margins = [ops.broadcast_to(value, resized(x.shape, dim, width)) for width in (before, after)]
             else:
                 sources = np.pad(np.arange(x.shape[dim]), (before, after), mode)
@@ -93,7 +93,7 @@ def triu(x: Tensor, k: int = 0) -> Tensor:
 def _below(x: Tensor, k: int) -> Tensor:
     if x.ndim < 2:
         raise ValueError("x must be a matrix, or a batch of them")
-    return ops.less_equal(np.arange(x.shape[-1]), positions(x.shape[-2:], 0) + k)
+    return ops.less_equal(as_tensor(np.arange(x.shape[-1]), device=x.device), positions(x.shape[-2:], 0) + k)
 
 
 OPS = [pad, roll, repeat, tile, tril, triu]

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.core import INTEGERS, Factors, Meta, Tensor, as_dtype, composite, op, ops
 from shardwise.dist import Tiling
-from shardwise.kernels.cpu.shapes import checked_indices
+from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array
 from shardwise.plugins.basic.gathering import _scatter, blank, require_integers
 
@@ -22,9 +22,9 @@ def _checked_labels(labels: Meta, classes: int, ignored: int | None) -> Meta:
     return Meta(labels.shape, np.dtype(np.int64))
 
 
-@_checked_labels.kernel("cpu", dtypes=INTEGERS, returns=True)
+@_checked_labels.kernel(BOTH, dtypes=INTEGERS, returns=True)
 def _(labels: Array, classes: int, ignored: int | None) -> Array:
-    return checked_indices(labels, 0, classes, "label", ignored).reshape(labels.shape)
+    return on(labels).indices.checked(labels, 0, classes, "label", ignored).reshape(labels.shape)
 
 
 @composite(samples=[(_LABELS, 5), (_LABELS[:4].reshape(2, 2), 4, np.int32)])
@@ -46,7 +46,7 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Te
     if lowest < 0 or minlength < 0 or length > MAX_CLASSES:
         raise ValueError("the values and minlength must be between 0 and 2**28")
     terms = ops.full_like(x.astype(np.int64), 1) if weights is None else weights.astype(np.float64)
-    return _scatter(terms, [x], blank(Tiling.of(None, (length,)), terms.dtype), 0, True)
+    return _scatter(terms, [x], blank(Tiling.of(None, (length,)), terms), 0, True)
 
 
 OPS = [one_hot, bincount, _checked_labels]

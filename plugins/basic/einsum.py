@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, as_tensor, composite, op, result_type, widening
-from shardwise.kernels.cpu import matmul as kernels
+from shardwise.kernels import products as kernels
+from shardwise.kernels.devices import BOTH
 from shardwise.plugins.basic.gathering import looked_up
 
 Labelled = tuple[Tensor, str]
@@ -24,7 +25,7 @@ def _contract(x: Meta, y: Meta, x_labels: str, y_labels: str, labels: str) -> Me
     return Meta(tuple(lengths[label] for label in labels), result_type(x.dtype, y.dtype))
 
 
-_contract.kernel("cpu", strided=True)(kernels.contract)
+_contract.kernel(BOTH, strided=True)(kernels.contract)
 _contract.grad(lambda grad, y, x_labels, y_labels, labels: _contract(grad, y, labels, y_labels, x_labels), of="x")
 _contract.grad(lambda grad, x, x_labels, y_labels, labels: _contract(x, grad, x_labels, labels, y_labels), of="y")
 
@@ -90,7 +91,7 @@ def _plain(x: Tensor, labels: str, lengths: dict[str, int]) -> Labelled:
     for label in dict.fromkeys(labels):
         if (count := labels.count(label)) > 1:
             order = sorted(range(x.ndim), key=lambda dim: labels[dim] != label)
-            x = looked_up(x.transpose(order), [as_tensor(np.arange(x.shape[order[0]]))] * count, 0)
+            x = looked_up(x.transpose(order), [as_tensor(np.arange(x.shape[order[0]]), device=x.device)] * count, 0)
             labels = label + labels.replace(label, "")
     idle = [dim for dim, label in enumerate(labels) if x.shape[dim] != lengths[label]]
     return (x.squeeze(idle), _without(labels, idle)) if idle else (x, labels)

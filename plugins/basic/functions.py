@@ -7,7 +7,6 @@ import numpy as np
 
 from shardwise.core import Op, widening
 from shardwise.kernels import scalar, transcendental
-from shardwise.kernels.cpu import elementwise
 from shardwise.kernels.jit import Function
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
 
@@ -15,11 +14,11 @@ _WITHIN_ONE = POSITIVE / 2 - 0.6
 
 
 def _own(function: Function, sample: Any = (5, 3)) -> Op:
-    return unary(np.sqrt, elementwise.unary(function), name=function.__name__, sample=sample)
+    return unary(np.sqrt, function, name=function.__name__, sample=sample)
 
 
 def _numpys(like: np.ufunc, sample: Any = (5, 3)) -> Op:
-    return unary(like, elementwise.by_ufunc(like), sample=sample)
+    return unary(like, sample=sample)
 
 
 sqrt, rsqrt = _own(scalar.sqrt, POSITIVE), _own(scalar.rsqrt, POSITIVE)
@@ -30,8 +29,8 @@ log2, log10 = _numpys(np.log2, POSITIVE), _numpys(np.log10, POSITIVE)
 sin, cos, tan = _numpys(np.sin), _numpys(np.cos), _numpys(np.tan, _WITHIN_ONE)
 arcsin, arccos, arctan = _numpys(np.arcsin, _WITHIN_ONE), _numpys(np.arccos, _WITHIN_ONE), _numpys(np.arctan)
 sinh, cosh = _numpys(np.sinh), _numpys(np.cosh)
-arctan2 = binary(np.arctan2, elementwise.by_ufunc(np.arctan2))
-logaddexp = binary(np.logaddexp, elementwise.by_ufunc(np.logaddexp))
+arctan2 = binary(np.arctan2)
+logaddexp = binary(np.logaddexp)
 
 sqrt.grad(widening(lambda grad, out: grad / (2 * out)))
 rsqrt.grad(widening(lambda grad, out: grad * (-0.5 * out * out * out)))

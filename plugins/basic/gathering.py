@@ -24,7 +24,8 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Tiling
-from shardwise.kernels.cpu import gather
+from shardwise.kernels import gather
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import one_axis, resized, term
 from shardwise.plugins.basic.placing import _retile
@@ -38,9 +39,9 @@ def require_integers(*indices: Meta | Tensor, name: str = "indices") -> None:
         raise TypeError(f"{name} must be integers; convert with astype()")
 
 
-def blank(tiling: Tiling, dtype: np.dtype[Any]) -> Tensor:
+def blank(tiling: Tiling, like: Tensor) -> Tensor:
     """An operand that only lends its layout, so that a rank builds just its own part of a table's gradient."""
-    return placeholder(tiling.with_partial(()), dtype)
+    return placeholder(tiling.with_partial(()), like.dtype, device=like.device)
 
 
 def _zero_filled(x: Meta) -> dict[str, Any]:
@@ -79,14 +80,14 @@ def _gather(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
     return Meta(_entries_shape(x, indices, axis), x.dtype)
 
 
-@_gather.kernel("cpu", dtypes=ALL_DTYPES + HALVES)
+@_gather.kernel(BOTH, dtypes=ALL_DTYPES + HALVES)
 def _gather_kernel(x: Array, indices: list[Array], axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.take(x, indices, axis, are_ids, boxes.x, out)
 
 
 @_gather.grad
 def _(grad: Tensor, x: Tiling, indices: list[Tensor], axis: int, are_ids: bool) -> Tensor:
-    return _scatter(grad, indices, blank(x, grad.dtype), axis, are_ids)
+    return _scatter(grad, indices, blank(x, grad), axis, are_ids)
 
 
 def _scatter_rule(values: Meta, indices: list[Meta], like: Meta, axis: int, are_ids: bool) -> Factors:
@@ -106,7 +107,7 @@ def _scatter(values: Meta, indices: list[Meta], like: Meta, axis: int, are_ids: 
     return Meta(like.shape, values.dtype)
 
 
-@_scatter.kernel("cpu", dtypes=FLOATS + INTEGERS, strided=True)
+@_scatter.kernel(BOTH, dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: list[Array], like: Array, axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.add(values, indices, axis, are_ids, boxes.out, out)
 
@@ -120,7 +121,7 @@ def _gather_sparsely(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> 
     return Meta(_entries_shape(x, indices, axis), x.dtype)
 
 
-_gather_sparsely.kernel("cpu", dtypes=FLOATS + HALVES)(_gather_kernel)
+_gather_sparsely.kernel(BOTH, dtypes=FLOATS + HALVES)(_gather_kernel)
 
 
 @_gather_sparsely.grad
@@ -154,7 +155,7 @@ def index_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> Tens
     """`x` with `values` added at the entries that `take` would read. Repeated indices add up."""
     axis = one_axis(axis, x.ndim)
     terms = ops.broadcast_to(_addable(values, x), _entries_shape(x, [indices], axis))
-    return x + _scatter(terms, [indices], blank(tiling_of(x), x.dtype), axis, False)
+    return x + _scatter(terms, [indices], blank(tiling_of(x), x), axis, False)
 
 
 def _addable(values: Tensor, x: Tensor) -> Tensor:
@@ -188,14 +189,14 @@ def take_along_axis(x: Meta, indices: Meta, axis: int = -1) -> Meta:
     return Meta(_along_shape(x, indices, axis), x.dtype)
 
 
-@take_along_axis.kernel("cpu", dtypes=ALL_DTYPES + HALVES)
+@take_along_axis.kernel(BOTH, dtypes=ALL_DTYPES + HALVES)
 def _(x: Array, indices: Array, axis: int, out: Array, boxes: Any) -> None:
     gather.take_along_axis(x, indices, axis, boxes.x, out)
 
 
 @take_along_axis.grad
 def _(grad: Tensor, x: Tiling, indices: Tensor, axis: int) -> Tensor:
-    return _add_along_axis(grad, indices, blank(x, grad.dtype), axis)
+    return _add_along_axis(grad, indices, blank(x, grad), axis)
 
 
 def _add_along_rule(values: Meta, indices: Meta, like: Meta, axis: int) -> Factors:
@@ -209,7 +210,7 @@ def _add_along_axis(values: Meta, indices: Meta, like: Meta, axis: int) -> Meta:
     return Meta(resized(values.shape, axis, like.shape[axis]), values.dtype)
 
 
-@_add_along_axis.kernel("cpu", dtypes=FLOATS + INTEGERS, strided=True)
+@_add_along_axis.kernel(BOTH, dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: Array, like: Array, axis: int, out: Array, boxes: Any) -> None:
     gather.add_along_axis(values, indices, axis, boxes.out, out)
 
@@ -224,7 +225,7 @@ def scatter_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = -1) -> T
     if resized(shape, axis, 0) != resized(x.shape, axis, 0):
         raise ValueError(f"along the other axes than {axis}, each length of indices must be that of x, or 1")
     terms = ops.broadcast_to(_addable(values, x), shape)
-    return x + _add_along_axis(terms, indices, blank(tiling_of(x), x.dtype), axis)
+    return x + _add_along_axis(terms, indices, blank(tiling_of(x), x), axis)
 
 
 OPS = [take, take_along_axis, index_add, scatter_add, _gather, _gather_sparsely, _scatter, _add_along_axis]

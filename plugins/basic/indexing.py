@@ -19,7 +19,7 @@ from shardwise.plugins.basic.slicing import sliced
 )
 def getitem(x: Tensor, index: Any) -> Tensor:
     """`x[index]`, for an index made of integers, slices, None, `...`, and arrays of integers or booleans."""
-    given = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    given = [_entry(entry, x.device) for entry in (index if isinstance(index, tuple) else (index,))]
     ranges: list[range] = []
     shape: list[int] = []  # of the result of the slices
     arrays: dict[int, Tensor] = {}  # by the first dimension of that result which each one indexes
@@ -60,13 +60,13 @@ def _at_arrays(x: Tensor, arrays: dict[int, Tensor], given: list[Any]) -> Tensor
     return looked_up(x, indices, axis)
 
 
-def _entry(entry: Any) -> Any:
+def _entry(entry: Any, device: str) -> Any:
     if entry is None or entry is ... or isinstance(entry, slice):
         return entry
     if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
         return operator.index(entry)
     if isinstance(entry, Tensor | list | tuple | range | bool) or hasattr(entry, "__array__"):
-        array = as_tensor(entry)
+        array = as_tensor(entry, device=device)
         if array.dtype.kind in "biu":
             return array
         if not array.size and isinstance(entry, list | tuple | range):

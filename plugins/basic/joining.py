@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwise.core import Meta, Tensor, collective, composite, from_piece, op, ops, piece_of, result_type, tiling_of
 from shardwise.dist import Piece, Tiling, get_rank, ways
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import along, one_axis, resized
 
@@ -24,7 +25,7 @@ def concat(tensors: list[Meta], axis: int = 0) -> Meta:
     return Meta(resized(tensors[0].shape, axis, length), result_type(*(x.dtype for x in tensors)))
 
 
-concat.kernel("cpu", strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
+concat.kernel(BOTH, strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
 
 
 @concat.when_split

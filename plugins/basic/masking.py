@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def _selection(whole: Tiling, mask: Tensor, axis: int) -> tuple[tuple[slice | Ar
             f"call it on that mesh's ranks only, or use where()"
         )
     group = group_along(mesh, axes, get_rank())
-    counts = all_gather(np.array([np.count_nonzero(flags.array)]), [1] * len(group), group, flags)
+    counts = all_gather(np.array([int(np.count_nonzero(flags.array))]), [1] * len(group), group, flags)
     edges = tuple(itertools.accumulate(counts.tolist(), initial=0))
     selected = whole._replace(shape=resized(whole.shape, axis, edges[-1])).with_dim(axis, axes, edges)
     return (*[slice(None)] * axis, flags.array), selected
@@ -42,7 +43,8 @@ def _beside(x: Tensor, mask: Tensor, axis: int) -> Tiling:
 def _compress(x: Tensor, mask: Tensor, axis: int) -> Piece:
     whole = _beside(x, mask, axis)
     index, selected = _selection(whole, mask, axis)
-    return Piece(np.asarray(piece_of(x, whole).array)[index], selected, x.dtype)
+    array: Any = piece_of(x, whole).array
+    return Piece(array[index], selected, x.dtype)
 
 
 @_compress.grad
@@ -58,8 +60,9 @@ def _expand(values: Tensor, mask: Tensor, axis: int, like: Tiling) -> Piece:
         like = Tiling.of(common_mesh(layouts), like.shape, per_rank=any(layout.per_rank for layout in layouts))
     index, selected = _selection(like, mask, axis)
     box = like.box_of(get_rank())
-    array = np.zeros(box.shape if box else (), values.dtype)
-    array[index] = piece_of(values, selected).array
+    given: Any = piece_of(values, selected).array
+    array = np.zeros(box.shape if box else (), values.dtype, like=given)
+    array[index] = given
     return Piece(array, like, values.dtype)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Tensor, collective, composite, is_float, ops, piece_of, tiling_of
+from shardwise.core import Tensor, collective, composite, is_float, ops, piece_of, piece_on, tiling_of
 from shardwise.dist import (
     Partial,
     Piece,
@@ -43,6 +43,14 @@ def _retile(x: Tensor, tiling: Tiling) -> Piece:
 _retile.grad(lambda grad: grad)
 
 
+@collective(samples=[((5, 3), "cpu")])
+def _to_device(x: Tensor, device: str) -> Piece:
+    return piece_on(piece_of(x), device)
+
+
+_to_device.grad(lambda grad: grad)  # the engine takes each gradient to the device of its value, too
+
+
 @composite(samples=[((5, 3),)])
 def _unshard(x: Tensor) -> Tensor:
     """The whole value, with no mesh."""
@@ -74,8 +82,8 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
     if not require_usable(mesh).contains(get_rank()):
         raise ValueError(f"rank {get_rank()} is outside the mesh, so it has no piece; only the mesh's ranks may call")
     placements = per_axis(mesh, placements)
-    piece = piece_of(local)
-    shapes = gather_shapes(np.asarray(piece.array), mesh)
+    piece: Any = piece_of(local)
+    shapes = gather_shapes(piece.array, mesh)
     layout = Tiling.placed(mesh, local.shape, placements, local.dtype).layout
     piece = piece._replace(tiling=joined(shapes, layout, local.dtype), lineage=next_leaf(mesh))
     for axis, placement in enumerate(placements):
@@ -99,7 +107,7 @@ def _resolved(piece: Piece, axis: int, how: str, requires_grad: bool) -> Piece:
         raise ValueError(f"Partial({how!r}) and a pending sum would depend on their order; resolve one first")
     array = resolve(piece._replace(tiling=piece.tiling.with_partial([axis])), "sum" if how == "avg" else how).array
     if how == "avg" and array is not None:
-        array = np.asarray(array / ways(piece.tiling.layout, [axis]), piece.dtype)
+        array = np.divide(array, ways(piece.tiling.layout, [axis]), out=np.empty_like(array), casting="unsafe")
     return piece._replace(array=array)
 
 
@@ -136,4 +144,4 @@ def _through_pieces(x: Tensor) -> Tensor:
 reshard.checked_through = _resharded
 to_local.checked_through = dtensor_from_local.checked_through = _through_pieces
 
-OPS = [reshard, to_local, dtensor_from_local, _unshard]
+OPS = [reshard, to_local, dtensor_from_local, _unshard, _to_device]

@@ -1,11 +1,14 @@
 """Declaring ops that work element by element, with NumPy's broadcasting and promotion."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardwise.core import Factors, Meta, Op, Tensor, op, result_type
+from shardwise.kernels import cuda
+from shardwise.kernels.cpu import elementwise
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Function
 
 POSITIVE = np.linspace(0.3, 2.5, 15).reshape(5, 3)
@@ -19,27 +22,50 @@ def broadcast(*operands: Meta | Tensor) -> tuple[int, ...]:
         raise ValueError("the shapes do not broadcast: from the right, lengths must be equal or 1") from None
 
 
-def unary(like: np.ufunc, kernel: Function, name: str = "", linear: str = "", sample: Any = (5, 3)) -> Op:
-    """An op with the dtypes of the ufunc `like`, and by default its name."""
+def unary_kernel(function: Function, device: str) -> Function:
+    """From a scalar function, or from a ufunc."""
+    if device == "cuda":
+        return lambda x, out: cuda.elementwise.apply(function, out, x)
+    return elementwise.by_ufunc(function) if isinstance(function, np.ufunc) else elementwise.unary(function)
+
+
+def binary_kernel(function: Function, device: str) -> Function:
+    if device == "cuda":
+        return lambda x, y, out: cuda.elementwise.apply(function, out, x, y)
+    return elementwise.by_ufunc(function) if isinstance(function, np.ufunc) else elementwise.binary(function)
+
+
+def unary(
+    like: np.ufunc, function: Function | None = None, name: str = "", linear: str = "", sample: Any = (5, 3)
+) -> Op:
+    """An op with the dtypes of the ufunc `like`, and by default its name and values."""
 
     def infer(x: Meta) -> Meta:
         return Meta(x.shape, _result_dtype(like, x))
 
     infer.__name__ = infer.__qualname__ = name or like.__name__
     declared = op(spmd=Factors("... -> ...", linear=linear), samples=[(sample,)])(infer)
-    declared.kernel("cpu")(kernel)
+    for device in BOTH.split():
+        declared.kernel(device)(unary_kernel(function or like, device))
     return declared
 
 
-def binary(like: np.ufunc, kernel: Function, linear: str = "", samples: Sequence[Any] = _PAIRS) -> Op:
-    """An op with the name and dtypes of the ufunc `like`."""
+def binary(
+    like: np.ufunc,
+    function: Function | None = None,
+    linear: str = "",
+    samples: Sequence[Any] = _PAIRS,
+    kernel: Callable[[Function, str], Function] = binary_kernel,
+) -> Op:
+    """An op with the name and dtypes of the ufunc `like`, and by default its values."""
 
     def infer(x: Meta, y: Meta) -> Meta:
         return Meta(broadcast(x, y), _result_dtype(like, x, y))
 
     infer.__name__ = infer.__qualname__ = like.__name__
     declared = op(spmd=Factors("..., ... -> ...", linear=linear), samples=samples)(infer)
-    declared.kernel("cpu")(kernel)
+    for device in BOTH.split():
+        declared.kernel(device)(kernel(function or like, device))
     return declared
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, op, result_type
-from shardwise.kernels.cpu import matmul as kernels
+from shardwise.kernels import products as kernels
+from shardwise.kernels.devices import BOTH
 
 
 def _matmul_rule(x: Meta, y: Meta) -> Factors:
@@ -31,7 +32,7 @@ def matmul(x: Meta, y: Meta) -> Meta:
     return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], result_type(x.dtype, y.dtype))
 
 
-matmul.kernel("cpu", strided=True)(kernels.matmul)
+matmul.kernel(BOTH, strided=True)(kernels.matmul)
 
 
 @matmul.grad(of="x")
@@ -56,7 +57,7 @@ def _outer_sum(x: Meta, y: Meta) -> Meta:
     return Meta((x.shape[-1], y.shape[-1]), result_type(x.dtype, y.dtype))
 
 
-_outer_sum.kernel("cpu", strided=True)(kernels.outer_sum)
+_outer_sum.kernel(BOTH, strided=True)(kernels.outer_sum)
 _outer_sum.grad(lambda grad, y: y @ grad.T, of="x")
 _outer_sum.grad(lambda grad, x: x @ grad, of="y")
 
@@ -74,7 +75,7 @@ def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
     return Meta(x.shape[:-1] + weight.shape[1:], x.dtype)
 
 
-linear.kernel("cpu", dtypes=FLOATS, strided=True)(kernels.linear)
+linear.kernel(BOTH, dtypes=FLOATS, strided=True)(kernels.linear)
 linear.grad(lambda grad, weight: grad @ weight.T, of="x")
 linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight")
 linear.grad(lambda grad: grad, of="bias")

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Op, Tensor, arithmetic_dtype, composite, is_float, op, ops, widening
-from shardwise.kernels.cpu import reduce
+from shardwise.kernels import reduce
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array, Function
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
@@ -34,7 +35,7 @@ def _rule(x: Meta, axis: Axis, keepdims: bool, **options: Any) -> Factors:
 
 
 def _with_kernel(declared: Op, function: Function) -> None:
-    @declared.kernel("cpu")
+    @declared.kernel(BOTH)
     def _(x: Array, axis: Axis, keepdims: bool, out: Array) -> None:
         function(x, some_axes(axis, x.ndim), out)
 

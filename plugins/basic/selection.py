@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from shardwise.core import (
     widening,
 )
 from shardwise.dist import Array, Piece, Tiling, get_rank
-from shardwise.kernels.cpu import select
+from shardwise.kernels import select
+from shardwise.kernels.devices import BOTH
 from shardwise.plugins.axes import along, one_axis, positions, resized
 from shardwise.plugins.basic.gathering import _add_along_axis, blank, take_along_axis
 
@@ -34,7 +35,7 @@ class Chosen(NamedTuple):
 
 
 def _back_in_place(grad_values: Tensor, x: Tiling, axis: int, indices: Tensor) -> Tensor:
-    return _add_along_axis(grad_values, indices, blank(x, grad_values.dtype), axis)
+    return _add_along_axis(grad_values, indices, blank(x, grad_values), axis)
 
 
 @collective()
@@ -49,13 +50,13 @@ def _best_across(x: Tensor, k: int, axis: int, largest: bool) -> Piece:
     offers = tiling._replace(shape=resized(x.shape, axis, edges[-1])).with_dim(axis, tiling.layout.splits[axis], edges)
 
     def best(values: Array, count: int) -> Array:
-        found = np.empty(resized(values.shape, axis, count), _INDEX)
+        found = np.empty(resized(values.shape, axis, count), _INDEX, like=values)
         select.best_indices(values.astype(arithmetic_dtype(x.dtype), copy=False), axis, largest, found)
         return found
 
-    def from_all(offer: Array) -> Array:
+    def from_all(offer: Array) -> Any:
         offered = from_piece(Piece(offer, offers, offer.dtype, piece.lineage))
-        return np.asarray(piece_of(offered, offers.with_dim(axis, ())).array)
+        return piece_of(offered, offers.with_dim(axis, ())).array
 
     # Equal offers arrive in the order of their indices, so ties still go to the lowest.
     own = best(piece.array, min(k, box.shape[axis]))
@@ -72,7 +73,7 @@ def topk(x: Meta, k: int, axis: int = -1) -> Chosen:
     return Chosen(Meta(shape, x.dtype), Meta(shape, _INDEX))
 
 
-topk.kernel("cpu")(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
+topk.kernel(BOTH)(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
 topk.grad(_back_in_place)
 
 
@@ -90,7 +91,7 @@ def _best_index(x: Meta, axis: int, largest: bool) -> Meta:
     return Meta(shape, _INDEX)
 
 
-_best_index.kernel("cpu", strided=True)(lambda x, axis, largest, out: select.best_indices(x, axis, largest, out))
+_best_index.kernel(BOTH, strided=True)(lambda x, axis, largest, out: select.best_indices(x, axis, largest, out))
 _best_index.when_split(lambda x, axis, largest: _best_across(x.detach(), 1, axis % x.ndim, largest))
 
 
@@ -126,7 +127,7 @@ def _sorted(x: Meta, axis: int, descending: bool) -> Chosen:
     return Chosen(x, Meta(x.shape, _INDEX))
 
 
-_sorted.kernel("cpu", strided=True)(select.sort)
+_sorted.kernel(BOTH, strided=True)(select.sort)
 _sorted.grad(_back_in_place)
 
 

@@ -102,6 +102,8 @@ def broadcast_to(x: Meta, shape: Lengths) -> Meta:
 
 @broadcast_to.view
 def _(x: Array, shape: Lengths, boxes: Any) -> Array:
+    if not isinstance(x, np.ndarray):
+        return np.broadcast_to(x, boxes.out.shape)
     # Not np.broadcast_to: its result is read-only, for which numba would compile each kernel again.
     x, lengths = np.asarray(x, order="C"), boxes.out.shape
     strides = [0 if length == 1 else stride for length, stride in zip(x.shape, x.strides, strict=True)]

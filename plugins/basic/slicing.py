@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, Window, collective, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_to_all, get_rank, group_along
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
@@ -57,7 +58,7 @@ def _unslice(x: Meta, spans: Spans, shape: Sequence[int]) -> Meta:
     return Meta(tuple(shape), x.dtype)
 
 
-@_unslice.kernel("cpu", strided=True)
+@_unslice.kernel(BOTH, strided=True)
 def _(x: Array, spans: Spans, shape: Sequence[int], out: Array, boxes: Any) -> None:
     out.fill(0)
     out[_local_index(spans, boxes.out, boxes.x)] = x
@@ -77,7 +78,13 @@ def flip(x: Meta, axis: Axis = None) -> Meta:
     return x
 
 
-flip.view(lambda x, axis: np.asarray(np.flip(x, some_axes(axis, x.ndim))))
+@flip.view
+def _flipped(x: Array, axis: Axis) -> Array:
+    """On a GPU it is a copy, since CuPy garbles negative strides when it hands an array to numba, MPI or others."""
+    view = np.flip(x, some_axes(axis, x.ndim)) if x.ndim else x
+    return view if isinstance(x, np.ndarray) else view.copy()
+
+
 flip.grad(lambda grad, axis: flip(grad, axis))
 
 
@@ -96,9 +103,9 @@ def _mirror(x: Tensor, dim: int) -> Piece:
     target = tiling if edges == tiling.edges(dim) else tiling.with_dim(dim, axes, edges)
     if piece.array is None or (box := target.box_of(get_rank())) is None:
         return Piece(None, target, x.dtype)
-    group, array = group_along(x.process_mesh, axes, get_rank()), np.empty(box.shape, x.dtype)
+    group, array = group_along(x.process_mesh, axes, get_rank()), np.empty(box.shape, x.dtype, like=piece.array)
     peer = group[-1 - group.index(get_rank())]
-    all_to_all([(peer, np.flip(piece.array, dim))], [(peer, array)], group, piece)
+    all_to_all([(peer, _flipped(piece.array, dim))], [(peer, array)], group, piece)
     return Piece(array, target, x.dtype)
 
 

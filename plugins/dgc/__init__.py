@@ -10,8 +10,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, SelectedRows, Tensor, as_tensor, composite, hookimpl, op, ops
-from shardwise.kernels.cpu import dgc, optim, sparse
+from shardwise.kernels import optim, sparse, updates
+from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array
+from shardwise.kernels.shapes import filled
 from shardwise.plugins.optim.descent import Regularization, momentum_kernel
 from shardwise.plugins.optim.operands import SHAPE, STORED, check_update
 
@@ -31,6 +33,7 @@ _TENSORS = dict.fromkeys(("u", "v", "grad", "param"), SHAPE) | {"current_step": 
 @op(
     spmd=Factors("*, *, *, *, *, * -> *, *"),  # the largest entries are those of the whole tensor
     updates="u v grad",
+    on_host="current_step nranks",
     samples=[
         _TENSORS | {"sparsity": (0.5, 0.8), "rampup_step": 10, "regular_coeff": 0.1, "regular_type": 1},
         _TENSORS | {"param": None, "rampup_begin_step": 5},
@@ -70,7 +73,7 @@ def dgc_(
     return Encoded([Meta(unknown, np.dtype(np.int32)), Meta(unknown, _FLOAT32)], Meta((1,), _FLOAT32))
 
 
-@dgc_.kernel("cpu", dtypes=[_FLOAT32], returns=True)
+@dgc_.kernel(BOTH, dtypes=[_FLOAT32], returns=True)
 def _(
     u: Array,
     v: Array,
@@ -87,21 +90,23 @@ def _(
     regular_type: int,
 ) -> tuple[list[Array], Array]:
     active, coeff = _is_active(current_step, rampup_begin_step), float(regular_coeff if regular_type else 0)
-    dgc.regularize(grad.ravel(), (grad if param is None else param).ravel(), _ranks(nranks), coeff, regular_type == 1)
+    optim.update(
+        updates.regularize, grad, None, grad if param is None else param, (), _ranks(nranks), coeff, regular_type == 1
+    )
     if not active or not grad.size:
-        return [np.empty(0, np.int32), np.empty(0, _FLOAT32)], np.zeros(1, _FLOAT32)
+        return [np.empty(0, np.int32, like=u), np.empty(0, _FLOAT32, like=u)], np.zeros(1, _FLOAT32, like=u)
     stage = int(max(current_step.item() - rampup_begin_step, 0) * len(sparsity) / rampup_step)
     # In float32, as Paddle counts: 30 elements at 0.9 give 3, where float64 gives 2.
     k = int(np.float32(grad.size) * (1 - np.float32(sparsity[min(stage, len(sparsity) - 1)])))
     k = min(max(k, 1), grad.size)
-    dgc.accumulate(u.ravel(), v.ravel(), grad.ravel(), float(m), bool(use_nesterov))
-    return list(dgc.take_largest(u.ravel(), v.ravel(), k)), np.array([k], _FLOAT32)
+    optim.update(updates.accumulate, v, None, grad, [u], m, use_nesterov)
+    return list(on(u).dgc.take_largest(u.ravel(), v.ravel(), k)), filled(1, k, _FLOAT32, u)
 
 
 @composite(constant="current_step", samples=[(SHAPE, np.array([3]), 1.0, 2), (SHAPE, np.array([1]), 1.0, 2)])
 def dgc_clip_by_norm(x: Tensor, current_step: Tensor, max_norm: float, rampup_begin_step: float = -1) -> Tensor:
     """`clip_by_norm` if active, and if `rampup_begin_step` is not negative; otherwise `x`."""
-    return ops.where(_clips(current_step, rampup_begin_step), ops.clip_by_norm(x, max_norm), x)
+    return ops.where(_clips(current_step, rampup_begin_step).to(x.device), ops.clip_by_norm(x, max_norm), x)
 
 
 @dgc_clip_by_norm.when_sparse("x")
@@ -124,6 +129,7 @@ _MOMENTUM |= {"learning_rate": 0.1, "current_step_tensor": 3, "nranks_tensor": 2
 @op(
     spmd=Factors("..., ..., ..., *, ..., *, * ->"),
     updates="param grad velocity master_param",
+    on_host="learning_rate current_step_tensor nranks_tensor",
     samples=[
         _MOMENTUM | {"rampup_begin_step": 5},
         _MOMENTUM | {"rampup_begin_step": 0, "master_param": SHAPE, "multi_precision": True},
@@ -154,7 +160,7 @@ def dgc_momentum_(
     _check_counters(rampup_begin_step, current_step_tensor, nranks_tensor)
 
 
-@dgc_momentum_.kernel("cpu", dtypes=STORED)
+@dgc_momentum_.kernel(BOTH, dtypes=STORED)
 def _(
     param: Array,
     grad: Array,
@@ -174,9 +180,9 @@ def _(
     if int(rampup_begin_step) < 0:
         return
     active, mean = _is_active(current_step_tensor, rampup_begin_step), sparse.widened(grad)
-    optim.unscale(mean, _ranks(nranks_tensor))
+    optim.unscale(mean, _ranks(nranks_tensor), np.zeros(1, bool, like=mean))
     if active:
-        optim.update(optim.sgd, param, master_param if multi_precision else None, mean, (), learning_rate.item())
+        optim.update(updates.sgd, param, master_param if multi_precision else None, mean, (), learning_rate.item())
     else:
         options = mu, use_nesterov, regularization_method, regularization_coeff, multi_precision, rescale_grad
         momentum_kernel(param, mean, velocity, learning_rate, master_param, *options)

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, common_mesh, op, piece_of, tiling_of
-from shardwise.dist import Array, Piece, Tiling, get_rank, group_along
-from shardwise.kernels.cpu import quotas, routing
-from shardwise.kernels.cpu.shapes import checked_indices, rows
+from shardwise.dist import Array, Piece, Tiling, get_rank, group_along, to_device
+from shardwise.kernels import routing
+from shardwise.kernels.devices import BOTH, on
+from shardwise.kernels.shapes import rows
 from shardwise.plugins.basic.counting import MAX_CLASSES
 from shardwise.plugins.basic.gathering import require_integers
 from shardwise.plugins.moe.tally import tally
@@ -25,9 +26,9 @@ def number_count(numbers: Meta, upper_range: int) -> Meta:
     return Meta((upper_range,), _INT64)
 
 
-@number_count.kernel("cpu", dtypes=INTEGERS)
+@number_count.kernel(BOTH, dtypes=INTEGERS)
 def _(numbers: Array, upper_range: int, out: Array) -> None:
-    quotas.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
+    on(out).quotas.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
 
 
 @op(spmd=Factors("*, *, * -> *"), samples=[(_IDS, np.array([4, 4, 7, 9]), np.array([9]))])
@@ -43,13 +44,14 @@ def assign_pos(x: Meta, cum_count: Meta, eff_num_len: Meta) -> Meta:
     return Meta(unknown, _INT64)
 
 
-@assign_pos.kernel("cpu", dtypes=INTEGERS, returns=True)
+@assign_pos.kernel(BOTH, dtypes=INTEGERS, returns=True)
 def _(x: Array, cum_count: Array, eff_num_len: Array) -> Array:
-    ids, counts = checked_indices(x, -1, cum_count.size, "expert"), np.empty(cum_count.size, _INT64)
-    quotas.count(ids[None], counts[None])
-    if (counts.cumsum() != cum_count).any() or eff_num_len.item() != counts.sum():
+    ids, counts = on(x).indices.checked(x, -1, cum_count.size, "expert"), np.empty(cum_count.size, _INT64, like=x)
+    on(x).quotas.count(ids[None], counts[None])
+    counts = to_device(counts, "cpu")  # they give the result's length
+    if (counts.cumsum() != to_device(cum_count, "cpu")).any() or eff_num_len.item() != counts.sum():
         raise ValueError("the counts disagree with x; pass number_count(x, experts).cumsum(), and its last entry")
-    return routing.positions_of(routing.slots_of(ids, counts), counts.sum())
+    return routing.positions_of(routing.slots_of(ids, counts), int(counts.sum()))
 
 
 @op(spmd=Factors("*, * -> *"), samples=[(np.array([1, 2, 2, 8, 3, 6]), np.array([5, 5, 5]), 2)])
@@ -61,10 +63,10 @@ def limit_by_capacity(expert_count: Meta, capacity: Meta, n_worker: int) -> Meta
     return Meta(expert_count.shape, _INT64)
 
 
-@limit_by_capacity.kernel("cpu", dtypes=INTEGERS)
+@limit_by_capacity.kernel(BOTH, dtypes=INTEGERS)
 def _(expert_count: Array, capacity: Array, n_worker: int, out: Array) -> None:
     shape = (n_worker, capacity.size)
-    quotas.limit(checked_counts(expert_count).reshape(shape), checked_counts(capacity), out.reshape(shape))
+    on(out).quotas.limit(checked_counts(expert_count).reshape(shape), checked_counts(capacity), out.reshape(shape))
 
 
 @op(spmd=Factors("*, * -> *"), samples=[(_IDS, np.array([2, 1, 0, 5]), 2, 2)])
@@ -77,10 +79,10 @@ def prune_gate_by_capacity(gate_idx: Meta, expert_count: Meta, n_expert: int, n_
     return gate_idx
 
 
-@prune_gate_by_capacity.kernel("cpu", dtypes=INTEGERS[:4])
+@prune_gate_by_capacity.kernel(BOTH, dtypes=INTEGERS[:4])
 def _(gate_idx: Array, expert_count: Array, n_expert: int, n_worker: int, out: Array) -> None:
-    ids = checked_indices(gate_idx, -1, expert_count.size, "expert")
-    quotas.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
+    ids = on(out).indices.checked(gate_idx, -1, expert_count.size, "expert")
+    on(out).quotas.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
 
 
 @collective()
@@ -92,7 +94,8 @@ def _prune_across(gate_idx: Tensor, expert_count: Tensor) -> Piece:
     if chosen.array is None or limits is None:
         return chosen
     group = group_along(mesh, chosen.tiling.layout.split_axes, get_rank())
-    return chosen._replace(array=tally(chosen, limits.size, group, checked_counts(limits)).ids.astype(chosen.dtype))
+    kept = tally(chosen, limits.size, group, checked_counts(to_device(limits, "cpu"))).ids
+    return chosen._replace(array=kept.astype(chosen.dtype))
 
 
 prune_gate_by_capacity.when_split(
@@ -113,16 +116,16 @@ def random_routing(prob: Meta, topk_value: Meta, topk_idx: Meta) -> Meta:
     return topk_idx
 
 
-@random_routing.kernel("cpu", dtypes=FLOATS)
+@random_routing.kernel(BOTH, dtypes=FLOATS)
 def _(prob: Array, topk_value: Array, topk_idx: Array, out: Array) -> None:
-    quotas.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
+    on(out).quotas.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
 
 
 def checked_counts(counts: Array) -> Array:
     """As flat int64."""
     flat = counts.astype(_INT64).ravel()
-    if flat.min(initial=0) < 0:
-        raise ValueError(f"a count or a capacity must not be negative, got {flat.min()}")
+    if flat.size and flat.min() < 0:
+        raise ValueError(f"a count or a capacity must not be negative, got {int(flat.min())}")
     return flat
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.core import Tensor, collective, piece_of
 from shardwise.dist import Piece, Tiling, get_rank
-from shardwise.kernels.cpu import routing
+from shardwise.kernels import routing
 from shardwise.plugins.moe.route import Route
 
 
@@ -17,7 +17,7 @@ def dispatch(x: Tensor, route: Route) -> Piece:
     tiling = _extended(route.rows, route.rows.shape + x.shape[-1:])
     if piece.array is None:
         return Piece(None, tiling, x.dtype)
-    outgoing = np.empty((route.messages.rows_sent, x.shape[-1]), x.dtype)
+    outgoing = np.empty((route.messages.rows_sent, x.shape[-1]), x.dtype, like=piece.array)
     routing.to_slots(piece.array, route.slots, outgoing)
     return Piece(route.messages.exchange(outgoing, piece, spare=route.slots.size - len(outgoing)), tiling, x.dtype)
 
@@ -30,7 +30,7 @@ def combine(rows: Tensor, route: Route) -> Piece:
     box = tiling.box_of(get_rank())
     if piece.array is None or box is None:
         return Piece(None, tiling, rows.dtype)
-    returned = np.empty(box.shape, rows.dtype)
+    returned = np.empty(box.shape, rows.dtype, like=piece.array)
     routing.from_slots(route.messages.reversed().exchange(piece.array, piece), route.slots, returned)
     return Piece(returned, tiling, rows.dtype)
 

@@ -4,30 +4,34 @@ In the rules, g is the replica, e the expert and r the row. All three are pinned
 each expert's rows beside its weights. The widths may still be split, which is tensor parallelism within experts.
 """
 
+from typing import Any
+
 from shardwise.core import Factors, Meta, Tensor, is_grad_enabled, op, ops
-from shardwise.kernels.cpu import matmul
+from shardwise.kernels import products
+from shardwise.kernels.devices import BOTH
 
 _PINNED = "g e r"
+_COUNTS: dict[str, Any] = {"constant": "counts", "on_host": "counts"}
 
 
-@op(spmd=Factors("g e, r k, e k n, e n -> r n", pinned=_PINNED, summed="k", added="bias"), constant="counts")
+@op(spmd=Factors("g e, r k, e k n, e n -> r n", pinned=_PINNED, summed="k", added="bias"), **_COUNTS)
 def grouped_linear(counts: Meta, x: Meta, weight: Meta, bias: Meta | None) -> Meta:
     return Meta((x.shape[0], weight.shape[2]), x.dtype)
 
 
-@op(spmd=Factors("g e, r k, r n -> e k n", pinned=_PINNED), constant="counts")
+@op(spmd=Factors("g e, r k, r n -> e k n", pinned=_PINNED), **_COUNTS)
 def grouped_outer_sum(counts: Meta, x: Meta, y: Meta) -> Meta:
     return Meta((counts.shape[1], x.shape[1], y.shape[1]), x.dtype)
 
 
-@op(spmd=Factors("g e, r n -> e n", pinned=_PINNED), constant="counts")
+@op(spmd=Factors("g e, r n -> e n", pinned=_PINNED), **_COUNTS)
 def grouped_sum(counts: Meta, x: Meta) -> Meta:
     return Meta((counts.shape[1], x.shape[1]), x.dtype)
 
 
-grouped_linear.kernel("cpu", strided=True)(matmul.grouped_linear)
-grouped_outer_sum.kernel("cpu")(matmul.grouped_outer_sum)
-grouped_sum.kernel("cpu")(matmul.grouped_sum)
+grouped_linear.kernel(BOTH, strided=True)(products.grouped_linear)
+grouped_outer_sum.kernel(BOTH)(products.grouped_outer_sum)
+grouped_sum.kernel(BOTH)(products.grouped_sum)
 
 grouped_linear.grad(lambda grad, counts, weight: grouped_linear(counts, grad, weight.transpose(0, 2, 1), None), of="x")
 grouped_linear.grad(lambda grad, counts, x: grouped_outer_sum(counts, x, grad), of="weight")

@@ -37,7 +37,7 @@ class Messages(NamedTuple):
         """The rows that arrive, and then `spare` rows of zeros. Communicates."""
         if len(self.group) == 1 and not spare:
             return outgoing[: self.rows_sent]
-        incoming = np.empty((self.rows_received + spare, outgoing.shape[1]), outgoing.dtype)
+        incoming = np.empty((self.rows_received + spare, outgoing.shape[1]), outgoing.dtype, like=outgoing)
         incoming[self.rows_received :] = 0
         sends = [(peer, outgoing[span]) for peer, span in self.sends]
         all_to_all(sends, [(peer, incoming[span]) for peer, span in self.receives], self.group, subject)

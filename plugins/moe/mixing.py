@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, is_grad_enabled, op
-from shardwise.kernels.cpu import routing
+from shardwise.kernels import routing
+from shardwise.kernels.devices import BOTH
 
 
 @op(spmd=Factors("... k c, ... k -> ... c", summed="k"), samples=[((5, 2, 3), (5, 2))])
@@ -21,8 +22,8 @@ def _weighted_sum_grad(upstream: Meta, x: Meta, weights: Meta) -> Gradients:
     return Gradients(x, weights)
 
 
-_weighted_sum.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum)
-_weighted_sum_grad.kernel("cpu", dtypes=FLOATS)(routing.weighted_sum_grad)
+_weighted_sum.kernel(BOTH, dtypes=FLOATS)(routing.weighted_sum)
+_weighted_sum_grad.kernel(BOTH, dtypes=FLOATS)(routing.weighted_sum_grad)
 
 
 @_weighted_sum.grad

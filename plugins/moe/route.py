@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Tensor, from_piece, piece_of, tiling_of
+from shardwise.core import Tensor, from_piece, piece_of, piece_on, tiling_of
 from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, get_rank, group_along, ways
-from shardwise.kernels.cpu import routing
-from shardwise.kernels.cpu.shapes import rows
+from shardwise.kernels import routing
+from shardwise.kernels.shapes import rows
 from shardwise.plugins.moe.messages import Messages
 from shardwise.plugins.moe.tally import tally
 
@@ -28,7 +28,7 @@ from shardwise.plugins.moe.tally import tally
 class Route:
     choices: Tiling  # [..., k], split along every axis that splits the experts
     rows: Tiling  # [tokens * k], the routed side
-    counts: Tensor  # [replicas, experts]: the rows of each expert in each replica, held where those rows are
+    counts: Tensor  # [replicas, experts]: the rows of each expert in each replica, on their ranks' hosts
     demand: Tensor  # [experts], replicated: how often each was chosen
     served: Tensor  # the same, after dropping
     slots: Array  # [local tokens, k]: each choice's row once this rank's are sorted by expert, or -1
@@ -57,7 +57,8 @@ def plan_route(
         everyone, group = (group_along(mesh, axes, rank) for axes in (replica_axes + expert_axes, expert_axes))
         ids, counts, demand = tally(chosen, count, everyone, None if capacity is None else np.full(count, capacity))
         if spared is not None:
-            ids = np.where(np.asarray(piece_of(spared, tiling).array), ids, -1)
+            is_spared: Any = piece_of(spared, tiling).array
+            ids = np.where(is_spared, ids, -1)
             ids, counts, _ = tally(chosen._replace(array=ids), count, everyone)
         sent, (replica, place) = counts.reshape(sent.shape), divmod(everyone.index(rank), len(group))
         slots, arriving = rows(routing.slots_of(ids, sent[replica, place])), slice(owners[place], owners[place + 1])
@@ -70,18 +71,18 @@ def plan_route(
     heights = heights + np.diff(before[:, owners])
     cuts = (0, *heights.cumsum().tolist()[:-1], math.prod(choices.shape))
 
-    def tensor(whole: Array, splits: list[Axes], edges: list[tuple[int, ...] | None]) -> Tensor:
+    def tensor(whole: Array, splits: list[Axes], edges: list[tuple[int, ...] | None], device: str) -> Tensor:
         target = Tiling.of(mesh, whole.shape, splits, cuts=edges, per_rank=layout.per_rank)
         box = target.box_of(rank)
         local = None if box is None else whole[box.within(box._replace(start=(0,) * whole.ndim))]
-        return from_piece(Piece(local, target, whole.dtype, chosen.lineage))
+        return from_piece(piece_on(Piece(local, target, whole.dtype, chosen.lineage), device))
 
     return Route(
         choices=tiling,
         rows=Tiling.of(mesh, cuts[-1:], [replica_axes + expert_axes], cuts=[cuts], per_rank=layout.per_rank),
-        counts=tensor(per_replica, [replica_axes, expert_axes], [None, (tiling_of(experts).cuts or [None])[0]]),
-        demand=tensor(demand, [()], [None]),
-        served=tensor(per_replica.sum(axis=0), [()], [None]),
+        counts=tensor(per_replica, [replica_axes, expert_axes], [None, (tiling_of(experts).cuts or [None])[0]], "cpu"),
+        demand=tensor(demand, [()], [None], x.device),
+        served=tensor(per_replica.sum(axis=0), [()], [None], x.device),
         slots=slots,
         messages=messages,
     )

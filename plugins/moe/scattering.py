@@ -38,7 +38,8 @@ def global_gather(x: Tensor, local_count: Tensor, global_count: Tensor, group: P
 
 @collective()
 def _exchange(x: Tensor, messages: Messages) -> Piece:
-    rows = messages.exchange(np.asarray(piece_of(x).array), _subject((x.shape[1],), x.dtype))
+    array: Any = piece_of(x).array
+    rows = messages.exchange(array, _subject((x.shape[1],), x.dtype))
     return Piece(rows, Tiling.of(None, rows.shape, per_rank=True), x.dtype)
 
 

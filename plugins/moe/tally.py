@@ -13,23 +13,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.dist import Array, Group, Piece, Tiling, all_gather, get_rank, ways
+from shardwise.dist import Array, Group, Piece, Tiling, all_gather, device_of, get_rank, to_device, ways
 from shardwise.kernels.cpu import quotas
+from shardwise.kernels.devices import on
+from shardwise.kernels.shapes import contiguous
 
 
 class Tally(NamedTuple):
-    ids: Array  # this rank's, as int64
+    ids: Array  # this rank's, as int64, on their device; the counts are on the host
     counts: Array  # [ranks of the group, experts]
     demand: Array  # [experts], before the capacity
 
 
 def tally(chosen: Piece, experts: int, group: Group, capacities: Array | None = None) -> Tally:
     """Communicates along `group`, the ranks that split the ids. All of them raise if any id is out of range."""
-    ids, place = np.ascontiguousarray(chosen.array, np.int64), group.index(get_rank())
+    given: Any = chosen.array
+    ids, place = contiguous(given).astype(np.int64, copy=False), group.index(get_rank())
     edges, order = _stretches(chosen.tiling, group, capacities is not None)
-    own = np.empty((edges[place + 1] - edges[place], experts), np.int64)
+    own = np.empty((edges[place + 1] - edges[place], experts), np.int64, like=ids)
     by_stretch = ids.reshape(len(own), ids.size // max(len(own), 1))
-    if quotas.count(by_stretch, own):
+    strays = on(ids).quotas.count(by_stretch, own)
+    own = to_device(own, "cpu")
+    if strays:
         own[:] = -1
     subject = Piece(None, Tiling.of(chosen.tiling.layout.mesh, (edges[-1], experts)), own.dtype, chosen.lineage)
     table = all_gather(own, (np.diff(edges) * experts).tolist(), group, subject).reshape(edges[-1], experts)
@@ -41,7 +46,7 @@ def tally(chosen: Piece, experts: int, group: Group, capacities: Array | None = 
     granted, kept = np.empty_like(table), np.empty_like(by_stretch)
     quotas.limit(table[order], capacities, granted)
     table[order] = granted
-    quotas.prune(by_stretch, table[edges[place] : edges[place + 1]], kept)
+    on(ids).quotas.prune(by_stretch, to_device(table[edges[place] : edges[place + 1]], device_of(ids)), kept)
     so_far = np.concatenate([np.zeros((1, experts), np.int64), table.cumsum(axis=0)])
     return Tally(kept.reshape(ids.shape), np.diff(so_far[edges], axis=0), demand)
 

@@ -5,9 +5,10 @@ from typing import Literal
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
 from shardwise.kernels import scalar
-from shardwise.kernels.cpu import softmax as softmax_kernels
-from shardwise.kernels.cpu.elementwise import binary, unary
+from shardwise.kernels import softmax as softmax_kernels
+from shardwise.kernels.devices import BOTH
 from shardwise.plugins.axes import along, one_axis
+from shardwise.plugins.basic.pointwise import binary_kernel, unary_kernel
 
 Approximation = Literal["none", "tanh"]
 
@@ -26,9 +27,7 @@ def _where_positive(x: Meta, y: Meta) -> Meta:
     return x
 
 
-relu.kernel("cpu")(unary(scalar.relu))
 relu.grad(lambda grad, out: _where_positive(grad, out))
-_where_positive.kernel("cpu", dtypes=FLOATS)(binary(scalar.relu_grad))
 _where_positive.grad(lambda grad, y: _where_positive(grad, y))
 
 
@@ -43,11 +42,17 @@ def _gelu_grad(upstream: Meta, x: Meta, approximate: Approximation) -> Meta:
     return x
 
 
-_GELU = {"none": unary(scalar.gelu), "tanh": unary(scalar.gelu_tanh)}
-_GELU_GRAD = {"none": binary(scalar.gelu_grad), "tanh": binary(scalar.gelu_tanh_grad)}
+def _add_kernels(device: str) -> None:
+    forward = {"none": unary_kernel(scalar.gelu, device), "tanh": unary_kernel(scalar.gelu_tanh, device)}
+    back = {"none": binary_kernel(scalar.gelu_grad, device), "tanh": binary_kernel(scalar.gelu_tanh_grad, device)}
+    gelu.kernel(device, dtypes=FLOATS)(lambda x, approximate, out: forward[approximate](x, out))
+    _gelu_grad.kernel(device, dtypes=FLOATS)(lambda upstream, x, approximate, out: back[approximate](upstream, x, out))
+    relu.kernel(device)(unary_kernel(scalar.relu, device))
+    _where_positive.kernel(device, dtypes=FLOATS)(binary_kernel(scalar.relu_grad, device))
 
-gelu.kernel("cpu", dtypes=FLOATS)(lambda x, approximate, out: _GELU[approximate](x, out))
-_gelu_grad.kernel("cpu", dtypes=FLOATS)(lambda upstream, x, approximate, out: _GELU_GRAD[approximate](upstream, x, out))
+
+for _device in BOTH.split():
+    _add_kernels(_device)
 
 
 @gelu.grad
@@ -98,8 +103,8 @@ def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
     return upstream
 
 
-softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
-_softmax_grad.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
+softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
+_softmax_grad.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
 
 
 @softmax.grad
@@ -121,7 +126,7 @@ def log_softmax(x: Meta, axis: int = -1) -> Meta:
     return x
 
 
-log_softmax.kernel("cpu", dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
+log_softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
 log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
 
 

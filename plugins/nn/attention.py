@@ -18,7 +18,8 @@ from shardwise.core import (
     ops,
     widening,
 )
-from shardwise.kernels.cpu import attention
+from shardwise.kernels import attention
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array
 from shardwise.plugins.axes import broadcasts_to
 
@@ -105,7 +106,7 @@ def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Attended:
     return Attended(Meta(q.shape[:-1] + v.shape[-1:], q.dtype), Meta(q.shape[:-1] + k.shape[-2:-1], q.dtype))
 
 
-@_attention.kernel("cpu", dtypes=FLOATS, strided=True)
+@_attention.kernel(BOTH, dtypes=FLOATS, strided=True)
 def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, weights: Array, boxes: Any) -> None:
     attention.attend(q, k, v, is_causal, boxes.q.start[-2], out, weights)
 
@@ -124,7 +125,7 @@ def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, weights: Meta) ->
     return Gradients(q, k, v)
 
 
-_attention_grad.kernel("cpu", dtypes=FLOATS, strided=True)(attention.attend_grad)
+_attention_grad.kernel(BOTH, dtypes=FLOATS, strided=True)(attention.attend_grad)
 
 
 @_attention.grad

@@ -32,7 +32,7 @@ def rotary_embedding(
     """
     if x.ndim < 2 or x.shape[-1] % 2 or not is_float(x.dtype) or not base > 0:
         raise ValueError("x must be floats [..., seq, d] with an even d, and base must be positive")
-    positions = as_tensor(np.arange(x.shape[-2])) if positions is None else positions.detach()
+    positions = as_tensor(np.arange(x.shape[-2]), device=x.device) if positions is None else positions.detach()
     if not broadcasts_to(positions.shape, x.shape[:-1]) or 1 < positions.ndim < x.ndim - 1:
         raise ValueError("positions must be [seq], or have all but the last dimension of x, as in [batch, 1, seq]")
     # The angles are float64, since at position 100000 float32 would be off by a hundredth of a radian.

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, composite, is_grad_enabled, op, widening
-from shardwise.kernels.cpu import norm
+from shardwise.kernels import norm
+from shardwise.kernels.devices import BOTH
 
 
 @op(spmd=Factors("... c, c, c -> ... c", whole="c"), samples=[((2, 5, 4), (4,), (4,)), ((5, 4),), ((4,), None, (4,))])
@@ -34,8 +35,8 @@ def _layer_norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float) -
     return Gradients(x, vector, vector)
 
 
-layer_norm.kernel("cpu", dtypes=FLOATS)(norm.layer_norm)
-_layer_norm_grad.kernel("cpu", dtypes=FLOATS)(norm.layer_norm_grad)
+layer_norm.kernel(BOTH, dtypes=FLOATS)(norm.layer_norm)
+_layer_norm_grad.kernel(BOTH, dtypes=FLOATS)(norm.layer_norm_grad)
 
 
 def _standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:

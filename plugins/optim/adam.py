@@ -1,16 +1,19 @@
 """Adam and its relatives. With `multi_precision` each updates `master_param`, and rounds that into `param`."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from shardwise.core import Factors, Meta, op
-from shardwise.kernels.cpu import optim
+from shardwise.kernels import optim, updates
+from shardwise.kernels.devices import BOTH
 from shardwise.kernels.jit import Array
 from shardwise.plugins.optim.operands import POSITIVE, SHAPE, STORED, check_update, dense_and_sparse
 
 _RULE = Factors("..., ..., *, ..., ..., ..., *, *, ..., * ->")
 _UPDATED = "param moment1 moment2 moment2_max beta1_pow beta2_pow master_param"
+_NUMBERS = "learning_rate beta1_pow beta2_pow"
 
 _PLAIN: dict[str, Any] = {"param": SHAPE, "grad": SHAPE, "learning_rate": 0.1, "moment1": SHAPE, "moment2": POSITIVE}
 _PLAIN |= {"beta1_pow": np.array([0.81]), "beta2_pow": np.array([0.998])}
@@ -49,14 +52,23 @@ def _step(
     lazy: bool = False,
     advance: bool,
 ) -> None:
-    betas, now = (float(betas[0]), float(betas[1])), (powers[0].item(), powers[1].item())
-    optim.update(optim.adam, param, master, grad, moments, lr, betas, now, float(epsilon), float(decay), lazy=lazy)
+    (beta1, beta2), (power1, power2) = map(float, betas), (power.item() for power in powers)
+    if not (power1 < 1 and power2 < 1):
+        raise ValueError("beta1_pow and beta2_pow must be below 1; they start at the betas themselves")
+    state = [moment for moment in moments if moment is not None]
+    numbers = lr / (1 - power1), beta1, 1 - beta1, beta2, 1 - beta2, 1 / math.sqrt(1 - power2), epsilon, 1 - lr * decay
+    optim.update(updates.adam, param, master, grad, state, *numbers, len(state) == 3, lazy=lazy)
     if advance:
-        powers[0].fill(now[0] * betas[0])
-        powers[1].fill(now[1] * betas[1])
+        powers[0].fill(power1 * beta1)
+        powers[1].fill(power2 * beta2)
 
 
-@op(spmd=_RULE, updates=_UPDATED, samples=[_PLAIN, _PLAIN | _EXTRAS | _SWITCHES | {"lazy_mode": True}])
+@op(
+    spmd=_RULE,
+    updates=_UPDATED,
+    on_host=f"{_NUMBERS} skip_update",
+    samples=[_PLAIN, _PLAIN | _EXTRAS | _SWITCHES | {"lazy_mode": True}],
+)
 def adam_(
     param: Meta,
     grad: Meta,
@@ -114,7 +126,12 @@ def _(
         _step(param, master, grad, moments, *numbers, lazy=lazy_mode, advance=not use_global_beta_pow)
 
 
-@op(spmd=_RULE, updates=_UPDATED, samples=[_PLAIN, _PLAIN | _EXTRAS | _SWITCHES | {"with_decay": True}])
+@op(
+    spmd=_RULE,
+    updates=_UPDATED,
+    on_host=f"{_NUMBERS} skip_update",
+    samples=[_PLAIN, _PLAIN | _EXTRAS | _SWITCHES | {"with_decay": True}],
+)
 def adamw_(
     param: Meta,
     grad: Meta,
@@ -146,7 +163,7 @@ def adamw_(
     _check_adam(param, alike, moment2_max, numbers, master_param, skip_update, multi_precision, amsgrad)
 
 
-@adamw_.kernel("cpu", dtypes=STORED)
+@adamw_.kernel(BOTH, dtypes=STORED)
 def _(
     param: Array,
     grad: Array,
@@ -189,6 +206,7 @@ def _with_a_vector(sample: dict[str, Any]) -> dict[str, Any]:
 @op(
     spmd=Factors("..., ..., *, ..., ..., ..., *, *, ... ->", each="..."),
     updates=_UPDATED,
+    on_host=_NUMBERS,
     samples=[_with_a_vector(_PLAIN), _with_a_vector(_PLAIN | _EXTRAS) | _SWITCHES],
 )
 def merged_adam_(
@@ -219,7 +237,7 @@ def merged_adam_(
         _check_adam(entry, alike, largest, numbers, master, None, multi_precision, amsgrad)
 
 
-@merged_adam_.kernel("cpu", dtypes=STORED)
+@merged_adam_.kernel(BOTH, dtypes=STORED)
 def _(
     param: list[Array],
     grad: list[Array],
@@ -247,6 +265,7 @@ def _(
 @op(
     spmd=Factors("..., ..., *, ..., ..., *, ... ->"),
     updates="param moment inf_norm master_param",
+    on_host="learning_rate beta1_pow",
     samples=[
         (SHAPE, SHAPE, 0.1, SHAPE, POSITIVE, 0.81),
         (SHAPE, SHAPE, 0.1, SHAPE, POSITIVE, 0.81, SHAPE, 0.8, 0.9, 0.1, True),
@@ -269,7 +288,7 @@ def adamax_(
     check_update(param, [grad, moment, inf_norm], [learning_rate, beta1_pow], master_param, multi_precision)
 
 
-@adamax_.kernel("cpu", dtypes=STORED)
+@adamax_.kernel(BOTH, dtypes=STORED)
 def _(
     param: Array,
     grad: Array,
@@ -283,8 +302,10 @@ def _(
     epsilon: float,
     multi_precision: bool,
 ) -> None:
-    scalars = learning_rate.item(), (float(beta1), float(beta2)), beta1_pow.item(), float(epsilon)
-    optim.update(optim.adamax, param, master_param if multi_precision else None, grad, [moment, inf_norm], *scalars)
+    if not (power := beta1_pow.item()) < 1:
+        raise ValueError("beta1_pow must be below 1; it starts at beta1 itself")
+    scalars = learning_rate.item() / (1 - power), beta1, 1 - beta1, beta2, epsilon
+    optim.update(updates.adamax, param, master_param if multi_precision else None, grad, [moment, inf_norm], *scalars)
 
 
 OPS = [adam_, adamw_, merged_adam_, adamax_]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shardwise.core import Factors, Meta, SelectedRows, Tensor, op
-from shardwise.kernels.cpu import optim
+from shardwise.kernels import optim, updates
 from shardwise.kernels.jit import Array
 from shardwise.plugins.optim.operands import POSITIVE, SHAPE, check_update, dense_and_sparse
 
@@ -15,6 +15,7 @@ Regularization = Literal["", "l2_decay"]
 @op(
     spmd=Factors("..., *, ..., ... ->"),
     updates="param master_param",
+    on_host="learning_rate",
     samples=[(SHAPE, 0.1, SHAPE), (SHAPE, 0.1, SHAPE, SHAPE, True)],
 )
 def sgd_(
@@ -26,7 +27,9 @@ def sgd_(
 
 @dense_and_sparse(sgd_)
 def _(param: Array, learning_rate: Array, grad: Any, master_param: Array | None, multi_precision: bool) -> None:
-    optim.update(optim.sgd, param, master_param if multi_precision else None, grad, (), learning_rate.item(), lazy=True)
+    optim.update(
+        updates.sgd, param, master_param if multi_precision else None, grad, (), learning_rate.item(), lazy=True
+    )
 
 
 @sgd_.when_sparse("param grad")
@@ -46,6 +49,7 @@ def _(
 @op(
     spmd=Factors("..., ..., ..., *, ... ->"),
     updates="param velocity master_param",
+    on_host="learning_rate",
     samples=[
         {"param": SHAPE, "grad": SHAPE, "velocity": SHAPE, "learning_rate": 0.1, "mu": 0.9},
         dict.fromkeys(("param", "grad", "velocity", "master_param"), SHAPE)
@@ -90,12 +94,13 @@ def momentum_kernel(
 ) -> None:
     decay = regularization_coeff if regularization_method else 0
     scalars = learning_rate.item(), float(mu), bool(use_nesterov), float(rescale_grad), float(decay)
-    optim.update(optim.momentum, param, master_param if multi_precision else None, grad, [velocity], *scalars)
+    optim.update(updates.momentum, param, master_param if multi_precision else None, grad, [velocity], *scalars)
 
 
 @op(
     spmd=Factors("..., ..., ..., *, ... ->"),
     updates="param moment master_param",
+    on_host="learning_rate",
     samples=[(SHAPE, SHAPE, POSITIVE, 0.1), (SHAPE, SHAPE, POSITIVE, 0.1, SHAPE, 0.1, True)],
 )
 def adagrad_(
@@ -122,7 +127,7 @@ def _(
     multi_precision: bool,
 ) -> None:
     master = master_param if multi_precision else None
-    optim.update(optim.adagrad, param, master, grad, [moment], learning_rate.item(), float(epsilon), lazy=True)
+    optim.update(updates.adagrad, param, master, grad, [moment], learning_rate.item(), float(epsilon), lazy=True)
 
 
 OPS = [sgd_, momentum_, adagrad_]

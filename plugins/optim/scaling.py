@@ -19,7 +19,8 @@ from shardwise.core import (
     result_type,
     widening,
 )
-from shardwise.kernels.cpu import optim, reduce, sparse
+from shardwise.kernels import optim, sparse
+from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array
 from shardwise.plugins.optim.operands import SHAPE, STORED
 
@@ -35,9 +36,9 @@ def scale(x: Meta, scale: Meta = 1, bias: Meta = 0, bias_after_scale: bool = Tru
     return x if is_float(x.dtype) else Meta(x.shape, result_type(x.dtype, scale.dtype, bias.dtype))
 
 
-@scale.kernel("cpu", dtypes=FLOATS + INTEGERS)
+@scale.kernel(BOTH, dtypes=FLOATS + INTEGERS)
 def _(x: Array, scale: Array, bias: Array, bias_after_scale: bool, out: Array) -> None:
-    optim.scale(x, scale.item(), bias.item(), bool(bias_after_scale), out)
+    on(x).optim.scale(x, scale, bias, bool(bias_after_scale), out)
 
 
 @scale.when_sparse("x")
@@ -66,8 +67,8 @@ def _square_sum(x: Meta) -> Meta:
     return Meta((1,), np.dtype(np.float64))
 
 
-_square_sum.kernel("cpu", dtypes=FLOATS)(reduce.square_sum)
-_square_sum.kernel("cpu", dtypes=FLOATS, sparse="x")(lambda x, out: reduce.square_sum(sparse.merged(x)[1], out))
+_square_sum.kernel(BOTH, dtypes=FLOATS)(lambda x, out: on(x).reduce.square_sum(x, out))
+_square_sum.kernel(BOTH, dtypes=FLOATS, sparse="x")(lambda x, out: on(out).reduce.square_sum(sparse.merged(x)[1], out))
 _square_sum.grad(lambda grad, x: 2 * grad.reshape(()) * x)
 
 
@@ -95,6 +96,7 @@ class Finding(NamedTuple):
 @op(
     spmd=Factors("..., * -> _", each="...", summed="...", combine="max", termwise="x"),
     updates={"x": "out"},
+    on_host="scale",
     samples=[([SHAPE, (4,), ()], 8.0), ([SHAPE, np.array([1, 2, 3, np.inf])], np.array([0.5]))],
 )
 def check_finite_and_unscale_(x: list[Meta], scale: Meta) -> Finding:
@@ -107,10 +109,12 @@ def check_finite_and_unscale_(x: list[Meta], scale: Meta) -> Finding:
     return Finding(Meta((1,), np.dtype(bool)))
 
 
-@check_finite_and_unscale_.kernel("cpu", dtypes=STORED)
+@check_finite_and_unscale_.kernel(BOTH, dtypes=STORED)
 def _(x: list[Array], scale: Array, found_infinite: Array) -> None:
-    finite = [optim.unscale(entry, float(scale.item())) for entry in x]
-    found_infinite[0] = not all(finite)
+    found_infinite.fill(False)
+    divisor = float(scale.item())
+    for entry in x:
+        optim.unscale(entry, divisor, found_infinite)
 
 
 OPS = [scale, clip_by_norm, check_finite_and_unscale_, _square_sum]

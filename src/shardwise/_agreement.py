@@ -2,8 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Any
 
 from shardwise.core._tensor import Tensor, piece_of, placeholder
 from shardwise.dist.collectives import agree
@@ -21,7 +20,8 @@ def fingerprint_of(source: Tensor, mesh: ProcessMesh) -> int:
         return 0
     if source._initializer is not None:
         source = source._initializer(placeholder(Tiling.of(None, (1,) * source.ndim), source.dtype))
-    return fingerprint(np.asarray(piece_of(source).array))
+    array: Any = piece_of(source).array
+    return fingerprint(array)
 
 
 def agree_on(call: str, mesh: ProcessMesh, placed: Sequence[Tensor], fingerprints: Sequence[int]) -> None:

@@ -12,12 +12,13 @@ from numpy.typing import DTypeLike
 from shardwise._agreement import agree_on, fingerprint_of
 from shardwise.core._dlpack import imported
 from shardwise.core._tensor import Tensor, from_piece, host_piece, piece_of, placed_copy, placeholder
-from shardwise.core.dtypes import as_array, as_dtype, is_float, require_cpu
+from shardwise.core.dtypes import as_array, as_dtype, is_float
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
 from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer, Parameter, hold_copy
 from shardwise.core.registry import ops
+from shardwise.dist.devices import CPU, checked_device
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.lineage import blank_leaf
 from shardwise.dist.mesh import ProcessMesh
@@ -30,13 +31,13 @@ Lengths = int | Sequence[int]
 def tensor(data: Any, dtype: DTypeLike | None = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data` with no mesh. Arrays keep their dtype, and Python floats take the default one."""
     with naming("tensor", data=data, dtype=dtype, device=device):
-        require_cpu(device)
+        device = checked_device(device, data.device if isinstance(data, Tensor) else CPU)
         if isinstance(data, Tensor) and data.is_dist():
             raise ValueError("the data is distributed; read it with numpy(), or copy it with shard_tensor")
         piece = (
             piece_of(data.detach().astype(dtype or data.dtype)) if isinstance(data, Tensor) else host_piece(data, dtype)
         )
-        return from_piece(placed_copy(piece, piece.tiling)).requires_grad_(requires_grad)
+        return from_piece(placed_copy(piece, piece.tiling, device)).requires_grad_(requires_grad)
 
 
 def shard_tensor(
@@ -55,8 +56,8 @@ def shard_tensor(
     is a new leaf, or a Parameter if `data` is one; only the result of a recorded op keeps its history.
     """
     with naming("shard_tensor", data=data, mesh=mesh, placements=placements, dist_attr=dist_attr):
-        require_cpu(device)
         source = data if isinstance(data, Tensor) else from_piece(host_piece(data, dtype))
+        device = checked_device(device, source.device)
         if dist_attr is not None:
             mesh, placements = _spelled_by(dist_attr, source.ndim, alone=mesh is None and placements is None)
         mesh = require_usable(mesh)
@@ -65,9 +66,9 @@ def shard_tensor(
             source = source.astype(dtype)
             wants_grad &= requires_grad is not None or is_float(source.dtype)
         if isinstance(data, Tensor) and not data.is_leaf and wants_grad and recording.get():
-            return ops.reshard(source, mesh, placements)
+            return ops.reshard(source, mesh, placements).to(device)
         result = Tensor.__new__(Parameter if isinstance(data, Parameter) else Tensor)
-        hold_copy(result, source, Tiling.placed(mesh, source.shape, placements, source.dtype))
+        hold_copy(result, source, Tiling.placed(mesh, source.shape, placements, source.dtype), device)
         agree_on("shard_tensor", mesh, [result], [fingerprint_of(source, mesh)])
         if isinstance(result, Parameter):
             result._placed_from = weakref.ref(data)
@@ -88,7 +89,7 @@ def reshard(x: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
 
 
 def from_dlpack(source: Any) -> Tensor:
-    """A tensor with no mesh that shares the memory of a NumPy array, a PyTorch tensor or the like, on the CPU.
+    """A tensor with no mesh that shares the memory of a NumPy array, a PyTorch tensor or the like, on its device.
 
     It sees later writes to `source`, until it is itself overwritten, when it takes memory of its own.
     """
@@ -121,13 +122,13 @@ def created(
 ) -> Tensor:
     """The common part of all creators: `fill` makes the values from a placeholder."""
     with naming(name, shape=shape, dtype=dtype, mesh=mesh, placements=placements):
-        require_cpu(device)
+        device = checked_device(device)
         shape, dtype = checked_shape(shape if isinstance(shape, Sequence) else [operator.index(shape)]), as_dtype(dtype)
         if mesh is None and placements is None:
             tiling = Tiling.of(None, shape)
         else:
             tiling = Tiling.placed(require_usable(mesh), shape, placements, dtype)
-        values = fill(placeholder(tiling.with_partial(()), dtype, blank_leaf(mesh)))
+        values = fill(placeholder(tiling.with_partial(()), dtype, blank_leaf(mesh), device))
         return from_piece(piece_of(values, tiling)).requires_grad_(requires_grad)
 
 
@@ -252,7 +253,7 @@ def full_like(x: Tensor, fill_value: float, *, dtype: DTypeLike | None = None) -
 def like(x: Any, dtype: DTypeLike | None = None) -> Tensor:
     """A placeholder that is split as `x` is. Making it neither reads `x` nor resolves its pending sums."""
     x = x if isinstance(x, Tensor) else tensor(x)
-    return placeholder(x._tiling.with_partial(()), x.dtype if dtype is None else as_dtype(dtype), x._lineage)
+    return placeholder(x._tiling.with_partial(()), x.dtype if dtype is None else as_dtype(dtype), x._lineage, x.device)
 
 
 def filled(value: Any) -> Initializer:

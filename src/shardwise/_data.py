@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from shardwise._agreement import agree_on
-from shardwise.core._tensor import Tensor, from_piece
+from shardwise.core._tensor import Tensor, from_piece, piece_on
 from shardwise.core.dtypes import as_array, as_dtype
 from shardwise.core.errors import naming
 from shardwise.dist.collectives import broadcast
+from shardwise.dist.devices import checked_device
 from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.lineage import next_leaf
@@ -28,6 +29,7 @@ def shard_dataloader(
     shuffle: bool = False,
     seed: int = 0,
     drop_last: bool = False,
+    device: str | None = None,
 ) -> "ShardedLoader":
     """An iterable over global batches of `dataset`, which has a length and is indexed by integers.
 
@@ -36,6 +38,7 @@ def shard_dataloader(
     depend on `seed` and the epoch, and never on the mesh.
     """
     with naming("shard_dataloader", mesh=mesh, placements=placements, batch_size=batch_size, seed=seed):
+        device = checked_device(device)
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
             raise TypeError(f"the data set needs a length and indexing, which a {type(dataset).__name__} lacks")
         if isinstance(dataset, Tensor) and dataset.is_dist():
@@ -51,7 +54,7 @@ def shard_dataloader(
         is_plain = isinstance(dataset, np.ndarray) and not dataset.dtype.hasobject
         options = [len(dataset), int(batch_size), bool(shuffle), int(seed), bool(drop_last)]
         agree_on("shard_dataloader", mesh, [], [*options, fingerprint(dataset) if is_plain else 0])
-        return ShardedLoader(dataset, mesh, chosen, int(batch_size), bool(shuffle), int(seed), bool(drop_last))
+        return ShardedLoader(dataset, mesh, chosen, int(batch_size), bool(shuffle), int(seed), bool(drop_last), device)
 
 
 class ShardedLoader:
@@ -66,10 +69,11 @@ class ShardedLoader:
         shuffle: bool,
         seed: int,
         drop_last: bool,
+        device: str,
     ) -> None:
         self._dataset, self._mesh, self._placements = dataset, mesh, placements
         self._batch_size, self._shuffle, self._seed, self._drop_last = batch_size, shuffle, seed, drop_last
-        self._epoch = self._position = 0
+        self._device, self._epoch, self._position = device, 0, 0
         self._form: Any = None
         self._lineage, self._fields = next_leaf(mesh), 0
 
@@ -157,7 +161,7 @@ class ShardedLoader:
                 block[row] = array[within]
         self._fields += 1
         lineage = hash((self._lineage, self._epoch, self._position, self._fields)) % 2**64 | 1
-        return from_piece(Piece(block, tiling, dtype, lineage))
+        return from_piece(piece_on(Piece(block, tiling, dtype, lineage), self._device))
 
 
 def _as_arrays(sample: Any) -> Any:

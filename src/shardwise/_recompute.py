@@ -43,7 +43,7 @@ def _probes(result: Any) -> list[Array]:
     if isinstance(result, dict | list | tuple):
         return [probe for item in (result.values() if isinstance(result, dict) else result) for probe in _probes(item)]
     array = piece_of(result).array if isinstance(result, Tensor) else None
-    if array is None:
+    if not isinstance(array, np.ndarray):  # on a GPU, comparing them would wait for it
         return []
     return [array.flat[np.linspace(0, array.size - 1, min(array.size, _PROBED), dtype=int)].astype(np.float64)]
 

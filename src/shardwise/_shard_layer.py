@@ -78,5 +78,5 @@ def _apply(layer: Module, mesh: ProcessMesh, shard_fn: ShardFn) -> None:
         for module, name, original in originals:
             assigned = getattr(module, name, None)
             if isinstance(assigned, Tensor) and assigned is not original and assigned.shape == original.shape:
-                hold_copy(original, assigned, declared_tiling(assigned))
+                hold_copy(original, assigned, declared_tiling(assigned), assigned.device)
                 setattr(module, name, original)

@@ -15,6 +15,7 @@ from shardwise.core.factors import Factors
 from shardwise.core.kernel import summary
 from shardwise.core.primitive import Op
 from shardwise.core.registry import PluginWarning, registry
+from shardwise.dist.devices import DEVICES, checked_device
 from shardwise.testing import CheckError, check_op
 
 
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.add_argument("names", nargs="*", metavar="OP", help="by default, all")
         command.add_argument("--plugin", help="only the ops of this plugin")
+    command.add_argument("--device", choices=DEVICES, help="only this device's part (default: all that can run)")
     purpose = "write a checkpoint's tensors, whole, to one plain safetensors file"
     command = commands.add_parser("export", help=purpose, description=purpose)
     command.add_argument("checkpoint", type=Path, help="a folder written by save_state_dict")
@@ -65,7 +67,13 @@ def _inspect(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> 
         _list(names)
         return 0
     # A plugin that did not load has not been checked, which matters when all of them were asked for.
-    return int(_check(names) > 0 or bool(registry.failures and not arguments.names and not arguments.plugin))
+    try:
+        checked_device(arguments.device)
+    except RuntimeError as error:
+        parser.error(f"{error}. NUMBA_ENABLE_CUDASIM=1 checks in numba's simulator")
+    return int(
+        _check(names, arguments.device) > 0 or bool(registry.failures and not arguments.names and not arguments.plugin)
+    )
 
 
 def _list(names: list[str]) -> None:
@@ -90,11 +98,11 @@ def _kernels_and_rule(op: Declaration) -> tuple[str, str]:
     return summary(op.kernels) or "none", rule
 
 
-def _check(names: list[str]) -> int:
+def _check(names: list[str], device: str | None) -> int:
     failed, width = 0, max(map(len, names))
     for name in names:
         try:
-            print(f"ok      {name:<{width}}  {check_op(name)}", flush=True)
+            print(f"ok      {name:<{width}}  {check_op(name, device=device)}", flush=True)
         except CheckError as error:
             failed += 1
             print(f"FAILED  {textwrap.indent(str(error), ' ' * 8).lstrip()}", flush=True)

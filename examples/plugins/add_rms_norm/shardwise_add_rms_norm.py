@@ -1,9 +1,11 @@
 """The start of a pre-norm transformer block in one pass over memory: add the residual, then normalise."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba import cuda
 from numpy import ndarray
 
 import shardwise as sw
@@ -11,6 +13,10 @@ from shardwise import Factors, Meta, Tensor
 
 # Reordering lets the sums vectorise. No flag that assumes finite values is set, so NaN still propagates.
 jit = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
+
+# On a GPU a block takes a row at a time. numba's simulator is slow with many threads.
+THREADS, MAX_BLOCKS = (4, 2) if numba.config.ENABLE_CUDASIM else (128, 4096)
+HALVINGS = tuple(THREADS >> step for step in range(1, THREADS.bit_length()))
 
 
 class Normed(NamedTuple):
@@ -47,6 +53,40 @@ def _(x: ndarray, weight: ndarray, residual: ndarray | None, eps: float, normed:
         scale = real(1 / np.sqrt(squares / width + eps))
         for k in range(width):
             out[k] = row[k] * scale * weight[k]
+
+
+@add_rms_norm.kernel("cuda", dtypes=sw.FLOATS)
+def _(x: ndarray, weight: ndarray, residual: ndarray | None, eps: float, normed: ndarray, total: ndarray) -> None:
+    added = x if residual is None else residual
+    by_row(forward_on_gpu, [x, added, normed, total], weight, residual is not None, x.dtype.type(eps))
+
+
+def by_row(kernel: Any, arrays: list[ndarray], weight: ndarray, *numbers: object) -> None:
+    """Launch on CuPy's arrays, with two numbers of shared memory for each thread."""
+    if arrays[0].size:
+        rows = [array.reshape(-1, weight.size) for array in arrays]
+        kernel[min(len(rows[0]), MAX_BLOCKS), THREADS, 0, 2 * THREADS * weight.itemsize](*rows, weight, *numbers)
+
+
+@cuda.jit
+def forward_on_gpu(
+    x: ndarray, residual: ndarray, normed: ndarray, total: ndarray, weight: ndarray, adds: bool, eps: float
+) -> None:
+    shared, thread, real = cuda.shared.array(0, x.dtype), cuda.threadIdx.x, x.dtype.type
+    for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        shared[thread] = 0
+        for k in range(thread, weight.size, THREADS):
+            value = total[row, k] = x[row, k] + residual[row, k] if adds else x[row, k]
+            shared[thread] += value * value
+        for half in HALVINGS:
+            cuda.syncthreads()
+            if thread < half:
+                shared[thread] += shared[thread + half]
+        cuda.syncthreads()
+        scale = real(1) / math.sqrt(shared[0] / real(weight.size) + eps)
+        for k in range(thread, weight.size, THREADS):
+            normed[row, k] = total[row, k] * scale * weight[k]
+        cuda.syncthreads()  # all have read the sum, before the next row overwrites it
 
 
 class Gradients(NamedTuple):
@@ -89,6 +129,46 @@ def _(
             out[k] = direct[k] + grad[k] * weight[k] * scale - row[k] * shrink
         for k in range(width):
             weight_grad[k] += grad[k] * row[k] * scale
+
+
+@_add_rms_norm_grad.kernel("cuda", dtypes=sw.FLOATS)
+def _(
+    grad_normed: ndarray,
+    grad_total: ndarray,
+    total: ndarray,
+    weight: ndarray,
+    eps: float,
+    total_grad: ndarray,
+    weight_grad: ndarray,
+) -> None:
+    # Atomic additions would round differently from run to run, so each row's terms are kept, and summed after.
+    terms = np.empty_like(total)
+    by_row(backward_on_gpu, [grad_normed, grad_total, total, total_grad, terms], weight, total.dtype.type(eps))
+    weight_grad[...] = terms.sum(tuple(range(total.ndim - 1)))
+
+
+@cuda.jit
+def backward_on_gpu(
+    grad: ndarray, direct: ndarray, total: ndarray, out: ndarray, terms: ndarray, weight: ndarray, eps: float
+) -> None:
+    shared, thread, real = cuda.shared.array(0, total.dtype), cuda.threadIdx.x, total.dtype.type
+    for row in range(cuda.blockIdx.x, total.shape[0], cuda.gridDim.x):
+        shared[thread] = shared[THREADS + thread] = 0
+        for k in range(thread, weight.size, THREADS):
+            shared[thread] += total[row, k] * total[row, k]
+            shared[THREADS + thread] += grad[row, k] * weight[k] * total[row, k]
+        for half in HALVINGS:
+            cuda.syncthreads()
+            if thread < half:
+                shared[thread] += shared[thread + half]
+                shared[THREADS + thread] += shared[THREADS + thread + half]
+        cuda.syncthreads()
+        scale = real(1) / math.sqrt(shared[0] / real(weight.size) + eps)
+        shrink = shared[THREADS] * scale * scale * scale / real(weight.size)
+        for k in range(thread, weight.size, THREADS):
+            out[row, k] = direct[row, k] + grad[row, k] * weight[k] * scale - total[row, k] * shrink
+            terms[row, k] = grad[row, k] * total[row, k] * scale
+        cuda.syncthreads()
 
 
 @add_rms_norm.grad

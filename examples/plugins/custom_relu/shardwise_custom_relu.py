@@ -1,6 +1,7 @@
 """ReLU as three ops, each with a kernel of its own: forward, backward and double backward."""
 
 import numba
+from numba import cuda
 from numpy import ndarray
 
 import shardwise as sw
@@ -8,6 +9,7 @@ from shardwise import Factors, Meta
 
 GATE = Factors("..., ... -> ...")
 PAIR = [((5, 3), (5, 3))]
+THREADS = 4 if numba.config.ENABLE_CUDASIM else 256  # in a block; numba's simulator is slow with many
 
 
 def alike(grad: Meta, out: Meta) -> Meta:
@@ -51,6 +53,35 @@ def pass_where_active(grad: ndarray, out: ndarray, result: ndarray) -> None:
 @custom_relu_double_grad.kernel("cpu", dtypes=sw.FLOATS)
 def _(grad_result: ndarray, out: ndarray, result: ndarray) -> None:
     pass_where_active(grad_result, out, result)
+
+
+@custom_relu.kernel("cuda", dtypes=sw.FLOATS)
+def _(x: ndarray, out: ndarray) -> None:
+    pass_on_gpu(x, x, out, keeps_nan=True)
+
+
+@custom_relu_grad.kernel("cuda", dtypes=sw.FLOATS)
+def _(grad: ndarray, out: ndarray, result: ndarray) -> None:
+    pass_on_gpu(grad, out, result)
+
+
+@custom_relu_double_grad.kernel("cuda", dtypes=sw.FLOATS)
+def _(grad_result: ndarray, out: ndarray, result: ndarray) -> None:
+    pass_on_gpu(grad_result, out, result)
+
+
+def pass_on_gpu(values: ndarray, gate: ndarray, result: ndarray, keeps_nan: bool = False) -> None:
+    """The arrays are CuPy's. A rank's piece may be empty, and a grid may not."""
+    if result.size:
+        gated[-(-result.size // THREADS), THREADS](values.ravel(), gate.ravel(), keeps_nan, result.ravel())
+
+
+@cuda.jit
+def gated(values: ndarray, gate: ndarray, keeps_nan: bool, result: ndarray) -> None:
+    i = cuda.grid(1)
+    if i < result.size:
+        zero = result.dtype.type(0)  # a bare 0 would make the comparison one of float64
+        result[i] = values[i] if gate[i] > zero or (keeps_nan and gate[i] != gate[i]) else zero
 
 
 @sw.hookimpl

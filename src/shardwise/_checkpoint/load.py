@@ -16,7 +16,7 @@ from shardwise._checkpoint.manifest import Stored, StoredTensor, StoredValue
 from shardwise._checkpoint.phases import Phases
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.save import term_of
-from shardwise.core._tensor import Tensor
+from shardwise.core._tensor import Tensor, piece_on
 from shardwise.core.dtypes import DType, is_float
 from shardwise.core.rank_rows import RankRows
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
@@ -27,7 +27,7 @@ from shardwise.dist.world import get_rank, get_world_size
 def load_state_dict(state: MutableMapping[Any, Any], path: str | os.PathLike[str]) -> None:
     """Fill `state` in place from a checkpoint's folder, or from a plain safetensors file.
 
-    Tensors keep their mesh, placements and float dtype, whatever those were when saved, and each rank reads only its
+    Tensors keep their mesh, placements, device and float dtype, whatever those were, and each rank reads only its
     own pieces. JSON values are replaced, so hand them on, as with `optimizer.load_state_dict(state["optimizer"])`.
     Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was.
     """
@@ -177,7 +177,7 @@ def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:
 
 
 def _fill(target: Tensor, array: Array | None) -> None:
-    target._hold(Piece(array, target._tiling, target.dtype, next_leaf(target.process_mesh)))
+    target._hold(piece_on(Piece(array, target._tiling, target.dtype, next_leaf(target.process_mesh)), target.device))
 
 
 def _some(keys: list[str]) -> str:

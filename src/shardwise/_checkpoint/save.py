@@ -5,16 +5,16 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from shardwise._checkpoint import manifest
 from shardwise._checkpoint.files import Block, make_folder, safetensors_bytes, write_durably
 from shardwise._checkpoint.leaves import Leaf, as_json, leaves_of
 from shardwise._checkpoint.phases import Phases
 from shardwise.core._tensor import Tensor, host_piece, piece_of
+from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.mesh import group_along
@@ -94,8 +94,8 @@ class _Save:
             else:
                 entry = _tensor_entry(key, content, name, by_rank)
                 if entry["pieces"]:
-                    array = np.asarray(content.array)
-                    blocks[key] = Block(array.shape, array.dtype, array.view)
+                    array: Any = content.array
+                    blocks[key] = Block(array.shape, array.dtype, partial(to_device, array, CPU))
             entries[key] = {"by_rank": [entry]} if by_rank else entry
         files = {name: write_durably(self._folder / name, safetensors_bytes(blocks))} if blocks else {}
         return {"files": files, "entries": entries}
@@ -139,7 +139,7 @@ def _checksum(content: Any) -> int:
         return of_name.__wrapped__(json.dumps(content))
     if content.tiling.layout.mesh is not None:
         return 0
-    array = np.asarray(content.array)
+    array: Any = content.array
     return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array, whole=True)
 
 

@@ -90,7 +90,9 @@ bitwise_xor = _binary("bitwise_xor", "`x ^ y`.")
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
     if {type(x), type(y)} <= {int, float} and float in (type(x), type(y)):
-        x = as_tensor(x, get_default_dtype())  # with no tensor to follow, NumPy's rule would give float64
+        x = as_tensor(
+            x, get_default_dtype(), condition.device if isinstance(condition, Tensor) else "cpu"
+        )  # with no tensor to follow, NumPy's rule would give float64
     return ops.where(condition, x, y)
 
 

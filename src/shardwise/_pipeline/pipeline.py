@@ -13,6 +13,7 @@ from shardwise._pipeline.transfer import carried_over
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
+from shardwise.dist.devices import CPU
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.nn import Module, ModuleList
 
@@ -49,7 +50,7 @@ class Pipeline(Module):
         """The last stage's output for the whole batch, without gradients, and without data outside that stage."""
         with naming("Pipeline", inputs=list(inputs)):
             meshes = _meshes(self.stages)
-            given = [_spread(as_tensor(x), meshes[0]) for x in inputs]
+            given = [_spread(_beside(x, self.stages), meshes[0]) for x in inputs]
         return predict(list(self.stages), meshes, given)
 
     def step(self, inputs: Any, targets: Any) -> Tensor:
@@ -60,7 +61,8 @@ class Pipeline(Module):
         """
         with naming("Pipeline.step", inputs=inputs, targets=targets):
             meshes = _meshes(self.stages)
-            given = [[*map(as_tensor, x if _is_several(x) else [x])] for x in (inputs, targets)]
+            sides = (inputs, self.stages), (targets, self.stages[::-1])
+            given = [[_beside(x, stages) for x in (side if _is_several(side) else [side])] for side, stages in sides]
             lengths = {x.shape[:1] for side in given for x in side}
             if len(lengths) != 1 or lengths & {(), (0,)} or not all(given):
                 raise ValueError("inputs and targets must have the same number of samples, at least 1, in dimension 0")
@@ -95,6 +97,11 @@ def _meshes(stages: ModuleList) -> list[ProcessMesh | None]:
                     f"shard_layer moves a placed parameter only if a pattern, such as '*', matches it"
                 )
     return meshes
+
+
+def _beside(data: Any, stages: Module) -> Tensor:
+    """An array goes to the device of the first parameter."""
+    return as_tensor(data, device=next((parameter.device for parameter in stages.parameters()), CPU))
 
 
 def _is_several(value: Any) -> bool:

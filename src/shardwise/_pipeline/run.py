@@ -9,7 +9,7 @@ from shardwise._pipeline.schedule import Event, events
 from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core._tape import backward
-from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
+from shardwise.core._tensor import Tensor, as_tensor, from_piece, host_piece, placed_copy
 from shardwise.core.audit import expecting_nan
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
@@ -85,7 +85,7 @@ class Run:
         if self._weights[index]:
             share = self._weights[index] / sum(self._weights)
             self._loss += share * loss.item()
-            self._seeds[self._last, index] = [from_piece(host_piece(share, loss.dtype)).reshape(loss.shape)]
+            self._seeds[self._last, index] = [as_tensor(share, loss.dtype, loss.device).reshape(loss.shape)]
 
     def _backward(self, stage: int, index: int) -> None:
         pairs = zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True)

@@ -59,7 +59,8 @@ def _described(entry: dict[str, Any], mesh: ProcessMesh | None) -> Tensor | Sele
         return SelectedRows(_described(entry["rows"], mesh), _described(entry["value"], mesh), entry["height"])
     cuts = entry["cuts"] and [edges and tuple(edges) for edges in entry["cuts"]]
     tiling = Tiling.of(mesh, tuple(entry["shape"]), [*map(tuple, entry["splits"])], entry["partial"], cuts)
-    return from_piece(Piece(None, tiling, as_dtype(entry["dtype"]), entry["id"])).requires_grad_(entry["requires_grad"])
+    piece = Piece(None, tiling, as_dtype(entry["dtype"]), entry["id"], entry["device"])
+    return from_piece(piece).requires_grad_(entry["requires_grad"])
 
 
 def _description(value: Tensor | SelectedRows | None) -> dict[str, Any] | None:
@@ -76,4 +77,5 @@ def _description(value: Tensor | SelectedRows | None) -> dict[str, Any] | None:
         "cuts": value._cuts,
         "requires_grad": value.requires_grad,
         "id": value._lineage,
+        "device": value.device,
     }

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardwise._random import branch, next_key
-from shardwise.core._tensor import Tensor, from_piece, piece_of
-from shardwise.core.parameter import Parameter
+from shardwise.core._tensor import Tensor, from_piece
+from shardwise.core.parameter import Parameter, convert
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.world import get_rank
 from shardwise.nn._layers import for_inputs, parameter
@@ -90,8 +90,9 @@ def _stack(column: Sequence[Parameter]) -> Parameter:
         if box is not None:
             array, within = np.empty(box.shape, template.dtype), box.within(Tiling.of(None, template.shape).box(()))
             for row, source in enumerate(sources[within[0]]):
-                array[row] = np.asarray(piece_of(source).array)[within[1:]]
+                array[row] = source.numpy()[within[1:]]
         return from_piece(Piece(array, template._tiling, template.dtype))
 
     stack = Parameter._lazy(Tiling.of(None, (len(column), *column[0].shape)), column[0].dtype, values)
+    convert(stack, stack.dtype, column[0].device)
     return stack.requires_grad_(column[0].requires_grad)

@@ -6,10 +6,11 @@ from typing import Any, Self, TypeVar
 from numpy.typing import DTypeLike
 
 from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import as_dtype, is_float, require_cpu
+from shardwise.core.dtypes import as_dtype, is_float
 from shardwise.core.errors import naming
 from shardwise.core.parameter import Parameter, convert
 from shardwise.core.state import assign_all
+from shardwise.dist.devices import checked_device
 from shardwise.dist.mesh import ProcessMesh
 
 Member = TypeVar("Member")
@@ -77,16 +78,15 @@ class Module:
     def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
         """Move to a device, or convert the float parameters to a dtype, which may also be given first."""
         with naming(f"{type(self).__name__}.to", device=device, dtype=dtype):
-            if device is None or (isinstance(device, str) and "float" not in device):
-                require_cpu(device)
-            else:
-                dtype = device
-            if dtype is not None:
-                if not is_float(as_dtype(dtype)):
-                    raise TypeError("parameters can be converted only to a float dtype")
-                for parameter in self.parameters():
-                    if is_float(parameter.dtype):
-                        convert(parameter, as_dtype(dtype))
+            if device is not None and not (isinstance(device, str) and "float" not in device):
+                device, dtype = None, device
+            if dtype is not None and not is_float(as_dtype(dtype)):
+                raise TypeError("parameters can be converted only to a float dtype")
+            target = None if device is None else checked_device(device)
+            for parameter in self.parameters():
+                converts = dtype is not None and is_float(parameter.dtype)
+                if converts or target not in (None, parameter.device):
+                    convert(parameter, as_dtype(dtype) if converts else parameter.dtype, target or parameter.device)
         return self
 
     def __repr__(self) -> str:

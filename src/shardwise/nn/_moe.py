@@ -97,10 +97,12 @@ class MoE(Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, MoEStats]:
         """`mask` [...] is False or 0 for padding, which gives zeros, takes no capacity and counts in no statistic."""
         with naming("MoE", x=x, mask=mask):
-            x = as_tensor(x)
+            x = as_tensor(x, device=next(self.experts.parameters()).device) if not isinstance(x, Tensor) else x
             if x.shape[-1:] != (self._width,):
                 raise ValueError(f"x must be [..., {self._width}]")
-            if mask is not None and (is_float((mask := as_tensor(mask)).dtype) or mask.shape != x.shape[:-1]):
+            if mask is not None and (
+                is_float((mask := as_tensor(mask, device=x.device)).dtype) or mask.shape != x.shape[:-1]
+            ):
                 raise ValueError("mask must be booleans or integers, shaped like x without its last dimension")
             if x.ndim > 1:
                 return self._mix(x, None if mask is None else mask[..., None] != 0)
@@ -143,7 +145,7 @@ class MoE(Module):
     def _decide(self, x: Tensor) -> _Decision:
         logits = self.gate(x)
         if isinstance(logits, tuple) and len(logits) == 2:
-            weights, choices = map(as_tensor, logits)
+            weights, choices = (as_tensor(part, device=x.device) for part in logits)
             fits = weights.shape == choices.shape and choices.shape[:-1] == x.shape[:-1] and choices.shape[-1] > 0
             if not fits or choices.dtype.kind not in "iu":
                 raise ValueError(

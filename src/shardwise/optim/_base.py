@@ -168,11 +168,11 @@ class Optimizer(ABC):
             if name == "master_param" and name not in slots:
                 slots[name] = from_piece(piece_of(parameter, tiling)).astype(dtype)
             elif name not in slots:
-                blank = placeholder(tiling.with_partial(()), dtype, parameter._lineage)
+                blank = placeholder(tiling.with_partial(()), dtype, parameter._lineage, parameter.device)
                 slots[name] = ops.full_like(blank, 0) if number is None else tensor([number], np.float64)
             slot = slots[name]
-            if number is None and (slot._tiling != tiling or slot.dtype is not dtype):
-                convert(slot, dtype)
+            if number is None and (slot._tiling, slot.dtype, slot.device) != (tiling, dtype, parameter.device):
+                convert(slot, dtype, parameter.device)
                 hold_copy(slot, slot, tiling)
             elif number is not None and (mesh := parameter.process_mesh) != slot.process_mesh:
                 hold_copy(slot, slot, Tiling.of(mesh, slot.shape))

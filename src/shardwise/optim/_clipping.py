@@ -35,20 +35,21 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     homes = homes_of(leaves)
     if not homes:
         return tensor(0.0)
+    device = leaves[0].device
     with no_grad():
         squares: dict[ProcessMesh | None, list[Tensor]] = {mesh: [] for mesh in homes}
         for grad in grads.values():
-            squares[grad.process_mesh].append(ops._square_sum(grad))
+            squares[grad.process_mesh].append(ops._square_sum(grad).to(device))
         for mesh, terms in squares.items():
             if not terms:
-                terms.append(placeholder(Tiling.of(mesh, (1,)), FLOATS[1]))
+                terms.append(placeholder(Tiling.of(mesh, (1,)), FLOATS[1], device=device))
         home = spanning(homes)
         norm = reduce(ops.add, [on(home, _total(terms)) for terms in squares.values()]).sqrt()
         scale = ops.where(norm <= float(max_norm), 1.0, float(max_norm) / norm)
         scales = {mesh: on(mesh, scale) for mesh in homes}
         while grads:  # each old gradient dies as its new one is made
             leaf, grad = grads.popitem()
-            leaf.grad = ops.scale(grad, scales[grad.process_mesh])
+            leaf.grad = ops.scale(grad, scales[grad.process_mesh].to(grad.device))
         return norm.astype(result_type(FLOATS[0], *{leaf.dtype for leaf in leaves if is_float(leaf.dtype)}))
 
 

@@ -155,7 +155,7 @@ class DGCMomentum(Optimizer):
         own, velocity = self._own_slots(parameter), self._slots_of(parameter, group)["velocity"]
         if self._carried.get(parameter) != velocity._version:
             own["u"].assign(own["u"] + velocity)
-            velocity._hold(piece_of(placeholder(velocity._tiling, velocity.dtype, velocity._lineage)))
+            velocity._hold(piece_of(placeholder(velocity._tiling, velocity.dtype, velocity._lineage, velocity.device)))
             self._carried[parameter] = velocity._version
         pending = parameter.grad._spec.layout.partial
         term = _local(piece_of(parameter.grad, parameter._tiling.with_partial(pending)))
@@ -187,8 +187,9 @@ class DGCMomentum(Optimizer):
                     f"which would lose its residual; do that before the first step, or make a new optimizer"
                 )
             return {}
-        if not old or old["u"].process_mesh != layout.mesh:
-            new: Any = {name: RankRows.zeros(layout.mesh, parameter.shape, parameter.dtype) for name in "uv"}
+        if not old or (old["u"].process_mesh, old["u"].device) != (layout.mesh, parameter.device):
+            form = layout.mesh, parameter.shape, parameter.dtype, parameter.device
+            new: Any = {name: RankRows.zeros(*form) for name in "uv"}
             for name, slot in old.items():
                 slot._hold(piece_of(new[name].assign(new[name].refitted(slot))))
             self._own[parameter] = old or new
@@ -207,31 +208,41 @@ def _has_terms(parameter: Tensor) -> bool:
     return (grad.process_mesh, grad._spec.layout.per_rank) == (layout.mesh, layout.per_rank)
 
 
+def _array(piece: Piece) -> Any:
+    """On a rank that is known to have one."""
+    return piece.array
+
+
 def _local(piece: Piece) -> Tensor:
-    array = np.asarray(piece.array)
+    array = _array(piece)
     return from_piece(Piece(array, Tiling.of(None, array.shape, per_rank=True), piece.dtype))
+
+
+def _plain(array: Any) -> Tensor:
+    return from_piece(Piece(array, Tiling.of(None, array.shape), array.dtype))
 
 
 @contextmanager
 def _own_row(rows: Tensor) -> Iterator[Tensor]:
     """This rank's row, to be updated in place. `rows` lets go of it meanwhile, or the write would copy it first."""
     piece = piece_of(rows)
-    row, piece = _local(piece._replace(array=np.asarray(piece.array)[0])), piece._replace(array=None)
+    row, piece = _local(piece._replace(array=_array(piece)[0])), piece._replace(array=None)
     rows._hold(piece)
     try:
         yield row
     finally:
-        rows._hold(piece._replace(array=np.asarray(piece_of(row).array)[None]))
+        rows._hold(piece._replace(array=_array(piece_of(row))[None]))
 
 
 def _means(selections: list[_Selection], mesh: ProcessMesh | None) -> Iterator[Tensor]:
     """Each parameter's mean, over the ranks, of what they selected. Communicates: one all-gather for all of them."""
     group = (get_rank(),) if mesh is None else tuple(mesh.process_ids)
-    words = np.concatenate([x.numpy().view(np.int32) for s in selections for x in (s.indices, s.values)])
+    words = np.concatenate([_array(piece_of(x)).view(np.int32) for s in selections for x in (s.indices, s.values)])
     lineage = hash(tuple(s.parameter.grad._lineage for s in selections)) % 2**64
     subject = Piece(None, Tiling.of(mesh, (len(group), words.size)), words.dtype, lineage)
     everyone, start = all_gather(words, [words.size] * len(group), group, subject).reshape(len(group), -1), 0
     for parameter, _, own, _ in selections:
         indices, values = np.split(everyone[:, start : (start := start + 2 * own.size)], 2, axis=1)
-        total = SelectedRows(indices.ravel(), values.ravel().view(np.float32) / len(group), parameter.size).to_dense()
+        rows, value = (_plain(part) for part in (indices.ravel(), values.ravel().view(np.float32)))
+        total = SelectedRows(rows, value / len(group), parameter.size).to_dense()
         yield from_piece(piece_of(total.reshape(parameter.shape))._replace(tiling=parameter._tiling, lineage=lineage))

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from shardwise._creation import tensor
-from shardwise.core._tensor import Tensor, piece_of, placeholder
+from shardwise.core._tensor import Tensor, piece_of, piece_on, placeholder
 from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
 from shardwise.core.sparse import SelectedRows
+from shardwise.dist.devices import CPU
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.optim._base import Optimizer, require_within
@@ -122,5 +123,5 @@ def _unscale(parameters: list[Tensor], scale: float) -> bool:
         flag = placeholder(Tiling.of(mesh, (1,)), np.dtype(bool))
         if tensors:
             flag = ops.check_finite_and_unscale_(tensors, tensor(scale, np.float64)).found_infinite
-        found |= bool(piece_of(on(spanning(homes), flag)).array)  # a rank outside all meshes has nothing to skip
+        found |= bool(piece_on(piece_of(on(spanning(homes), flag)), CPU).array)  # None outside all meshes
     return found

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.core import dtypes
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.declaration import Declaration
 from shardwise.core.dtypes import FLOATS, DType
 from shardwise.core.errors import describe
 from shardwise.core.sparse import LocalRows, SelectedRows
+from shardwise.dist.devices import CPU
 from shardwise.dist.layout import Array
 
 TOLERANCES = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
@@ -45,6 +47,7 @@ class Draw(NamedTuple):
     sparse: tuple[str, ...] = ()
     listed: float = 1  # the share of a sparse operand's rows that it lists
     sign: int = 0  # of all random values, unless it is 0
+    device: str = CPU
 
     @property
     def is_plain(self) -> bool:
@@ -60,7 +63,7 @@ class Case(NamedTuple):
 
     @staticmethod
     def drawn(op: Declaration, values: list[Any], draw: Draw) -> "Case":
-        operands, is_float = [], draw.dtype.kind == "f"
+        operands, is_float = [], dtypes.is_float(draw.dtype)
         for position, (name, operand) in enumerate(op.schema.operands(values)):
             rng = np.random.default_rng(position)
             if isinstance(operand, tuple):
@@ -75,9 +78,12 @@ class Case(NamedTuple):
     def names(self) -> list[str]:
         return [name for name, _ in self.op.schema.operands(self.values)]
 
+    def on(self, device: str) -> "Case":
+        return self._replace(draw=self.draw._replace(device=device))
+
     def plain(self) -> list[Any]:
         """The operands as a user would pass them in one process."""
-        return [as_argument(operand) for operand in self.operands]
+        return [as_argument(operand, self.draw.device) for operand in self.operands]
 
     def call(self, operands: Sequence[Any]) -> list[Tensor]:
         """The op's results, as a flat list."""
@@ -92,10 +98,10 @@ class Case(NamedTuple):
         return "\n".join(lines + [f"  {name} = {show(operand)}" for name, operand in shown])
 
 
-def as_argument(operand: Any) -> Any:
+def as_argument(operand: Any, device: str) -> Any:
     if isinstance(operand, LocalRows):
-        return SelectedRows(*operand)
-    return as_tensor(operand) if isinstance(operand, np.ndarray) else operand
+        return SelectedRows(*operand).to(device)
+    return as_tensor(operand, device=device) if isinstance(operand, np.ndarray) else operand
 
 
 def show(value: Any) -> str:

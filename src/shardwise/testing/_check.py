@@ -17,11 +17,13 @@ from shardwise.core.primitive import Op
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample, sample_values
 from shardwise.core.schema import DeclarationError
+from shardwise.dist.devices import CPU, CUDA, checked_device
 from shardwise.testing._case import TOLERANCES, Case, CheckError, Draw, Fault, require_close, require_defined, under
 from shardwise.testing._gradients import check_gradients
 from shardwise.testing._kernels import KernelCall
 from shardwise.testing._layouts import check_layouts, outcome
 from shardwise.testing._strategies import check_strategies
+from shardwise.testing._twins import check_kernels, check_whole_op, has_cuda
 
 MAX_SAMPLE_ELEMENTS = 100_000
 
@@ -35,27 +37,32 @@ class CheckReport:
     strategies: int = 0  # forced on the kernels
     layouts: int = 0  # run through the dispatcher on simulated ranks
     derivatives: int = 0  # the highest order that the op has, up to 2
+    cuda_kernels: int = 0  # held to their CPU twins, counted for each sample and dtype
+    cuda_layouts: int = 0
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        counts = [
-            f"{getattr(self, what)} {what}" for what in ("samples", "strategies", "layouts") if getattr(self, what)
-        ]
+        counts = {"samples": self.samples, "strategies": self.strategies, "layouts": self.layouts}
+        counts |= {"CUDA kernels": self.cuda_kernels, "CUDA layouts": self.cuda_layouts}
         order = ("no gradient", "first derivatives", "first and second derivatives")[self.derivatives]
-        return "; ".join([", ".join([*counts, order]), *self.notes])
+        covered = [f"{count} {what}" for what, count in counts.items() if count] + [order] * bool(self.layouts)
+        return "; ".join([", ".join(covered), *self.notes])
 
 
-def check_op(op: str | Declaration, samples: Sequence[Sample] | None = None) -> CheckReport:
+def check_op(
+    op: str | Declaration, samples: Sequence[Sample] | None = None, *, device: str | None = None
+) -> CheckReport:
     """Check an op, given by name or as itself, on its own samples or on `samples`. Raises `CheckError` if it is wrong.
 
     Kernels run under every strategy that the rule allows, on meshes of one to three axes, and must give the
-    whole-tensor result. Gradients must equal finite differences, and be the same under random layouts.
+    whole-tensor result. Gradients must equal finite differences, and be the same under random layouts. With a GPU
+    or numba's simulator, CUDA kernels must equal the CPU's. `device` limits the check to that device's part.
     """
     registry.load()
     subject = registry.find(op) if isinstance(op, str) else op
     if not isinstance(subject, Declaration):
         raise TypeError(f"check_op: expected an op or its name, got {op!r}")
-    report = CheckReport(subject.name)
+    report, device = CheckReport(subject.name), device and checked_device(device)
     if samples is None and subject.checked_through is not None:
         subject = subject.checked_through
         report.notes.append(f"through {subject.name}")
@@ -74,7 +81,10 @@ def check_op(op: str | Declaration, samples: Sequence[Sample] | None = None) -> 
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"), setting(recording, True):
             warnings.filterwarnings("ignore", "op .* has no SPMD rule")
-            _check_samples(subject, given, report)
+            if device != CUDA:
+                _check_samples(subject, given, report)
+            if device != CPU:
+                _check_on_cuda(subject, given, report)
     finally:
         restore()
     return report
@@ -92,10 +102,29 @@ def _check_samples(op: Declaration, samples: list[list[Any]], report: CheckRepor
     if isinstance(op, Op):
         if missed := [key for key, kernel in op.kernels.items() if key.device == "cpu" and kernel not in reached]:
             raise CheckError(f"{report.name}: no sample reaches the kernel for {summary(missed)}; add one that does")
-        if elsewhere := [key for key in op.kernels if key.device != "cpu"]:
-            report.notes.append(f"not run: {summary(elsewhere)}")
         if op.spmd is None:
             report.notes.append("no rule, so it replicates")
+
+
+def _check_on_cuda(op: Declaration, samples: list[list[Any]], report: CheckReport) -> None:
+    kernels = {key: kernel for key, kernel in getattr(op, "kernels", {}).items() if key.device == CUDA}
+    if not has_cuda() or (isinstance(op, Op) and not kernels):
+        report.notes += [f"not run: {summary(kernels)}"] * bool(kernels)
+        return
+    reached: set[Any] = set()
+    for values in samples:
+        try:
+            report.cuda_kernels += check_kernels(op, values, reached) if isinstance(op, Op) else 0
+            report.cuda_layouts += check_whole_op(op, values)
+        except Fault as fault:
+            if "it has no kernel for cuda" in str(fault.__cause__):  # it is made of an op that runs only on the CPU
+                report.notes.append(f"not run on CUDA: {fault.__cause__}")
+                return
+            shown = [f"{report.name}: {fault.kind}", str(Case.drawn(op, values, Draw())), *fault.details]
+            raise CheckError("\n".join(shown)) from fault.__cause__
+    if missed := [key for key, kernel in kernels.items() if kernel not in reached]:
+        raise CheckError(f"{report.name}: no sample reaches the kernel for {summary(missed)} and its CPU twin; add one")
+    report.samples = len(samples)
 
 
 def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: set[Any]) -> tuple[Case, Fault] | None:
@@ -131,7 +160,8 @@ def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: s
 
 def _kernel_calls(op: Op, values: list[Any]) -> list[KernelCall]:
     """The sample, drawn in each way that reaches a kernel; the most precise dense one first."""
-    one_each = {kernel: key.dtype for key, kernel in sorted(op.kernels.items(), key=lambda k: k[0].dtype not in HALVES)}
+    kernels = [(key, kernel) for key, kernel in op.kernels.items() if key.device == CPU]
+    one_each = {kernel: key.dtype for key, kernel in sorted(kernels, key=lambda pair: pair[0].dtype not in HALVES)}
     dtypes = dict.fromkeys([*FLOATS[::-1], as_dtype(int), *one_each.values()])
     calls, errors = [], []
     for sparse in sorted({key.sparse for key in op.kernels} | {()}):

@@ -9,9 +9,11 @@ import numpy as np
 from shardwise.core._tape import regrouped
 from shardwise.core.binding import boxes_by_name
 from shardwise.core.dtypes import DType
+from shardwise.core.halves import adapted
 from shardwise.core.kernel import select
 from shardwise.core.primitive import Op
 from shardwise.core.sparse import LocalRows, SelectedRows
+from shardwise.dist.devices import CPU, cuda, to_device
 from shardwise.dist.layout import Array, Box, Shape, Tiling
 from shardwise.testing._case import Case, Fault, require_close, show, under
 
@@ -36,9 +38,13 @@ class KernelCall:
         # The updated operands and then the outputs, as positions in `names`.
         self.results = [i for i, name in enumerate(self.names) if i >= len(self.inputs) or name in self.call.updated]
 
+    @property
+    def whole_boxes(self) -> list[Box]:
+        return [Tiling.of(None, shape).box(()) for shape in self.call.shapes]
+
     def whole(self) -> list[Array]:
         """The results on unsplit arrays."""
-        boxes = [Tiling.of(None, shape).box(()) for shape in self.call.shapes]
+        boxes = self.whole_boxes
         with under("on whole arrays"):
             results = self.run(self.inputs, boxes, twice=True)
         if self.kernel.strided:
@@ -63,7 +69,7 @@ class KernelCall:
         return results
 
     def _once(self, inputs: Sequence[Any], boxes: Sequence[Box], poison: int, strided: bool) -> list[Array]:
-        schema, call, memory = self.op.schema, self.call, _Memory(poison)
+        schema, call, memory = self.op.schema, self.call, _Memory(poison, self.call.device)
         given = [
             memory.copy(x, name, strided and name not in call.updated)
             for x, name in zip(inputs, self.names, strict=False)
@@ -75,37 +81,39 @@ class KernelCall:
             arguments += regrouped(outputs, call.lengths)
         if self.kernel.wants_boxes:
             arguments.append(boxes_by_name(self.names, boxes, schema.lists))
-        returned = self.kernel.function(*arguments)
+        returned = adapted(self.kernel, call).function(*arguments)
         memory.require_margins_intact()
+        given = [_on_host(x) for x in given]
         for name, before, after in zip(self.names, inputs, given, strict=False):
             if name not in call.updated and _bytes(before) != _bytes(after):
                 raise Fault("its kernel modifies an input", f"{name} was {show(before)}", f"and is now {show(after)}")
         if self.kernel.returns:
             outputs = [array for _, array in schema.spread(returned)[0]]
-            _require_as_inferred(outputs, wanted)
-        return [(given + outputs)[index] for index in self.results]
+            _require_as_inferred(outputs, wanted, call.device)
+        return [_on_host((given + outputs)[index]) for index in self.results]
 
 
-def _require_as_inferred(outputs: list[Any], wanted: list[Any]) -> None:
+def _require_as_inferred(outputs: list[Any], wanted: list[Any], device: str) -> None:
+    kind = np.ndarray if device == CPU else cuda().ndarray
     if len(outputs) != len(wanted):
         raise Fault("its kernel disagrees with infer-meta", f"it returns {len(outputs)} arrays, not {len(wanted)}")
     for array, (name, meta, shape) in zip(outputs, wanted, strict=True):
         known = [None if dim in meta.unknown_dims else length for dim, length in enumerate(shape)]
-        found = isinstance(array, np.ndarray) and [
-            None if d in meta.unknown_dims else n for d, n in enumerate(array.shape)
-        ]
+        found = isinstance(array, kind) and [None if d in meta.unknown_dims else n for d, n in enumerate(array.shape)]
         if found != known or array.dtype != meta.dtype:
-            got = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
+            got = f"{array.dtype}{list(array.shape)}" if isinstance(array, kind) else type(array).__name__
             raise Fault("its kernel disagrees with infer-meta", f"{name} is {got}, not {meta.dtype}{known}")
 
 
 class _Memory:
-    def __init__(self, poison: int) -> None:
-        self._poison = poison
+    def __init__(self, poison: int, device: str) -> None:
+        self._poison, self._device = poison, device
         self._blocks: list[tuple[str, Array]] = []
 
     def empty(self, shape: Shape, dtype: DType, name: str) -> Array:
-        block = np.full(math.prod(shape) * dtype.itemsize + 2 * _MARGIN, self._poison, np.uint8)
+        block = to_device(
+            np.full(math.prod(shape) * dtype.itemsize + 2 * _MARGIN, self._poison, np.uint8), self._device
+        )
         self._blocks.append((name, block))
         return block[_MARGIN:-_MARGIN].view(dtype).reshape(shape)
 
@@ -116,7 +124,7 @@ class _Memory:
             array = self.empty((*source.shape[::-1], 2), source.dtype, name)[..., 0].T
         else:
             array = self.empty(source.shape, source.dtype, name)
-        array[...] = source
+        array[...] = to_device(source, self._device)
         return array
 
     def require_margins_intact(self) -> None:
@@ -124,6 +132,12 @@ class _Memory:
         for name, block in self._blocks:
             if block[:_MARGIN].tobytes() != intact or block[-_MARGIN:].tobytes() != intact:
                 raise Fault("its kernel writes out of bounds", f"it wrote just outside {name}; is infer-meta right?")
+
+
+def _on_host(operand: Any) -> Any:
+    if isinstance(operand, LocalRows):
+        return LocalRows(to_device(operand.rows, CPU), to_device(operand.value, CPU), operand.height)
+    return to_device(operand, CPU)
 
 
 def _bytes(operand: Any) -> bytes:

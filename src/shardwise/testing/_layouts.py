@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.core._tape import grad
-from shardwise.core._tensor import Tensor, from_piece, piece_of
-from shardwise.dist.layout import Array, Piece, Tiling, ways
+from shardwise.core._tensor import Tensor, from_piece, piece_of, piece_on
+from shardwise.dist.layout import Array, Piece, Shape, Tiling, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh, coordinate_of
 from shardwise.dist.placements import Partial, Replicate, Shard
@@ -17,16 +17,16 @@ from shardwise.testing._gradients import projection, recorded_call, variables_of
 from shardwise.testing._pieces import ragged_edges, scattered, simulated_mesh, where
 from shardwise.testing._simulation import simulate
 
-_RANDOM_TRIALS = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
+_RANDOM_TRIALS: dict[Shape, int] = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
 
 
-def check_layouts(case: Case, expected: dict[str, Array]) -> int:
+def check_layouts(case: Case, expected: dict[str, Array], random_trials: dict[Shape, int] = _RANDOM_TRIALS) -> int:
     """Returns how many layouts were tried."""
     rng, mesh = np.random.default_rng(0), simulated_mesh(2)
     # First each dimension of the first operand in turn, with all that can be split alike; then anything at all.
     ndim = max((x.ndim for x in case.operands[:1] if isinstance(x, np.ndarray)), default=0)
     trials = [(mesh, [_split_like(x, dim, mesh) for x in case.operands]) for dim in range(ndim)]
-    for shape, count in _RANDOM_TRIALS.items():
+    for shape, count in random_trials.items():
         mesh = simulated_mesh(*shape)
         trials += [(mesh, [_random_tiling(x, mesh, rng) for x in case.operands]) for _ in range(count)]
     for mesh, tilings in trials:
@@ -41,7 +41,8 @@ def _as_rank(case: Case, mesh: ProcessMesh, tilings: list[Any], pieces: list[Any
     here, operands = coordinate_of(mesh, get_rank()), case.plain()
     for index, (tiling, piece) in enumerate(zip(tilings, pieces, strict=True)):
         if tiling:
-            operands[index] = from_piece(Piece(piece[here], tiling, piece[here].dtype, next_leaf(mesh)))
+            own = Piece(piece[here], tiling, piece[here].dtype, next_leaf(mesh))
+            operands[index] = from_piece(piece_on(own, case.draw.device))
     for what, found in outcome(case, operands).items():
         require_close("its result depends on the layout", what, found, expected[what])
 
@@ -52,16 +53,21 @@ def outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
     leaves: list[Tensor] = [operands[index].requires_grad_() for index in variables]
     updated = [case.op.schema.names[position] for position in case.op.schema.updated]
     read = [(n, x) for n, x in zip(case.names, operands, strict=True) if isinstance(x, Tensor) and n not in updated]
-    before = [np.asarray(piece_of(x).array).tobytes() for _, x in read]
+    before = [_own_bytes(x) for _, x in read]
     results = recorded_call(case, operands) if leaves else case.call(operands)
     for (name, x), content in zip(read, before, strict=True):
-        if np.asarray(piece_of(x).array).tobytes() != content:
+        if _own_bytes(x) != content:
             raise Fault("it modifies an input", f"{name} has changed")
     found = {f"result {index}": result.numpy() for index, result in enumerate(results)}
     if leaves and (weights := projection(results, leaves[0].dtype)):
         for index, gradient in zip(variables, grad(weighted(results, weights), leaves), strict=True):
             found[f"the gradient of {case.names[index]} (operand {index})"] = gradient.numpy()
     return found
+
+
+def _own_bytes(x: Tensor) -> bytes:
+    array = piece_of(x).array
+    return b"" if array is None else array.tobytes()
 
 
 def _split_like(operand: Any, dim: int, mesh: ProcessMesh) -> Tiling | None:

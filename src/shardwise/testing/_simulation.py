@@ -59,7 +59,8 @@ def simulate(size: int, program: Callable[[], object]) -> None:
 
     def run(rank: int) -> None:
         try:
-            with use_transport(_ThreadTransport(rank, size, network)):
+            # One rank runs at a time, until it waits: numba's CUDA simulator cannot run two kernels at once.
+            with use_transport(_ThreadTransport(rank, size, network)), network.changed:
                 program()
         except BaseException as error:
             errors[rank] = error

@@ -8,7 +8,7 @@ import numpy as np
 from shardwise.core.factors import Factors
 from shardwise.core.solver import Choice, Problem
 from shardwise.dist.joining import joined
-from shardwise.dist.layout import Array, Edges, Tiling, default_edges, ways
+from shardwise.dist.layout import Array, Edges, Shape, Tiling, default_edges, ways
 from shardwise.testing._case import require_close, under
 from shardwise.testing._kernels import KernelCall
 from shardwise.testing._pieces import ragged_edges, replicas, scattered, simulated_mesh, where
@@ -17,10 +17,10 @@ from shardwise.testing._pieces import ragged_edges, replicas, scattered, simulat
 _MESHES = [(2,), (3,), (6,), (2, 3), (2, 2, 2)]
 
 
-def check_strategies(run: KernelCall, rule: Factors, expected: list[Array]) -> int:
+def check_strategies(run: KernelCall, rule: Factors, expected: list[Array], meshes: Sequence[Shape] = _MESHES) -> int:
     """Returns how many were tried."""
     rng, tried = np.random.default_rng(0), 0
-    for shape in _MESHES:
+    for shape in meshes:
         problem = Problem(rule, run.op.schema, simulated_mesh(*shape), run.call.operands, run.call.outputs)
         for choices in _combinations(problem):
             # On one axis both kinds of cuts are tried; on more, one kind at random.

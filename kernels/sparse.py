@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.cpu.gather import add_rows
+from shardwise.kernels.devices import on
 from shardwise.kernels.jit import Array
 
 
@@ -26,6 +26,6 @@ def widened(array: Array) -> Array:
 
 def _added(rows: Array, value: Array, height: int) -> Array:
     value, width = widened(value), math.prod(value.shape[1:])
-    total = np.zeros((height, *value.shape[1:]), value.dtype)
-    add_rows(value.reshape(1, rows.size, width), rows, total.reshape(1, height, width))
+    total = np.zeros((height, *value.shape[1:]), value.dtype, like=value)
+    on(value).gather.add_rows(value.reshape(1, rows.size, width), rows, total.reshape(1, height, width))
     return total

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.cpu.matmul import matmul
-from shardwise.kernels.cpu.shapes import rows
-from shardwise.kernels.cpu.softmax import softmax_grad_rows, softmax_rows
-from shardwise.kernels.jit import Array, compiled
+from shardwise.kernels.devices import on
+from shardwise.kernels.jit import Array
+from shardwise.kernels.products import matmul
+from shardwise.kernels.shapes import contiguous, rows
 
 
 def attend(q: Array, k: Array, v: Array, is_causal: bool, first_query: int, out: Array, weights: Array) -> None:
@@ -16,8 +16,8 @@ def attend(q: Array, k: Array, v: Array, is_causal: bool, first_query: int, out:
     scores = np.empty_like(weights)
     matmul(q, k.swapaxes(-1, -2), scores)
     first_sees = first_query + 1 if is_causal else k.shape[-2]
-    _scale_and_mask(rows(scores), q.shape[-2], first_sees, _scale(q))
-    softmax_rows(rows(scores), rows(weights))
+    on(out).softmax.scale_and_mask(rows(scores), q.shape[-2], first_sees, _scale(q))
+    on(out).softmax.softmax_rows(rows(scores), rows(weights))
     matmul(weights, v, out)
 
 
@@ -27,20 +27,10 @@ def attend_grad(
     weights_grad, scores_grad = np.empty_like(weights, order="C"), np.empty_like(weights, order="C")
     matmul(weights.swapaxes(-1, -2), upstream, v_grad)
     matmul(upstream, v.swapaxes(-1, -2), weights_grad)
-    softmax_grad_rows(rows(weights_grad), rows(np.ascontiguousarray(weights)), _scale(q), rows(scores_grad))
+    on(q).softmax.softmax_grad_rows(rows(weights_grad), rows(contiguous(weights)), _scale(q), rows(scores_grad))
     matmul(scores_grad, k, q_grad)
     matmul(scores_grad.swapaxes(-1, -2), q, k_grad)
 
 
 def _scale(q: Array) -> Any:
     return q.dtype.type(1 / math.sqrt(max(q.shape[-1], 1)))
-
-
-@compiled
-def _scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
-    hidden = scores.dtype.type(-np.inf)
-    for i in range(scores.shape[0]):
-        visible = np.int32(min(first_sees + i % queries, scores.shape[1]))
-        for k in range(scores.shape[1]):
-            scaled = scores[i, k] * scale
-            scores[i, k] = scaled if np.int32(k) < visible else hidden

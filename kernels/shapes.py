@@ -3,12 +3,26 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardwise.kernels.jit import Array
 
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+def contiguous(array: Array) -> Array:
+    """Unlike `np.ascontiguousarray`, it leaves an array on its device."""
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def filled(shape: int | tuple[int, ...], value: Any, dtype: DTypeLike, like: Array) -> Array:
+    """On the device of `like`. `np.full` would hand CuPy an argument that it lacks."""
+    array = np.empty(shape, dtype, like=like)
+    array.fill(value)
+    return array
 
 
 def rows(array: Array) -> Array:
@@ -24,14 +38,14 @@ def around(array: Array, axis: int) -> Array:
 
 def rows_along(array: Array, axis: int) -> Array:
     """The lines along `axis` as contiguous rows; a copy unless it is the last."""
-    return rows(np.ascontiguousarray(array.swapaxes(axis, -1)))
+    return rows(contiguous(array.swapaxes(axis, -1)))
 
 
 @contextmanager
 def writing_rows_along(out: Array, axis: int) -> Iterator[Array]:
     """Rows in the order of `rows_along`, which end up in `out`."""
     lines = out.swapaxes(axis, -1)
-    buffer = lines if lines.flags.c_contiguous else np.empty(lines.shape, lines.dtype)
+    buffer = lines if lines.flags.c_contiguous else np.empty(lines.shape, lines.dtype, like=out)
     yield rows(buffer)
     if buffer is not lines:
         lines[...] = buffer
@@ -45,13 +59,3 @@ def bits(array: Array) -> Array:
 def spread(array: Array, shape: tuple[int, ...]) -> Array:
     """A contiguous array, broadcast to `shape` and still contiguous."""
     return array if array.shape == shape else np.broadcast_to(array, shape).copy()
-
-
-def checked_indices(indices: Array, low: int, high: int, what: str, ignored: int | None = None) -> Array:
-    """`indices` as flat int64, once all but `ignored` are known to be in [low, high). The loops check no bounds."""
-    flat = indices.ravel()
-    if flat.size and (flat.min() < low or flat.max() >= high):
-        wrong = [index for index in flat[(flat < low) | (flat >= high)].tolist() if index != ignored]
-        if wrong:
-            raise IndexError(f"{what} {wrong[0]} is out of range; each must be at least {low} and below {high}")
-    return flat.astype(np.int64, copy=False)

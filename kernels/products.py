@@ -1,4 +1,4 @@
-"""Matrix products through NumPy's BLAS. Transposed and sliced operands reach it as they are, without a copy."""
+"""Matrix products. `np.matmul` is BLAS on the CPU, and on a GPU is cuBLAS, through CuPy."""
 
 import itertools
 import math
@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardwise.kernels.cpu import reduce
-from shardwise.kernels.cpu.shapes import rows
-from shardwise.kernels.jit import Array, compiled
+from shardwise.kernels import reduce
+from shardwise.kernels.devices import on
+from shardwise.kernels.jit import Array
+from shardwise.kernels.shapes import contiguous, rows
 
 
 def matmul(x: Array, y: Array, out: Array) -> None:
-    x, y = _for_blas(x, out), _for_blas(y, out)
+    for_blas = on(out).products.for_blas
+    x, y = for_blas(x, out), for_blas(y, out)
     if x.ndim > 2 and y.ndim == 2:
         x, out = rows(x), rows(out)  # one large product is faster than many small ones
     np.matmul(x, y, out)
@@ -21,7 +23,7 @@ def matmul(x: Array, y: Array, out: Array) -> None:
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     matmul(x, weight, out)
     if bias is not None:
-        _add_to_rows(rows(out), np.ascontiguousarray(bias))
+        on(out).products.add_to_rows(rows(out), contiguous(bias))
 
 
 def outer_sum(x: Array, y: Array, out: Array) -> None:
@@ -41,7 +43,7 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
         return arranged.reshape([math.prod(lengths[label] for label in group) for group in groups])
 
     in_order = order == list(labels)
-    result = out if in_order else np.empty([lengths[label] for label in order], out.dtype)
+    result = out if in_order else np.empty([lengths[label] for label in order], out.dtype, like=out)
     operands = matrices(x, x_labels, batch, left, inner), matrices(y, y_labels, batch, inner, right)
     matmul(*operands, matrices(result, order, batch, left, right))
     if not in_order:
@@ -50,13 +52,14 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
-    out[counts.sum() :] = 0
-    x, weight = _for_blas(x, out), _for_blas(weight, out)
+    out[int(counts.sum()) :] = 0
+    loops = on(out).products
+    x, weight = loops.for_blas(x, out), loops.for_blas(weight, out)
     for group, span in _groups(counts, len(x)):
         result = out[span]
         np.matmul(x[span], weight[group], result)
         if bias is not None:
-            _add_to_rows(result, np.ascontiguousarray(bias[group]))
+            loops.add_to_rows(result, contiguous(bias[group]))
 
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
@@ -74,15 +77,3 @@ def _groups(counts: Array, height: int) -> Iterator[tuple[int, slice]]:
     if edges[-1] > height or edges != sorted(edges):
         raise ValueError(f"the counts {counts.ravel().tolist()} do not divide this rank's {height} rows into groups")
     return enumerate(itertools.starmap(slice, itertools.pairwise(edges)))
-
-
-def _for_blas(operand: Array, out: Array) -> Array:
-    usable = operand.flags.forc or (operand.itemsize in operand.strides[-2:] and min(operand.strides[-2:]) > 0)
-    return operand if usable and operand.dtype is out.dtype else np.ascontiguousarray(operand, out.dtype)
-
-
-@compiled
-def _add_to_rows(out: Array, bias: Array) -> None:
-    for i in range(out.shape[0]):
-        for k in range(out.shape[1]):
-            out[i, k] += bias[k]

@@ -1,0 +1,71 @@
+"""Where a buffer lives. On "cpu" it is a NumPy array; on "cuda" a CuPy array, to which NumPy's functions dispatch.
+
+gpu         the calls that only a real GPU takes
+simulated   the same calls on host memory, for numba's CUDA simulator
+"""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.dist.layout import Array, Shape
+
+DEVICES = CPU, CUDA = "cpu", "cuda"
+
+place_on_node: Callable[[], int] = int  # this rank's number among those of its machine; the layer above supplies it
+late_checks: list[Callable[[], None]] = []  # raise what kernels have found since the host last waited for them
+
+
+@cache
+def cuda() -> Any:
+    """The module that holds CUDA buffers, with this rank's GPU chosen."""
+    simulated = os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+    try:
+        module = importlib.import_module(f"{__name__}.{'simulated' if simulated else 'gpu'}")
+    except ImportError as error:
+        raise RuntimeError(
+            f"device 'cuda' needs numba-cuda and CuPy ({str(error).strip().splitlines()[0]}); install Shardwise with "
+            f"its `cuda12` or `cuda13` extra, to match the driver"
+        ) from error
+    module.select(place_on_node())
+    return module
+
+
+def checked_device(device: str | None, default: str = CPU) -> str:
+    """`device`, once it is known to be usable."""
+    if device is None:
+        return default
+    if not isinstance(device, str) or device not in DEVICES:
+        raise ValueError("the device must be 'cpu' or 'cuda'; each rank gets its GPU from CUDA_VISIBLE_DEVICES")
+    if device == CUDA:
+        cuda()
+    return device
+
+
+def device_of(array: Any) -> str:
+    return CPU if isinstance(array, np.generic) or type(array.device) is str else CUDA
+
+
+def empty(shape: Shape, dtype: np.dtype[Any], device: str) -> Array:
+    return np.empty(shape, dtype) if device == CPU else cuda().empty(shape, dtype)
+
+
+def to_device(array: Array, device: str) -> Array:
+    """`array`, or a copy if it is elsewhere. A copy to the host waits for the GPU; one to the GPU does not."""
+    if device_of(array) == device:
+        return array
+    if device == CUDA:
+        return cuda().upload(array)
+    synchronize()
+    return array.get()  # type: ignore[attr-defined]
+
+
+def synchronize() -> None:
+    """Wait for this rank's GPU, and raise what its kernels have found."""
+    cuda().synchronize()
+    for check in late_checks:
+        check()

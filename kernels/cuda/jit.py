@@ -1,0 +1,39 @@
+"""Declaring and launching CUDA kernels. Each strides over its work, so any grid gives the same result."""
+
+import contextlib
+from typing import Any
+
+from numba import config, cuda
+
+from shardwise.kernels import cuda as backend
+from shardwise.kernels.jit import Function
+
+SIMULATED = bool(config.ENABLE_CUDASIM)
+
+# The simulator starts a thread of Python for each of CUDA's. Its grid is small enough that all samples stride.
+BLOCK, WARP, MAX_BLOCKS = (4, 4, 2) if SIMULATED else (256, 32, 4096)
+
+
+class Kernel:
+    """A decorator. Compilation is for each set of argument types, at its first launch."""
+
+    def __init__(self, function: Function) -> None:
+        self._dispatcher = cuda.jit(function)
+
+    def each(self, count: int, *arguments: Any) -> None:
+        """Launch it with a thread for each of `count` items. Neighbouring threads get neighbouring items."""
+        self._launch(-(-count // BLOCK), BLOCK, arguments)
+
+    def by_row(self, count: int, width: int, *arguments: Any) -> None:
+        """Launch it with a block for each of `count` rows, and 8 bytes of dynamic shared memory for each thread."""
+        self._launch(count, min(max(1 << (width - 1).bit_length(), WARP), BLOCK), arguments)
+
+    def _launch(self, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
+        if blocks:
+            with backend.simulator.as_on_a_gpu(arguments) if SIMULATED else contextlib.nullcontext():
+                self._dispatcher[min(blocks, MAX_BLOCKS), threads, 0, 8 * threads](*arguments)
+
+
+def cooperative(function: Function) -> Function:
+    """A function that all threads of a block call together, and that may use `cuda`."""
+    return backend.simulator.device_function(function) if SIMULATED else cuda.jit(function, device=True)

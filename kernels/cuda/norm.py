@@ -1,0 +1,62 @@
+"""Layer normalisation, with a block for each row."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from shardwise.kernels import libm, scalar
+from shardwise.kernels.cuda.blocks import block_sum
+from shardwise.kernels.cuda.jit import Kernel, cooperative
+from shardwise.kernels.cuda.reduce import fold
+from shardwise.kernels.jit import Array
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
+    _layer_norm.by_row(*x.shape, x, weight, bias, eps, out)
+
+
+def layer_norm_grad(
+    grad: Array, x: Array, weight: Array, eps: Any, x_grad: Array, weight_grad: Array, bias_grad: Array
+) -> None:
+    weight_terms = np.empty(x.shape, x.dtype, like=x)
+    _layer_norm_grad.by_row(*x.shape, grad, x, weight, eps, x_grad, weight_terms)
+    for terms, total in ((weight_terms, weight_grad), (grad, bias_grad)):
+        fold(scalar.add, total.dtype.type(0), terms.ravel(), len(x), weight.size, total)
+
+
+@cooperative
+def _statistics(line: Array, eps: Any, shared: Array) -> tuple[Any, Any]:
+    """The mean, and 1 / the standard deviation."""
+    real = line.dtype.type
+    total = squares = real(0)
+    for k in range(cuda.threadIdx.x, line.size, cuda.blockDim.x):
+        total += line[k]
+    mean = block_sum(total, shared) / real(line.size)
+    for k in range(cuda.threadIdx.x, line.size, cuda.blockDim.x):
+        squares += scalar.square(line[k] - mean)
+    return mean, real(1) / libm.sqrt(block_sum(squares, shared) / real(line.size) + eps)
+
+
+@Kernel
+def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
+    shared = cuda.shared.array(0, out.dtype)
+    for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        mean, scale = _statistics(x[row], eps, shared)
+        for k in range(cuda.threadIdx.x, x.shape[1], cuda.blockDim.x):
+            out[row, k] = (x[row, k] - mean) * scale * weight[k] + bias[k]
+
+
+@Kernel
+def _layer_norm_grad(grad: Array, x: Array, weight: Array, eps: Any, out: Array, weight_terms: Array) -> None:
+    shared, width = cuda.shared.array(0, out.dtype), x.dtype.type(x.shape[1])
+    for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        mean, scale = _statistics(x[row], eps, shared)
+        level = slope = x.dtype.type(0)
+        for k in range(cuda.threadIdx.x, x.shape[1], cuda.blockDim.x):
+            term = weight_terms[row, k] = grad[row, k] * (x[row, k] - mean) * scale
+            level += grad[row, k] * weight[k]
+            slope += term * weight[k]
+        level, slope = block_sum(level, shared) / width, block_sum(slope, shared) / width
+        for k in range(cuda.threadIdx.x, x.shape[1], cuda.blockDim.x):
+            out[row, k] = scale * (grad[row, k] * weight[k] - level - (x[row, k] - mean) * scale * slope)

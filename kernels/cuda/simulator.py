@@ -1,0 +1,42 @@
+"""What it takes to trust numba's CUDA simulator, which runs each thread of a kernel as a thread of Python."""
+
+import threading
+import types
+import warnings
+from typing import Any
+
+import numpy as np
+from numba.cuda.simulator import kernel as simulator
+
+from shardwise.kernels.jit import Function
+
+
+def as_on_a_gpu(arguments: tuple[Any, ...]) -> warnings.catch_warnings:
+    """Refuse what a real launch could not take. Within the result, overflow is as silent as it is on a GPU."""
+    if any(isinstance(x, np.ndarray) or min(getattr(x, "strides", ()), default=0) < 0 for x in arguments):
+        raise TypeError("a CUDA kernel was given an array that is on the host, or has a negative stride")
+    return warnings.catch_warnings(action="ignore", category=RuntimeWarning)
+
+
+def device_function(function: Function) -> Function:
+    """The simulator's own swap their module's `cuda` at each call and back, which races between threads."""
+    return types.FunctionType(
+        function.__code__, function.__globals__ | {"cuda": _Running()}, closure=function.__closure__
+    )
+
+
+class _Running:
+    """The `cuda` of the kernel that is running."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(simulator._get_kernel_context(), name)
+
+
+def _is_alive(thread: Any) -> bool:
+    """The simulator polls this in a tight loop, and so would keep the GIL for 5 ms at each barrier."""
+    if not thread.syncthreads_blocked:
+        thread.join(1e-5)
+    return threading.Thread.is_alive(thread)
+
+
+simulator.BlockThread.is_alive = _is_alive

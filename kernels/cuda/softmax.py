@@ -1,0 +1,92 @@
+"""Softmax and its relatives, with a block for each row."""
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from shardwise.kernels.cuda.blocks import line_dot, shift_and_sum
+from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.jit import Array
+from shardwise.kernels.transcendental import flushed_exp, log
+
+
+def softmax_rows(x: Array, out: Array) -> None:
+    _softmax.by_row(*x.shape, x, out)
+
+
+def log_softmax_rows(x: Array, out: Array) -> None:
+    _log_softmax.by_row(*x.shape, x, out)
+
+
+def softmax_grad_rows(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
+    _softmax_grad.by_row(*out.shape, grad, probabilities, scale, out)
+
+
+def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+    _token_losses.by_row(*logits.shape, logits, labels, weight, int(ignored), losses, weights)
+
+
+def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
+    _subtract_labels.each(probabilities.size, grad, labels, weight, int(ignored), probabilities)
+
+
+def scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
+    _scale_and_mask.each(scores.size, scores, queries, first_sees, scale)
+
+
+@Kernel
+def _softmax(x: Array, out: Array) -> None:
+    shared = cuda.shared.array(0, out.dtype)
+    for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        shift, total = shift_and_sum(x[row], shared)
+        for k in range(cuda.threadIdx.x, x.shape[1], cuda.blockDim.x):
+            out[row, k] = flushed_exp(x[row, k] - shift) / total
+
+
+@Kernel
+def _log_softmax(x: Array, out: Array) -> None:
+    shared = cuda.shared.array(0, out.dtype)
+    for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
+        shift, total = shift_and_sum(x[row], shared)
+        log_sum = log(total)
+        for k in range(cuda.threadIdx.x, x.shape[1], cuda.blockDim.x):
+            out[row, k] = x[row, k] - shift - log_sum
+
+
+@Kernel
+def _softmax_grad(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
+    shared = cuda.shared.array(0, out.dtype)
+    for row in range(cuda.blockIdx.x, out.shape[0], cuda.gridDim.x):
+        expected = line_dot(grad[row], probabilities[row], shared)
+        for k in range(cuda.threadIdx.x, out.shape[1], cuda.blockDim.x):
+            out[row, k] = scale * probabilities[row, k] * (grad[row, k] - expected)
+
+
+@Kernel
+def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+    shared = cuda.shared.array(0, losses.dtype)
+    for row in range(cuda.blockIdx.x, labels.size, cuda.gridDim.x):
+        shift, total = shift_and_sum(logits[row], shared)
+        if cuda.threadIdx.x == 0:
+            losses[row] = weights[row] = 0
+            if labels[row] != ignored:
+                weights[row] = weight[labels[row]]
+                losses[row] = weights[row] * (log(total) - (logits[row, labels[row]] - shift))
+
+
+@Kernel
+def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, out: Array) -> None:
+    for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
+        row, k = i // out.shape[1], i % out.shape[1]
+        if labels[row] == ignored:
+            out[row, k] = 0
+        else:
+            out[row, k] = (out[row, k] - out.dtype.type(k == labels[row])) * (grad[row] * weight[labels[row]])
+
+
+@Kernel
+def _scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
+    for i in range(cuda.grid(1), scores.size, cuda.gridsize(1)):
+        row, k = i // scores.shape[1], i % scores.shape[1]
+        scores[row, k] = scores[row, k] * scale if k < first_sees + row % queries else scores.dtype.type(-math.inf)

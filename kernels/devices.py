@@ -1,0 +1,14 @@
+"""Choosing between the two sets of loops."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels import cpu, cuda
+
+BOTH = "cpu cuda"
+
+
+def on(array: Any) -> Any:
+    """The package of loops for the device that holds `array`."""
+    return cpu if isinstance(array, np.ndarray) else cuda
