@@ -1,18 +1,23 @@
 PYTHON ?= python3
 RANKS ?= 2
+CUDA ?= cuda13
 BIN := .venv/bin
 SOURCES := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
 
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test lint bench clean
+.PHONY: train test test-gpu lint bench clean
 
 train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
 
-test: .venv/with-dev
+test: .venv/with-dev .venv/with-cuda-compiler
 	$(BIN)/python -m pytest $(ARGS)
+
+# PyTorch is compared with if a build for CUDA is installed. The ranks share a GPU if there are too few.
+test-gpu: .venv/with-dev .venv/with-$(CUDA)
+	$(BIN)/python tests/run_on_gpu.py
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

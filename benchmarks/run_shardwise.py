@@ -66,16 +66,16 @@ def moe(size: str) -> Figures:
     return {"step_ms": 1e3 * median_seconds(moe_step(size), measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
 
 
-def moe_step(size: str) -> Callable[[], None]:
+def moe_step(size: str, device: str = "cpu") -> Callable[[], None]:
     """The example's own model and loss."""
     shape = train_moe.Size(**measure.MOE_SIZES[size])
-    model = train_moe.build(shape, mesh)
+    model = train_moe.build(shape, mesh).to(device)
     optimizer = optim.AdamW(model.parameters(), lr=1e-3)
     rng = np.random.default_rng(0)
 
     def step() -> None:
         windows = rng.integers(measure.VOCABULARY, size=(shape.batch, shape.context + 1), dtype=np.uint8)
-        ids, targets = train_moe.place(windows, mesh)
+        ids, targets = train_moe.place(windows, mesh, device)
         train_moe.training_loss(*model(ids), targets).backward()
         optimizer.step()
         optimizer.zero_grad()

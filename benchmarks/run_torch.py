@@ -143,8 +143,12 @@ class LanguageModel(nn.Module):
 
 
 def moe(mesh: DeviceMesh, args: Namespace) -> Figures:
-    size = dict(MOE_SIZES[args.size])
-    batch, ranks = size.pop("batch"), mesh.size()
+    return {"step_ms": 1e3 * median_seconds(moe_step(args.size, mesh.size()), measure.MOE_STEPS_PER_ROUND[args.size])}
+
+
+def moe_step(name: str, ranks: int) -> Callable[[], None]:
+    size = dict(MOE_SIZES[name])
+    batch = size.pop("batch")
     model = LanguageModel(**size)
     shared = [p for name, p in model.named_parameters() if ".experts." not in name]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
@@ -161,7 +165,7 @@ def moe(mesh: DeviceMesh, args: Namespace) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
 
-    return {"step_ms": 1e3 * median_seconds(step, measure.MOE_STEPS_PER_ROUND[args.size])}
+    return step
 
 
 WORKLOADS = {work.__name__: work for work in (dispatch, reshard, tp_mlp, moe)}

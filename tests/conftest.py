@@ -1,4 +1,9 @@
+import shutil
+import tempfile
+from pathlib import Path
+
 import pytest
+from helpers import on_rank_0
 
 import shardwise as sw
 
@@ -8,3 +13,11 @@ def fresh_state():
     sw.manual_seed(0)
     yield
     sw.set_default_dtype("float32")
+
+
+@pytest.fixture
+def shared_folder():
+    """As `tmp_path`, but the same on all ranks."""
+    path = Path(on_rank_0(tempfile.mkdtemp))
+    yield path
+    on_rank_0(lambda: shutil.rmtree(path))

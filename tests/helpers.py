@@ -7,6 +7,7 @@ import numpy as np
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.core.samples import sample_values
+from shardwise.dist.collectives import all_gather_json
 from shardwise.testing._case import Case, Draw
 from shardwise.testing._layouts import outcome
 
@@ -52,6 +53,12 @@ def place(array, mesh, placements, requires_grad=False):
     mine = terms.reshape(*sizes, *array.shape)[tuple(coordinate(mesh)[axis] for axis in pending)]
     local = sw.tensor(own_block(np.asarray(mine), mesh, placements))
     return sw.dtensor_from_local(local, mesh, placements).requires_grad_(requires_grad)
+
+
+def on_rank_0(work):
+    """What `work` returns there, on every rank."""
+    sw.barrier()
+    return all_gather_json(work() if RANK == 0 else None, "in a test")[0]
 
 
 def kinds(trace):

@@ -86,3 +86,9 @@ schedule = sw.optim.WarmupSchedule(optimizer, 3)
 """
     succeeds("-c", setup + blocks("docs/checkpoints.md", "python")[0], ranks=2, cwd=tmp_path)
     assert (tmp_path / "run" / "latest" / "manifest.json").exists()
+
+
+def test_the_code_of_the_cuda_page():
+    setup = "import shardwise as sw\nfrom shardwise import nn\nmesh = sw.init_mesh(dp=-1)\n"
+    script = setup + blocks("docs/cuda.md", "python")[0] + "assert model.weight.grad.device == 'cuda'"
+    succeeds("-c", script, env={"NUMBA_ENABLE_CUDASIM": "1"})

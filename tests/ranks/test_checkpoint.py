@@ -3,35 +3,24 @@
 import itertools
 import json
 import random
-import shutil
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import RANK, WORLD, all_placements, grid, line, place
+from helpers import RANK, WORLD, all_placements, grid, line, on_rank_0, place
 from safetensors.numpy import load_file, save_file
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim
 from shardwise.cli import main
 from shardwise.core.dtypes import ALL_DTYPES, HALVES
-from shardwise.dist.collectives import all_gather_json
 
 VALUES = np.arange(35.0).reshape(7, 5) - 11
 parallel = pytest.mark.skipif(WORLD == 1, reason="needs ranks that differ")
 
 
-def on_rank_0(work):
-    sw.barrier()
-    return all_gather_json(work() if RANK == 0 else None, "in a test")[0]
-
-
 @pytest.fixture
-def folder():
-    path = Path(on_rank_0(tempfile.mkdtemp))
-    yield path / "new" / "checkpoint"
-    on_rank_0(lambda: shutil.rmtree(path))
+def folder(shared_folder):
+    return shared_folder / "new" / "checkpoint"
 
 
 def split(array=VALUES):

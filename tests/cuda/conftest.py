@@ -1,0 +1,19 @@
+"""These run on a GPU, or in numba's simulator, where tests/test_cuda.py starts them; alone, or under mpiexec."""
+
+import pytest
+
+from shardwise.dist import devices
+from shardwise.testing._twins import has_cuda
+
+
+@pytest.fixture(autouse=True)
+def needs_cuda():
+    if not has_cuda():
+        pytest.skip("needs a GPU, or NUMBA_ENABLE_CUDASIM=1")
+
+
+@pytest.fixture
+def simulator():
+    if not devices.cuda().__name__.endswith("simulated"):
+        pytest.skip("only the simulator counts waits")
+    return devices.cuda()
