@@ -1,14 +1,16 @@
 """A pool behind NumPy's allocator, so that large buffers are reused instead of being faulted in afresh.
 
-An array remembers which allocator made it, so its block comes back exactly when the last view or export dies.
+Blocks are cut from *chunks* of huge pages, at the first place that fits, and merge with idle neighbours when they
+come back. So sizes that change every step, as an MoE layer's do, share the same memory. An array remembers which
+allocator made it, so its block comes back exactly when the last view or export dies.
 """
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport SIZE_MAX, uintptr_t
+from libc.stdint cimport SIZE_MAX
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strcpy
-from posix.mman cimport madvise
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
 cnp.import_array()
@@ -40,76 +42,119 @@ cdef extern from *:
 
 cdef enum:
     HEADER_BYTES = 64  # also the alignment
-    SMALLEST_CLASS = 1 << 14  # malloc does well enough below this
-    LARGEST_CLASS = 1 << 28
-    CLASSES = 64  # four to an octave, so at most a fifth of a block is wasted
-    MAX_IDLE_BYTES = 1 << 29
-    PAGE_BYTES = 1 << 12
-    SMALLEST_HUGE = 1 << 22
+    SMALLEST_BLOCK = 1 << 14  # malloc does well enough below this
+    SMALLEST_CHUNK = 1 << 26
+    HUGE_PAGE_BYTES = 1 << 21
+    MAX_IDLE_BYTES = 1 << 29  # beyond this, chunks that are wholly idle go back to the system
 
-SMALLEST_POOLED = SMALLEST_CLASS
+SMALLEST_POOLED = SMALLEST_BLOCK
 
-cdef struct Header:
-    Header *next_idle
-    size_t capacity
-    int size_class  # -1 if the block is too small or too large to keep
+cdef struct Block:
+    size_t size  # with this header
+    size_t chunk  # the number of the chunk that it lies in; 0 if it came from malloc
+    size_t chunk_size
+    Block *next_idle
 
-cdef Header *idle[CLASSES]
-cdef size_t idle_total = 0
-
-
-cdef inline size_t class_capacity(int size_class) noexcept nogil:
-    return <size_t>(SMALLEST_CLASS // 4 * (4 + size_class % 4)) << (size_class // 4)
+# Older chunks come first, so that the end of the newest is never touched. Within one, addresses ascend.
+cdef Block *first_idle = NULL
+cdef size_t idle_total = 0, chunks_made = 0
 
 
-cdef void release_idle() noexcept:
+cdef inline size_t rounded_up(size_t size, size_t unit) noexcept nogil:
+    return (size + unit - 1) & ~(unit - 1)
+
+
+cdef Block *take(size_t size) noexcept:
     global idle_total
-    cdef Header *block
-    for size_class in range(<int>CLASSES):
-        while idle[size_class] != NULL:
-            block = idle[size_class]
-            idle[size_class] = block.next_idle
-            free(block)
-    idle_total = 0
-
-
-# NumPy sometimes allocates without the GIL, and the GIL is what guards the idle lists.
-cdef void *pool_malloc(void *_context, size_t size) noexcept with gil:
-    global idle_total
-    cdef Header *block
-    cdef int size_class = -1
-    if SMALLEST_CLASS <= size <= LARGEST_CLASS:
-        size_class = 0
-        while class_capacity(size_class) < size:
-            size_class += 1
-        size = class_capacity(size_class)
-        block = idle[size_class]
-        if block != NULL:
-            idle[size_class] = block.next_idle
-            idle_total -= size
-            return <char *>block + HEADER_BYTES
-    if size > SIZE_MAX - HEADER_BYTES or posix_memalign(<void **>&block, HEADER_BYTES, HEADER_BYTES + size):
-        release_idle()
+    cdef Block **link = &first_idle
+    while link[0] != NULL and link[0].size < size:
+        link = &link[0].next_idle
+    cdef Block *block = link[0]
+    if block == NULL:
         return NULL
-    if size >= SMALLEST_HUGE:  # as NumPy's own allocator does: fewer page faults, and fewer misses in the TLB
-        madvise(<void *>((<uintptr_t>block | (PAGE_BYTES - 1)) + 1), size - PAGE_BYTES, MADV_HUGEPAGE)
-    block.capacity, block.size_class = size, size_class
-    return <char *>block + HEADER_BYTES
+    if block.size - size < SMALLEST_BLOCK:
+        link[0] = block.next_idle
+    else:
+        link[0] = <Block *>(<char *>block + size)
+        link[0][0] = Block(block.size - size, block.chunk, block.chunk_size, block.next_idle)
+        block.size = size
+    idle_total -= block.size
+    return block
+
+
+cdef void give_back(Block *block) noexcept:
+    global idle_total, first_idle
+    cdef Block *before = NULL
+    cdef Block *after = first_idle
+    while after != NULL and (after < block if after.chunk == block.chunk else after.chunk < block.chunk):
+        before, after = after, after.next_idle
+    idle_total += block.size
+    block.next_idle = after
+    merge_with_next(block)
+    if before == NULL:
+        first_idle = block
+    else:
+        before.next_idle = block
+        merge_with_next(before)
+
+
+cdef void merge_with_next(Block *block) noexcept:
+    cdef Block *after = block.next_idle
+    if <char *>after == <char *>block + block.size and after.chunk == block.chunk:
+        block.size, block.next_idle = block.size + after.size, after.next_idle
+
+
+cdef void add_chunk(size_t needed) noexcept:
+    global chunks_made
+    cdef size_t size = max(rounded_up(needed, HUGE_PAGE_BYTES), <size_t>SMALLEST_CHUNK)
+    cdef Block *chunk = <Block *>mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if chunk != MAP_FAILED:
+        madvise(chunk, size, MADV_HUGEPAGE)  # fewer page faults, and fewer misses in the TLB
+        chunks_made += 1
+        chunk[0] = Block(size, chunks_made, size, NULL)
+        give_back(chunk)
+
+
+cdef void release_chunks(size_t idle_limit) noexcept:
+    global idle_total
+    cdef Block **link = &first_idle
+    cdef Block *block
+    while link[0] != NULL and idle_total > idle_limit:
+        block = link[0]
+        if block.size == block.chunk_size:
+            link[0] = block.next_idle
+            idle_total -= block.size
+            munmap(block, block.size)
+        else:
+            link = &block.next_idle
+
+
+# NumPy sometimes allocates without the GIL, and the GIL is what guards the list.
+cdef void *pool_malloc(void *_context, size_t wanted) noexcept with gil:
+    cdef Block *block
+    cdef size_t size = rounded_up(wanted + HEADER_BYTES, HEADER_BYTES)
+    if wanted > SIZE_MAX // 2:
+        return NULL
+    if wanted < SMALLEST_BLOCK:
+        if posix_memalign(<void **>&block, HEADER_BYTES, size):
+            return NULL
+        block.size, block.chunk = size, 0
+    elif (block := take(size)) == NULL:
+        release_chunks(0)  # they have just proved too small
+        add_chunk(size)
+        block = take(size)
+    return NULL if block == NULL else <char *>block + HEADER_BYTES
 
 
 cdef void pool_free(void *_context, void *data, size_t _size) noexcept with gil:
-    global idle_total
     if data == NULL:
         return
-    cdef Header *block = <Header *>(<char *>data - HEADER_BYTES)
-    if block.size_class < 0:
+    cdef Block *block = <Block *>(<char *>data - HEADER_BYTES)
+    if block.chunk == 0:
         free(block)
-        return
-    if idle_total + block.capacity > MAX_IDLE_BYTES:
-        release_idle()  # all of it, or sizes that are no longer used would fill the pool for good
-    block.next_idle = idle[block.size_class]
-    idle[block.size_class] = block
-    idle_total += block.capacity
+    else:
+        give_back(block)
+        release_chunks(MAX_IDLE_BYTES)
 
 
 cdef void *pool_calloc(void *context, size_t count, size_t item_size) noexcept nogil:
@@ -122,7 +167,7 @@ cdef void *pool_calloc(void *context, size_t count, size_t item_size) noexcept n
 cdef void *pool_realloc(void *context, void *data, size_t size) noexcept nogil:
     cdef void *moved = pool_malloc(context, size)
     if moved != NULL and data != NULL:
-        memcpy(moved, data, min(size, (<Header *>(<char *>data - HEADER_BYTES)).capacity))
+        memcpy(moved, data, min(size, (<Block *>(<char *>data - HEADER_BYTES)).size - HEADER_BYTES))
         pool_free(context, data, 0)
     return moved
 
