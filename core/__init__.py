@@ -3,7 +3,16 @@
 What is exported here is all that a plugin uses, built in or not.
 """
 
-from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, piece_on, placeholder, tiling_of
+from shardwise.core._tensor import (
+    Tensor,
+    as_tensor,
+    from_piece,
+    piece_of,
+    piece_on,
+    placeholder,
+    remade_for_backward,
+    tiling_of,
+)
 from shardwise.core.composition import collective, composite
 from shardwise.core.dtypes import (
     ALL_DTYPES,
@@ -52,6 +61,7 @@ __all__ = [
     "piece_of",
     "piece_on",
     "placeholder",
+    "remade_for_backward",
     "result_type",
     "tiling_of",
     "widening",

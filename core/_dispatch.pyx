@@ -1,10 +1,12 @@
 """The hot path: from an op's arguments, through the plan cache and the kernel, to a result on the tape.
 
-A hit runs no Python code but the kernel. A miss asks the op for a plan, which `planning.py` makes.
+A hit runs no Python code but the kernel, and for small arithmetic not even that. A miss asks the op for a plan, which
+`planning.py` makes.
 """
 
 cimport cython
 cimport numpy as cnp
+from cpython.contextvars cimport get_value
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
@@ -25,6 +27,7 @@ from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
 from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
+from shardwise.dist.layout import Piece, common_mesh
 from shardwise.dist.lineage import next_leaf, of_contents
 from shardwise.dist.naming import of_name
 from shardwise.dist.reshard import resolve
@@ -35,9 +38,15 @@ cnp.import_array()
 MAX_PLANS_PER_OP = 1024
 
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
-cdef object is_recording = recording.get, get_transport = current_transport.get
+cdef object RECORDING = recording, TRANSPORT = current_transport
 cdef uint64_t plans_made = 0
 cdef bint AUDITING = FULL
+
+cdef enum:
+    MOST_BY_POINTER = 1 << 16  # elements; beyond, the kernel may use threads, and its overhead does not count
+
+# (x, y, out, size, x_moves, y_moves): an operand that does not move is one number.
+ctypedef void (*PairLoop)(void *, void *, void *, Py_ssize_t, Py_ssize_t, Py_ssize_t) noexcept nogil
 
 
 def plan_misses():
@@ -66,6 +75,8 @@ cdef class Plan:
     """All that is decided for one key of the cache. It holds no argument's value."""
 
     cdef object kernel
+    cdef object loop_address  # None, or from the dtypes of x, y and out to the kernel as a PairLoop
+    cdef PairLoop loop
     cdef bint returns, strided, distributed
     cdef object gpu  # the module that holds its buffers, or None on the CPU
     cdef tuple operand_specs, output_specs, output_dtypes
@@ -82,6 +93,8 @@ cdef class Plan:
     ):
         self.gpu = None if device == devices.CPU else devices.cuda()
         self.kernel, self.returns, self.strided = kernel.function, kernel.returns, kernel.strided
+        if reductions is None and not AUDITING:
+            self.loop_address = getattr(kernel.function, "_loop_address", None)
         self.operand_specs, self.output_specs = operand_specs, output_specs
         self.distributed = any([spec.layout.mesh is not None for spec in operand_specs])
         self.output_dtypes = tuple([spec.dtype for spec in output_specs])
@@ -96,9 +109,27 @@ cdef class Plan:
             if operand._cuts is not None:
                 cuts = tuple([operand._cuts for operand in operands])
                 break
-        if binding is None or binding.cuts != cuts:
+        if binding is None or (binding.cuts is not cuts and binding.cuts != cuts):
             binding = self.latest = self.bind(cuts)
         return binding
+
+    cdef list run_by_pointer(self, Binding binding, list operands, uint64_t lineage):
+        """The outputs; or None, unless each operand is a single number, or contiguous and as large as the result."""
+        if binding.local_shapes is None:
+            return None
+        cdef cnp.ndarray x = (<Tensor>operands[0]).local(), y = (<Tensor>operands[1]).local()
+        cdef Py_ssize_t x_size = cnp.PyArray_SIZE(x), y_size = cnp.PyArray_SIZE(y), size = 1
+        for length in <tuple>binding.local_shapes[0]:
+            size *= <Py_ssize_t>length
+        if not 0 < size <= MOST_BY_POINTER or x_size not in (1, size) or y_size not in (1, size):
+            return None
+        if not cnp.PyArray_ISCARRAY_RO(x) or not cnp.PyArray_ISCARRAY_RO(y):
+            return None
+        cdef cnp.ndarray out = empty(<tuple>binding.local_shapes[0], <cnp.dtype>self.output_dtypes[0], None)
+        if self.loop == NULL:
+            self.loop = <PairLoop><size_t>self.loop_address(x.dtype, y.dtype, out.dtype)
+        self.loop(cnp.PyArray_DATA(x), cnp.PyArray_DATA(y), cnp.PyArray_DATA(out), size, x_size == size, y_size == size)
+        return [new_tensor(out, self.output_specs[0], binding.output_cuts[0], output_id(lineage, 0))]
 
 
 cdef class Dispatcher:
@@ -106,7 +137,7 @@ cdef class Dispatcher:
 
     cdef readonly str name
     cdef readonly object schema
-    cdef tuple names, kinds, defaults
+    cdef tuple names, kinds, defaults, accepts
     cdef Py_ssize_t positional
     cdef tuple updated  # positions of the parameters that it writes to
     cdef object result_type
@@ -119,15 +150,16 @@ cdef class Dispatcher:
         self.names = tuple([parameter.name for parameter in schema.parameters])
         self.kinds = tuple([parameter.kind for parameter in schema.parameters])
         self.defaults = tuple([parameter.default for parameter in schema.parameters])
+        self.accepts = tuple([parameter.accepts for parameter in schema.parameters])
         self.positional, self.updated, self.result_type = schema.positional, schema.updated, schema.result_type
         self.plans, self.sparse_forms = {}, {}
 
     def __call__(self, *args, **kwargs):
         global plans_made
-        cdef list values = self._arguments(args, kwargs)
+        cdef list values = self.arguments(args, kwargs)
         cdef list operands = []
         try:
-            if self.sparse_forms and (form := self._sparse_form(values)) is not None:
+            if self.sparse_forms and (form := self.sparse_form(values)) is not None:
                 return self.result_of(form, values)
             key = self.key_of(values, operands)
             plan = self.plans.get(key)
@@ -153,20 +185,20 @@ cdef class Dispatcher:
             result = self.schema.call(form, values)
         return result if self.result_type is None else self.packed(list(result))
 
-    cpdef _sparse_form(self, list values):
+    cdef sparse_form(self, list values):
         for value in values:
             if type(value) is SPARSE:
                 return self.sparse_forms.get(tuple([name for name, x in zip(self.names, values) if type(x) is SPARSE]))
         return None
 
-    cpdef list _arguments(self, tuple args, dict kwargs):
+    cdef list arguments(self, tuple args, dict kwargs):
         """One value for each parameter, in order."""
         cdef list values = list(args)
         cdef Py_ssize_t position, by_name = 0
         for position in range(len(args), len(self.names)):
             value = self.defaults[position]
-            if kwargs and self.names[position] in kwargs:
-                value = kwargs[self.names[position]]
+            if kwargs and (given := kwargs.get(self.names[position], MISSING)) is not MISSING:
+                value = given
                 by_name += 1
             if value is MISSING:
                 self.schema.reject_call(args, kwargs)
@@ -175,8 +207,21 @@ cdef class Dispatcher:
             self.schema.reject_call(args, kwargs)
         return values
 
-    def _with_tensors(self, list values, bint gathers):
-        """`values` with every operand made a tensor, and those operands."""
+    def _compose(self, tuple args, dict kwargs, bint gathers):
+        """Call an op whose body is Python: `_run` gets one value for each parameter, and the operands among them."""
+        cdef list values = self.arguments(args, kwargs)
+        try:
+            for position, value in enumerate(values):
+                if (self.kinds[position] is ATTRIBUTE or value is None) and not self.accepts[position](value):
+                    self.schema.check_types(values)  # which words the error
+            if self.sparse_forms and (form := self.sparse_form(values)) is not None:
+                return self.schema.call(form, values)
+            given, operands = self.with_tensors(values, gathers)
+            return audit.as_one_op(self.name, self._run, given, operands) if AUDITING else self._run(given, operands)
+        except INPUT_ERRORS as error:
+            raise named(error, self.name, zip(self.names, values)) from None
+
+    cdef tuple with_tensors(self, list values, bint gathers):
         cdef list operands = []
         for position in range(len(values)):
             kind, value = self.kinds[position], values[position]
@@ -197,24 +242,22 @@ cdef class Dispatcher:
 
     cdef tuple key_of(self, list values, list operands):
         """The cache key. Also appends each tensor and number among `values` to `operands`."""
-        cdef list key = [get_transport().rank]
+        cdef list key = [None] * (len(values) + 1)
+        key[len(values)] = get_value(TRANSPORT).rank
         for position in range(len(values)):
             kind, value = self.kinds[position], values[position]
             if kind is ATTRIBUTE:
-                key.append(tagged(value))
-            elif value is None:
-                key.append(None)
-            elif kind is LIST:
-                key.append(len(self.checked_list(position, value)))
-                for item in value:
-                    key.append(add_operand(item, values, operands, not self.updated))
-            else:
-                key.append(add_operand(value, values, operands, not self.updated))
+                key[position] = tagged(value)
+            elif value is not None and kind is LIST:
+                items = self.checked_list(position, value)
+                key[position] = tuple([add_operand(item, values, operands, not self.updated) for item in items])
+            elif value is not None:
+                key[position] = add_operand(value, values, operands, not self.updated)
         return tuple(key)
 
     cdef list grouped(self, list values, list flat):
         """`values`, with its operands replaced by the entries of `flat`."""
-        cdef list result = list(values)
+        cdef list result = values[:]
         cdef Py_ssize_t position, count, taken = 0
         for position in range(len(values)):
             kind = self.kinds[position]
@@ -265,7 +308,7 @@ cdef class Dispatcher:
                 self.pass_recipe(values, operands[0], outputs, plan.lengths)
         if needs_grad and is_recording():
             record(self, self.grouped(values, placed), outputs, plan.lengths)
-        return self.packed(regrouped(outputs, plan.lengths))
+        return self.packed(outputs if plan.lengths is None else regrouped(outputs, plan.lengths))
 
     cdef pass_recipe(self, list values, Tensor operand, list outputs, tuple lengths):
         """A view of a gathered parameter, such as a tied weight's transpose, would keep all of it alive."""
@@ -324,7 +367,10 @@ cdef class Dispatcher:
 
     cdef list launch(self, Plan plan, Binding binding, list values, list operands, uint64_t lineage):
         cdef Tensor operand
-        cdef list buffers, outputs, arguments, arrays = []
+        cdef list buffers, outputs, arrays = []
+        cdef tuple specs, cuts
+        if plan.loop_address is not None and (outputs := plan.run_by_pointer(binding, operands, lineage)) is not None:
+            return outputs
         if binding.local_shapes is None:
             buffers = [None] * len(plan.output_specs)
         else:
@@ -334,19 +380,15 @@ cdef class Dispatcher:
                     if not (cnp.PyArray_IS_C_CONTIGUOUS(array) if plan.gpu is None else array.flags.c_contiguous):
                         array = array.copy()
                 arrays.append(array)
-            arguments = self.grouped(values, arrays)
-            if not plan.returns:
+            clean = AUDITING and not audit.has_nan(arrays)
+            if plan.returns:
+                buffers = self.checked_returns(self.call_kernel(plan, binding, values, arrays, None), plan, binding)
+            else:
                 buffers = [
                     empty(<tuple>binding.local_shapes[index], <cnp.dtype>plan.output_dtypes[index], plan.gpu)
                     for index in range(len(plan.output_specs))
                 ]
-                arguments += regrouped(buffers, plan.lengths)
-            if binding.boxes is not None:
-                arguments.append(binding.boxes)
-            clean = AUDITING and not audit.has_nan(arrays)
-            returned = plan.kernel(*arguments)
-            if plan.returns:
-                buffers = self.checked_returns(returned, plan, binding)
+                self.call_kernel(plan, binding, values, arrays, buffers)
             if clean and audit.has_nan(arrays + buffers):
                 audit.found_nan(self.name, operands)
         if plan.measure is None:
@@ -361,11 +403,22 @@ cdef class Dispatcher:
             outputs = [reduced(operand, how) for operand, how in zip(outputs, plan.reductions)]
         return outputs
 
+    cdef call_kernel(self, Plan plan, Binding binding, list values, list arrays, list buffers):
+        cdef list arguments = self.grouped(values, arrays)
+        if buffers is not None:
+            arguments += regrouped(buffers, plan.lengths)
+        if binding.boxes is not None:
+            arguments.append(binding.boxes)
+        return plan.kernel(*arguments)
+
     cdef list checked_returns(self, returned, Plan plan, Binding binding):
         """Later kernels trust each buffer to match its spec, so one that does not must never become a tensor."""
         cdef list buffers = [returned]
         if plan.lengths is not None or len(plan.output_specs) != 1:
             buffers = [buffer for _, buffer in self.schema.spread(returned)[0]]
+        elif plan.measure is None and plan.gpu is None:
+            if is_array_of(returned, binding.local_shapes[0], plan.output_dtypes[0]):
+                return buffers
         kind = np.ndarray if plan.gpu is None else plan.gpu.ndarray
         found = [(array.shape, array.dtype) if type(array) is kind else type(array) for array in buffers]
         shapes = binding.local_shapes
@@ -399,7 +452,23 @@ cdef class Dispatcher:
             return next_leaf(mesh)
         return mixed(self.lineage, hash(tuple([of_contents(piece_of(operand)) for operand in operands])) % 2**64)
 
-    def _finish(self, list values, list operands, list pieces, tuple lengths):
+    def _run_collective(self, list values, list operands):
+        cdef Tensor operand
+        cdef list specs = [operand._spec for operand in operands]
+        device = specs[0].device if specs else devices.CPU
+        if len(specs) > 1:
+            common_mesh([spec.layout for spec in specs])
+            device = devices.common_device([spec.device for spec in specs])
+        mode, allocator = RECORDING.set(False), enter_pool()
+        try:
+            returned = self.schema.call(self.function, values)
+        finally:
+            leave_pool(allocator)
+            RECORDING.reset(mode)
+        pieces, lengths = self.schema.spread(returned)
+        return self.finished(values, operands, [checked_piece(name, piece, device) for name, piece in pieces], lengths)
+
+    cdef finished(self, list values, list operands, list pieces, tuple lengths):
         """The result of a collective op, from the pieces that its body made."""
         cdef Tensor operand
         cdef uint64_t lineage = self.lineage
@@ -423,6 +492,10 @@ cdef class Dispatcher:
         if is_recording() and any([operand._requires_grad for operand in operands]):
             record(self, self.grouped(values, operands), outputs, lengths)
         return self.packed(regrouped(outputs, lengths))
+
+
+cdef inline bint is_recording() except -1:
+    return get_value(RECORDING)
 
 
 cdef inline uint64_t mixed(uint64_t state, uint64_t value) noexcept:
@@ -456,8 +529,8 @@ cdef bint has_repeats(list items) except -1:
 
 cdef object tagged(value):
     """An attribute as part of a key, in which 1, 1.0 and True differ."""
-    if value is None:
-        return None
+    if value is None or type(value) is int or type(value) is str:
+        return value
     if isinstance(value, (tuple, list)):
         return tuple([tagged(item) for item in value])
     if isinstance(value, (Tensor, cnp.ndarray)):
@@ -528,6 +601,29 @@ cdef object empty(tuple shape, cnp.dtype dtype, gpu):
     for dim in range(len(shape)):
         lengths[dim] = shape[dim]
     return cnp.PyArray_EMPTY(len(shape), lengths, dtype.type_num, 0)
+
+
+cdef bint is_array_of(value, tuple shape, dtype) except -1:
+    if not cnp.PyArray_CheckExact(value) or cnp.PyArray_NDIM(value) != len(shape):
+        return False
+    for dim in range(len(shape)):
+        if cnp.PyArray_DIM(value, dim) != <Py_ssize_t>shape[dim]:
+            return False
+    return <object>cnp.PyArray_DESCR(value) is dtype
+
+
+cdef checked_piece(str name, piece, device):
+    """Kernels trust each buffer to fit its tiling, so one that does not must never become a tensor."""
+    if not isinstance(piece, Piece):
+        raise TypeError(f"it returned {type(piece).__name__} for {name}, not a Piece")
+    array, tiling, dtype, _, own_device = piece
+    box = tiling.box_of(get_value(TRANSPORT).rank)
+    if box is not None and is_array_of(array, box.shape, dtype):
+        return piece
+    found = None if array is None else (array.shape, array.dtype)
+    if found != (box and (box.shape, dtype)):
+        raise ValueError(f"its piece of {name} holds {found}, where its tiling and dtype give {box}, {dtype}")
+    return piece if own_device or found else piece._replace(device=device)
 
 
 cdef tuple filled_in(tuple shape, tuple unknown_dims, array):

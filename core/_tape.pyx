@@ -7,11 +7,11 @@ layout are added, and only then moved to where `gradient_tiling` says.
 
 cimport cython
 cimport numpy as cnp
+from cpython.contextvars cimport get_value
 from libc.stdint cimport uint64_t
 
 from shardwise.core._tensor cimport Tensor
 
-import sys
 from heapq import heappop, heappush
 
 from shardwise.core import audit, grad_mode
@@ -31,12 +31,22 @@ from shardwise.dist.mesh import same_grid
 
 cnp.import_array()
 
+cdef extern from "Python.h":
+    ctypedef struct PyFrameObject:
+        pass
+
+    PyFrameObject *PyEval_GetFrame()
+    object code_of "(PyObject *)PyFrame_GetCode"(PyFrameObject *)
+    dict PyFrame_GetGlobals(PyFrameObject *)
+    int PyFrame_GetLasti(PyFrameObject *)
+
 cdef uint64_t nodes_made = 0
-cdef object current_region = grad_mode.region.get, current_frame = sys._getframe, is_own_module = sites.is_own_module
+cdef object REGION = grad_mode.region, is_own_module = sites.is_own_module
 cdef bint AUDITING = FULL
 
 
 @cython.final
+@cython.freelist(64)
 @cython.trashcan(True)
 cdef class Node:
     """One call on the tape."""
@@ -46,10 +56,10 @@ cdef class Node:
     cdef list edges  # for each parameter: None, an edge, or a list of those
     cdef list outputs  # (spec, cuts) of each result
     cdef tuple lengths  # see `regrouped`
-    # The arguments and then the outputs. A tensor that backward does not read leaves only (spec, cuts), and one that
-    # can be made again (spec, cuts, recipe).
+    # The arguments and then the outputs. A tensor that backward does not read leaves only its spec, or
+    # (spec, cuts), and one that can be made again (spec, cuts, recipe).
     cdef list saved
-    cdef list versions  # (tensor, its version then) for each argument that was saved
+    cdef object versions  # (tensor, its version then) for each argument that was saved, if any was
     cdef tuple site  # of the user's call, for reports
     cdef object restore  # within `recompute`, what gives back `saved` and `versions`
 
@@ -87,8 +97,9 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     """Put a call on the tape. `arguments` is taken over, and left holding only what backward will read."""
     global nodes_made
     cdef Py_ssize_t position, count = len(arguments)
-    cdef uint64_t differentiable = op.differentiable, is_tensor = op.tensor_mask, saving = 0
-    cdef list edges = [None] * count, saved_for = op.saved_for
+    cdef uint64_t differentiable, is_tensor, saving = 0
+    cdef list edges = [None] * count, saved_for
+    differentiable, is_tensor, saved_for = op.for_the_tape
     cdef bint connected = False
     for position in range(count):
         if differentiable >> position & 1:
@@ -102,7 +113,8 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     cdef Node node = Node.__new__(Node)
     cdef Tensor output
     nodes_made += 1
-    node.op, node.order, node.edges, node.lengths, node.versions = op, nodes_made, edges, lengths, []
+    node.op, node.order, node.edges, node.lengths = op, nodes_made, edges, lengths
+    node.versions = [] if saving else ()
     node.site = user_site()
     node.outputs = [(output._spec, output._cuts) for output in outputs]
     for position in range(count):
@@ -113,14 +125,17 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     cdef int index = 0
     for result in regrouped(outputs, lengths):
         # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
-        arguments.append(aliased(result) if saving >> count & 1 else kept(result, False, None))
-        for output in listed(result):
+        if saving >> count & 1:
+            arguments.append(aliased(result))
+        else:
+            arguments.append(node.outputs[index] if type(result) is Tensor else kept(result, False, None))
+        for _ in range(len(result) if type(result) is list else result is not None):
             if differentiable >> count & 1:
-                attach(output, node, index)
+                attach(outputs[index], node, index)
             index += 1
         count += 1
     node.saved = arguments
-    region = current_region()
+    region = get_value(REGION)
     if region is not None:
         leaves = [edge[0] for entry in edges for edge in listed(entry) if edge and type(edge[0]) is not Node]
         node.restore = region.take((op, node.outputs), (node.saved, node.versions), leaves)
@@ -350,10 +365,17 @@ cpdef list regrouped(list flat, tuple lengths):
 
 
 cdef tuple user_site():
-    frame = current_frame()
-    while is_own_module[frame.f_globals.get("__name__")] and frame.f_back is not None:
+    if PyEval_GetFrame() == NULL:
+        return None
+    frame = <object>PyEval_GetFrame()
+    while is_own(PyFrame_GetGlobals(<PyFrameObject *>frame).get("__name__")) and frame.f_back is not None:
         frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    return code_of(<PyFrameObject *>frame), PyFrame_GetLasti(<PyFrameObject *>frame)
+
+
+cdef bint is_own(module_name) except -1:
+    known = (<dict>is_own_module).get(module_name)
+    return is_own_module[module_name] if known is None else known
 
 
 cdef bint is_scattered(origin) except -1:
@@ -376,7 +398,8 @@ cdef list listed(value):
 
 
 cdef attach(Tensor output, Node node, int index):
-    if (<cnp.dtype>output._spec.dtype).kind == b"f" or output._spec.dtype == BFLOAT16:
+    dtype = output._spec.dtype
+    if (<cnp.dtype>dtype).kind == c"f" or dtype == BFLOAT16:
         output._requires_grad, output._origin, output._index = True, node, index
 
 
@@ -402,13 +425,13 @@ cdef aliased(result):
     return None if result is None else (<Tensor>result).alias()
 
 
-cdef kept(value, bint whole, list versions):
+cdef kept(value, bint whole, versions):
     if value is None:
         return None
     if type(value) is list:
         return [kept(item, whole, versions) for item in value]
     if not whole:
-        return described(value, 0)
+        return (<Tensor>value)._spec if (<Tensor>value)._cuts is None else described(value, 0)
     recipe = (<Tensor>value)._recipe
     if recipe is not None and recipe.source._version == recipe.version:
         versions.append((recipe.source, recipe.version))
@@ -427,7 +450,7 @@ cdef description(saved, form):
     """The Meta or the Tiling of what the tape kept of an operand."""
     if saved is None or type(saved) is list:
         return saved and [description(item, form) for item in saved]
-    spec, cuts = saved[:2] if type(saved) is tuple else described(saved, 0)
+    spec, cuts = saved[:2] if type(saved) is tuple else (saved, None) if type(saved) is Spec else described(saved, 0)
     return Tiling(spec.layout, spec.shape, cuts) if form is Tiling else spec.meta
 
 

@@ -18,7 +18,7 @@ cdef class Tensor(Methods):
     cdef dict _copies  # implicit reshards by tiling, shared by this tensor's consumers
     cdef tuple _resolved  # (the one of those that has no pending sum, the `recompute` run that last asked for it)
     cdef public object _sharding  # for a parameter under ZeRO
-    cdef object _recipe  # for a gathered copy of one, or a view of that
+    cdef object _recipe  # if the tape is to make it again, as it does the gathered copy of such a parameter
     cdef dict _lent  # the buffers that __cuda_array_interface__ has pointed to
     cdef object __weakref__
 

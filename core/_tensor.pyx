@@ -61,7 +61,8 @@ def from_piece(piece):
 
 def piece_of(Tensor tensor not None, tiling=None):
     """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`."""
-    piece = Piece(tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage, tensor._spec.device)
+    fields = tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage, tensor._spec.device
+    piece = tuple.__new__(Piece, fields)
     if tiling is None:
         return piece
     with pooled():
@@ -71,6 +72,14 @@ def piece_of(Tensor tensor not None, tiling=None):
 def tiling_of(Tensor tensor not None):
     """Where the blocks of `tensor` are. This reads no values."""
     return tensor._tiling
+
+
+def remade_for_backward(function, Tensor x not None):
+    """`function(x)`, which the tape does not keep: backward calls `function` again. For cheap steps on a kept `x`."""
+    cdef Tensor result = function(x)
+    if recording.get():
+        result._recipe = Recipe(x, x._version, (function,))
+    return result
 
 
 def placeholder(tiling, dtype, lineage=0, device=CPU):
@@ -162,9 +171,10 @@ cdef class Tensor(Methods):
 
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
-        tiling, device = piece.tiling, (piece.device or CPU) if piece.array is None else device_of(piece.array)
-        self._spec, self._cuts = Spec(tiling.layout, tiling.shape, piece.dtype, device), tiling.cuts
-        self._buffer, self._lineage, self._initializer, self._copies = piece.array, piece.lineage, None, None
+        array, (layout, shape, cuts), dtype, lineage, device = piece
+        device = (device or CPU) if array is None else CPU if cnp.PyArray_CheckExact(array) else device_of(array)
+        self._spec, self._cuts = Spec(layout, shape, dtype, device), cuts
+        self._buffer, self._lineage, self._initializer, self._copies = array, lineage, None, None
         self._recipe = self._resolved = None
         self._version += 1
 

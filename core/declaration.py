@@ -107,6 +107,7 @@ class Differentiable(Declaration):
         self.gradients, count = gradients, len(self.schema.names)
         results = [p for gradient in gradients for p in gradient.differentiated_results(self.schema)]
         # With no gradient at all the call is still recorded, so that backward can say what is missing.
-        self.differentiable = mask_of([*self.variables, *(results or range(count, count + len(self.schema.results)))])
+        differentiable = mask_of([*self.variables, *(results or range(count, count + len(self.schema.results)))])
         self.covered = mask_of(position for gradient in gradients for position in gradient.of)
-        self.saved_for = [mask_of(p for g in gradients if index in g.of for p in g.reads) for index in range(count)]
+        saved_for = [mask_of(p for g in gradients if index in g.of for p in g.reads) for index in range(count)]
+        self.for_the_tape = differentiable, self.tensor_mask, saved_for

@@ -1,7 +1,7 @@
 """What happens on a miss in the plan cache: infer the outputs, and choose the layouts under which to run."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import ABSENT, Schema
 from shardwise.core.solver import Problem
-from shardwise.dist.devices import CPU
+from shardwise.dist.devices import CPU, common_device
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Cuts, Shape, Tiling, common_mesh, ways
 from shardwise.dist.world import get_rank, get_world_size
@@ -49,7 +49,7 @@ class Call:
                 raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
         self.device = common_device(
-            x
+            x.device
             for name, x in schema.operands(values)
             if isinstance(x, Tensor) and (name not in on_host or x.device != CPU)
         )
@@ -96,13 +96,6 @@ class Call:
                     raise ValueError(f"only the ranks of {self.mesh} would update {name}; place it on that mesh")
                 if varies and not spec.layout.per_rank:
                     raise ValueError(f"{name} is the same on all ranks, but per-rank operands would update it")
-
-
-def common_device(operands: Iterable[Tensor]) -> str:
-    first, *others = {operand.device for operand in operands} or [CPU]
-    if others:
-        raise ValueError("the operands are on different devices, cpu and cuda; move some with to()")
-    return first
 
 
 def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
@@ -166,7 +159,7 @@ def _plan_under(
 
 def _measure(
     specs: Sequence[Spec], unknown_dims: Sequence[Sequence[int]], buffers: Sequence[Array | None], cuts: Sequence[Cuts]
-) -> tuple[list[Spec], list[Cuts]]:
+) -> tuple[tuple[Spec, ...], tuple[Cuts, ...]]:
     """The true specs and cuts of outputs whose shapes depend on data. Communicates, unless they are replicated."""
     measured = []
     for spec, unknown, buffer, own_cuts in zip(specs, unknown_dims, buffers, cuts, strict=True):
@@ -183,7 +176,7 @@ def _measure(
         else:
             measured.append(joined(gather_shapes(buffer, layout.mesh), layout))
     pairs = zip(measured, specs, strict=True)
-    return [Spec(t.layout, t.shape, spec.dtype, spec.device) for t, spec in pairs], [t.cuts for t in measured]
+    return tuple(Spec(t.layout, t.shape, s.dtype, s.device) for t, s in pairs), tuple(t.cuts for t in measured)
 
 
 def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 
 class Recipe(NamedTuple):
-    """From the shard of a ZeRO stage 3 parameter to its gathered copy, or to a view of that."""
+    """Such as from the shard of a ZeRO stage 3 parameter to its gathered copy, or to a view of that."""
 
     source: Any
-    version: int  # of the source, when it was gathered
+    version: int  # of the source, when the value was first made
     steps: tuple[Callable[[Any], Any], ...]
 
     def then(self, step: Callable[[Any], Any]) -> "Recipe":
         return self._replace(steps=(*self.steps, step))
 
     def make(self) -> Any:
-        """Communicates."""
+        """May communicate."""
         value = self.source
         for step in self.steps:
             value = step(value)

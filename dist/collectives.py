@@ -53,18 +53,11 @@ def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Pi
 
 def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece, purpose: str = "") -> None:
     """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
-    nbytes, any_buffer = (
-        sum([buffer.nbytes for _, buffer in sends]),
-        (sends or receives)[0][1] if sends or receives else None,
-    )
+    nbytes, any_buffer = 0, (sends or receives)[0][1] if sends or receives else None
+    for _, part in sends:
+        nbytes += part.nbytes
     transport = _begin(Meeting("all_to_all", group, subject, purpose), nbytes, any_buffer)
-    rank = transport.rank
-    packed = [(peer, part if peer == rank or part.flags.c_contiguous else part.copy()) for peer, part in sends]
-    landed = [(p, to if p == rank or to.flags.c_contiguous else np.empty_like(to, order="C")) for p, to in receives]
-    transport.all_to_all(packed, landed)
-    for (_, arrived), (_, target) in zip(landed, receives, strict=True):
-        if arrived is not target:
-            target[...] = arrived
+    transport.all_to_all(sends, receives)
 
 
 def broadcast(description: Any, root: int, group: Group) -> Any:
@@ -101,7 +94,7 @@ def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", dat
 def _begin(meeting: Meeting, nbytes: int, buffer: Array | None = None) -> Any:
     """The transport to use, once the ranks have met."""
     transport, group = current_transport.get(), meeting.group
-    on_gpu = buffer is not None and not isinstance(buffer, np.ndarray | np.generic)
+    on_gpu = buffer is not None and not isinstance(buffer, (np.ndarray, np.generic))
     if len(group) > 1:
         if on_gpu:
             devices.synchronize()  # a rank that is to raise must do so before the others count on it

@@ -107,9 +107,14 @@ class Tiling(NamedTuple):
     @staticmethod
     def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
         """The tiling that `placements` spell. Only a sum can stay pending: other reduce types replicate."""
+        return Tiling._spelled(mesh, shape, dtype, *per_axis(mesh, placements))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def _spelled(mesh: ProcessMesh, shape: Shape, dtype: np.dtype[Any], *placements: Placement) -> "Tiling":
         splits: list[Axes] = [()] * len(shape)
         partial = []
-        for axis, placement in enumerate(per_axis(mesh, placements)):
+        for axis, placement in enumerate(placements):
             if isinstance(placement, Shard):
                 if not -len(shape) <= placement.dim < len(shape):
                     raise ValueError(f"{placement} names no dimension of shape {shape}; name one, or use Replicate()")

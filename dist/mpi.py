@@ -68,15 +68,17 @@ class MpiTransport(Transport):
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:
             _await_kernels((sends or receives)[0][1])
-        requests = [self._world.Irecv((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(receives)]
-        requests += [self._world.Isend((chunk, MPI.BYTE), peer) for peer, chunk in self._chunks(sends)]
+        requests = self._started(self._world.Irecv, receives) + self._started(self._world.Isend, sends)
         MPI.Request.Waitall(requests)
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
         if whole.nbytes > self.max_bytes:
             super().all_gather(part, whole, counts, group)
+            return
+        _await_kernels(part)
+        if min(counts) == max(counts):  # for which libraries have faster algorithms
+            self._communicator(group).Allgather(_bits(part), _bits(whole))
         else:
-            _await_kernels(part)
             self._communicator(group).Allgatherv(_bits(part), (_bits(whole), counts))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
@@ -100,15 +102,15 @@ class MpiTransport(Transport):
         # MPI's MAX and MIN give different ranks different answers when a term is NaN.
         return how == "sum" and term.nbytes <= self.max_bytes and not is_half(term)
 
-    def _chunks(self, messages: Messages) -> Messages:
-        chunks = []
+    def _started(self, start: Callable[..., MPI.Request], messages: Messages) -> list[MPI.Request]:
+        requests = []
         for peer, buffer in messages:
             if buffer.nbytes <= self.max_bytes:
-                chunks.append((peer, _bits(buffer)))
+                requests.append(start((_bits(buffer), MPI.BYTE), peer))
             else:
                 flat, length = _bits(buffer).reshape(-1), self.max_bytes // buffer.itemsize
-                chunks += [(peer, flat[start : start + length]) for start in range(0, flat.size, length)]
-        return chunks
+                requests += [start((flat[i : i + length], MPI.BYTE), peer) for i in range(0, flat.size, length)]
+        return requests
 
     def _communicator(self, group: Group) -> MPI.Intracomm:
         if group not in self._communicators:

@@ -95,10 +95,10 @@ def per_axis(mesh: ProcessMesh, placements: Placements | None) -> list[Placement
     """Exactly one placement for each axis of `mesh`; None replicates."""
     if placements is None:
         placements = {}
-    if isinstance(placements, Mapping):
+    if type(placements) is not list and isinstance(placements, Mapping):
         given = {axis_number(mesh, name): placement for name, placement in placements.items()}
         placements = [given.get(axis, Replicate()) for axis in range(mesh.ndim)]
-    if not isinstance(placements, list | tuple) or not all(isinstance(p, Placement) for p in placements):
+    if not isinstance(placements, (list, tuple)) or False in [isinstance(p, Placement) for p in placements]:
         raise TypeError(
             f"placements must be a list, or a dict by axis name, of Shard(dim), Replicate() and Partial(); "
             f"got {placements!r}"

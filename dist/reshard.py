@@ -95,10 +95,11 @@ def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _parts(step.source, step, rank)
+    in_order = math.prod(new.shape[:dim]) == 1
 
     def gather(array: Array, subject: Piece) -> Array:
         flat = all_gather(array, counts, group, subject)
-        if math.prod(new.shape[:dim]) == 1:
+        if in_order:
             return flat.reshape(new.shape)
         parts = np.split(flat, list(itertools.accumulate(counts[:-1])))
         return np.concatenate([part.reshape(box.shape) for part, box in zip(parts, boxes, strict=True)], dim)
@@ -108,10 +109,10 @@ def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _parts(step.target, step, rank)
-    purpose = _purpose(step)
+    purpose, in_order = _purpose(step), math.prod(old.shape[:dim]) == 1
 
     def scatter(array: Array, subject: Piece) -> Array:
-        if math.prod(old.shape[:dim]) != 1:
+        if not in_order:
             array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
         return reduce_scatter(array, counts, group, subject, purpose).reshape(new.shape)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from shardwise.dist import devices
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import Group
-from shardwise.dist.transport import Messages, Transport
+from shardwise.dist.transport import Messages, Transport, exchange_any
 
 
 class Staged:
@@ -28,8 +28,9 @@ class Staged:
             self._transport.reduce_scatter(whole, part, counts, group, how)
 
     def all_to_all(self, sends: Messages, receives: Messages) -> None:
-        self._transport.all_to_all(*([m for m in side if m[0] == self.rank] for side in (sends, receives)))
-        sends, receives = ([m for m in side if m[0] != self.rank and m[1].size] for side in (sends, receives))
+        exchange_any(self.rank, sends, receives, self._exchange)
+
+    def _exchange(self, sends: Messages, receives: Messages) -> None:
         with self._buffers([data for _, data in sends], [data for _, data in receives]) as (outgoing, incoming):
             self._transport.exchange(_addressed(sends, outgoing), _addressed(receives, incoming))
 

@@ -3,8 +3,8 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, default_edges
 from shardwise.dist.mesh import Group, ProcessMesh
 
-Messages = Sequence[tuple[int, Array]]  # (peer's rank, contiguous buffer)
+Messages = Sequence[tuple[int, Array]]  # (peer's rank, buffer)
 
 REDUCERS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -27,7 +27,7 @@ REDUCERS: dict[str, np.ufunc] = {
 
 
 class Transport(ABC):
-    """One rank's connection to a job. Buffers are contiguous, and flat except in `exchange`."""
+    """One rank's connection to a job. Buffers are contiguous and flat, except in messages."""
 
     reads_cuda = True  # whether it takes CUDA buffers as they are
     place_on_node = 0
@@ -45,18 +45,11 @@ class Transport(ABC):
 
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        """Send and receive at once. Messages between two ranks match in order; none is empty or to oneself."""
+        """Send and receive at once. Messages between two ranks match in order; none is empty, strided or to oneself."""
 
     def all_to_all(self, sends: Messages, receives: Messages) -> None:
-        """`exchange`, for messages that may be empty or addressed to oneself."""
-        rank = self.rank
-        own = [data for peer, data in sends if peer == rank]
-        for source, target in zip(own, [data for peer, data in receives if peer == rank], strict=True):
-            target[...] = source
-        self.exchange(
-            [message for message in sends if message[0] != rank and message[1].size],
-            [message for message in receives if message[0] != rank and message[1].size],
-        )
+        """`exchange`, for messages that may be empty, strided or addressed to oneself."""
+        exchange_any(self.rank, sends, receives, self.exchange)
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
         self.all_to_all([(peer, part) for peer in group], _by_peer(whole, counts, group))
@@ -97,6 +90,28 @@ class Alone(Transport):
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:
             raise RuntimeError("this job has one rank, so there is nobody to exchange with; start it with mpiexec")
+
+
+def exchange_any(
+    rank: int, sends: Messages, receives: Messages, exchange: Callable[[Messages, Messages], None]
+) -> None:
+    own: deque[Array] = deque()
+    packed, landing, strided = [], [], []
+    for peer, part in sends:
+        if peer == rank:
+            own.append(part)
+        elif part.size:
+            packed.append((peer, part if part.flags.c_contiguous else part.copy()))
+    for peer, target in receives:
+        if peer == rank:
+            target[...] = own.popleft()
+        elif target.size:
+            if not target.flags.c_contiguous:
+                strided.append((target, target := np.empty_like(target, order="C")))
+            landing.append((peer, target))
+    exchange(packed, landing)
+    for target, arrived in strided:
+        target[...] = arrived
 
 
 def is_half(array: Array) -> bool:

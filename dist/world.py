@@ -64,7 +64,7 @@ def require_usable(mesh: object) -> ProcessMesh:
     """`mesh`, once it is known to be a mesh of ranks that this job has."""
     if not isinstance(mesh, ProcessMesh):
         raise TypeError(f"mesh must be a ProcessMesh, got {mesh!r}; make one with init_mesh")
-    needed = max(mesh.process_ids) + 1
+    needed = max(mesh._ranks) + 1
     if needed > get_world_size():
         raise ValueError(f"{mesh} needs {needed} ranks but the job has {get_world_size()}; use mpiexec -n {needed}")
     return mesh

@@ -1,36 +1,25 @@
-"""Scaled dot-product attention on [..., sequence, features] arrays, which may be strided."""
+"""Scaled dot-product attention on [..., sequence, features] arrays, which may be strided.
+
+`box` locates `q` among all queries. Under a causal mask, the one at position i sees keys 0 to i.
+"""
 
 import math
 from typing import Any
 
-import numpy as np
-
 from shardwise.kernels.devices import on
 from shardwise.kernels.jit import Array
-from shardwise.kernels.products import matmul
-from shardwise.kernels.shapes import contiguous, rows
 
 
-def attend(q: Array, k: Array, v: Array, is_causal: bool, first_query: int, out: Array, weights: Array) -> None:
-    """`first_query` is the global position of the first row of `q`; under a causal mask, position i sees keys 0..i."""
-    scores = np.empty_like(weights)
-    matmul(q, k.swapaxes(-1, -2), scores)
-    first_sees = first_query + 1 if is_causal else k.shape[-2]
-    on(out).softmax.scale_and_mask(rows(scores), q.shape[-2], first_sees, _scale(q))
-    on(out).softmax.softmax_rows(rows(scores), rows(weights))
-    matmul(weights, v, out)
+def attend(q: Array, k: Array, v: Array, is_causal: bool, box: Any, out: Array) -> None:
+    on(out).attention.attend(q, k, v, *_reach_and_scale(q, k, is_causal, box), out)
 
 
-def attend_grad(
-    upstream: Array, q: Array, k: Array, v: Array, weights: Array, q_grad: Array, k_grad: Array, v_grad: Array
-) -> None:
-    weights_grad, scores_grad = np.empty_like(weights, order="C"), np.empty_like(weights, order="C")
-    matmul(weights.swapaxes(-1, -2), upstream, v_grad)
-    matmul(upstream, v.swapaxes(-1, -2), weights_grad)
-    on(q).softmax.softmax_grad_rows(rows(weights_grad), rows(contiguous(weights)), _scale(q), rows(scores_grad))
-    matmul(scores_grad, k, q_grad)
-    matmul(scores_grad.swapaxes(-1, -2), q, k_grad)
+def attend_grad(upstream: Array, q: Array, k: Array, v: Array, is_causal: bool, box: Any, *grads: Array) -> None:
+    for summed in grads[1:]:
+        summed.fill(0)
+    on(q).attention.attend_grad(upstream, q, k, v, *_reach_and_scale(q, k, is_causal, box), *grads)
 
 
-def _scale(q: Array) -> Any:
-    return q.dtype.type(1 / math.sqrt(max(q.shape[-1], 1)))
+def _reach_and_scale(q: Array, k: Array, is_causal: bool, box: Any) -> tuple[int, Any]:
+    """The first is how many keys the first query sees."""
+    return box.start[-2] + 1 if is_causal else k.shape[-2], q.dtype.type(1 / math.sqrt(max(q.shape[-1], 1)))

@@ -10,10 +10,14 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import _nrt_python
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
@@ -32,6 +36,11 @@ def inlined(function: Function) -> Function:
     return register_jitable(**INLINED)(function)
 
 
+def outlined(function: Function) -> Function:
+    """As `inlined`, for a function too large to be worth a copy in each caller."""
+    return register_jitable(**EXACT)(function)
+
+
 def summing(function: Function) -> Function:
     """As `inlined`, for a loop whose sums may be reordered, without which they do not vectorise."""
     return register_jitable(**REORDERED)(function)
@@ -45,7 +54,7 @@ def compiled(function: Function, variant: str = "") -> Function:
         return dispatcher
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
-        dispatcher.enable_caching()
+        dispatcher._cache = _LeanCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
     compile_or_load, lock_path = dispatcher.compile, _CACHE / f"{function.__module__}.{function.__qualname__}.lock"
@@ -58,6 +67,51 @@ def compiled(function: Function, variant: str = "") -> Function:
 
     dispatcher.compile = compile_alone
     return dispatcher
+
+
+def strided(function: Function, reads: int) -> Function:
+    """A kernel that is compiled once for all strides. It only reads its first `reads` arguments, which are arrays.
+
+    Numba would compile it anew for each mix of contiguous, transposed and read-only arrays.
+    """
+    ready: dict[Any, Function] = {}
+
+    def run(*arguments: Any) -> None:
+        kernel: Any = ready.get(arguments[0].dtype)
+        if kernel is None:
+            kernel, kinds = compiled(function), map(numba.typeof, arguments)
+            kernel.compile(tuple(_any_strides(kind, position < reads) for position, kind in enumerate(kinds)))
+            kernel.disable_compile()
+            ready[arguments[0].dtype] = kernel
+        kernel(*arguments)
+
+    return run
+
+
+def address_of(kernel: Any, *kinds: Any) -> int:
+    """Of the C function that is `kernel` compiled for these numba types."""
+    kernel.compile(kinds)
+    return numba.types.CompileResultWAP(kernel.overloads[kinds]).__wrapper_address__()
+
+
+def _any_strides(kind: Any, readonly: bool) -> Any:
+    return numba.types.Array(kind.dtype, kind.ndim, "A", readonly, aligned=False) if hasattr(kind, "ndim") else kind
+
+
+class _LeanCache(FunctionCache):
+    """Numba would import and run its compiler before it loads a kernel, which takes 0.7 s and 50 MB."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        _expose_runtime()
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+@cache
+def _expose_runtime() -> None:
+    """A cached kernel holds all of numba's runtime but these C functions."""
+    for name, address in _nrt_python.c_helpers.items():
+        llvmlite.binding.add_symbol(name if name.startswith("_") else f"NRT_{name}", address)
 
 
 def _cache_folder() -> Path | None:

@@ -1,4 +1,4 @@
-"""Matrix products. `np.matmul` is BLAS on the CPU, and on a GPU is cuBLAS, through CuPy."""
+"""Matrix products: plain, as einsum, and by groups of rows."""
 
 import itertools
 import math
@@ -9,21 +9,17 @@ import numpy as np
 from shardwise.kernels import reduce
 from shardwise.kernels.devices import on
 from shardwise.kernels.jit import Array
-from shardwise.kernels.shapes import contiguous, rows
+from shardwise.kernels.shapes import rows
 
 
 def matmul(x: Array, y: Array, out: Array) -> None:
-    for_blas = on(out).products.for_blas
-    x, y = for_blas(x, out), for_blas(y, out)
     if x.ndim > 2 and y.ndim == 2:
         x, out = rows(x), rows(out)  # one large product is faster than many small ones
-    np.matmul(x, y, out)
+    on(out).products.multiply(x, y, None, out)
 
 
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    matmul(x, weight, out)
-    if bias is not None:
-        on(out).products.add_to_rows(rows(out), contiguous(bias))
+    on(out).products.multiply(rows(x), weight, bias, rows(out))
 
 
 def outer_sum(x: Array, y: Array, out: Array) -> None:
@@ -53,18 +49,13 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
     out[int(counts.sum()) :] = 0
-    loops = on(out).products
-    x, weight = loops.for_blas(x, out), loops.for_blas(weight, out)
     for group, span in _groups(counts, len(x)):
-        result = out[span]
-        np.matmul(x[span], weight[group], result)
-        if bias is not None:
-            loops.add_to_rows(result, contiguous(bias[group]))
+        on(out).products.multiply(x[span], weight[group], None if bias is None else bias[group], out[span])
 
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
     for group, span in _groups(counts, len(x)):
-        np.matmul(x[span].T, y[span], out[group])
+        on(out).products.multiply(x[span].T, y[span], None, out[group])
 
 
 def grouped_sum(counts: Array, x: Array, out: Array) -> None:

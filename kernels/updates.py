@@ -32,13 +32,28 @@ def adagrad(i: int, param: Array, grad: Array, state: Any, numbers: Any) -> None
 
 @inlined
 def adam(i: int, param: Array, grad: Array, state: Any, numbers: Any) -> None:
-    """With a third array of state, it is AMSGrad."""
-    (rate, keep1, new1, keep2, new2, correction, floor, shrink, amsgrad), g = numbers, grad[i]
-    m = state[0][i] = keep1 * state[0][i] + new1 * g
+    _descend(i, param, state, numbers, _second_moment(i, grad, state, numbers))
+
+
+@inlined
+def amsgrad(i: int, param: Array, grad: Array, state: Any, numbers: Any) -> None:
+    largest = state[2][i] = maximum(state[2][i], _second_moment(i, grad, state, numbers))
+    _descend(i, param, state, numbers, largest)
+
+
+@inlined
+def _second_moment(i: int, grad: Array, state: Any, numbers: Any) -> Any:
+    """Once it has updated both."""
+    (keep1, new1, keep2, new2), g = numbers[:4], grad[i]
+    state[0][i] = keep1 * state[0][i] + new1 * g
     v = state[1][i] = keep2 * state[1][i] + new2 * g * g
-    if amsgrad:
-        v = state[-1][i] = maximum(state[-1][i], v)
-    param[i] = param[i] * shrink - rate * m / (libm.sqrt(v) * correction + floor)
+    return v
+
+
+@inlined
+def _descend(i: int, param: Array, state: Any, numbers: Any, v: Any) -> None:
+    rate, correction, floor, shrink = numbers[4:]
+    param[i] = param[i] * shrink - rate * state[0][i] / (libm.sqrt(v) * correction + floor)
 
 
 @inlined

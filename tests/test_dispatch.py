@@ -1,10 +1,12 @@
 """The plan cache and the buffer pool."""
 
+import os
 import sys
 
 import numpy as np
 import pytest
 from helpers import line
+from launching import succeeds
 
 import shardwise as sw
 from shardwise import Shard
@@ -17,17 +19,28 @@ def misses(work):
     return _dispatch.plan_misses() - before
 
 
-def test_a_hit_runs_no_python_but_the_kernel():
-    a, b = (sw.ones((8, 8), mesh=line(), placements=[Shard(0)], requires_grad=True) for _ in range(2))
+@pytest.mark.parametrize(("shape", "kernel_files"), [((8, 8), set()), ((), set()), ((8,), {"elementwise.py"})])
+def test_a_hit_runs_no_python_but_the_kernel(shape, kernel_files):
+    a = sw.ones((8, 8), mesh=line(), placements=[Shard(0)], requires_grad=True)
+    b = sw.ones(shape, mesh=line(), placements=[Shard(0)] if len(shape) == 2 else None, requires_grad=True)
     a + b
-    files = []
-    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+    files = set()
+    sys.setprofile(lambda frame, event, _: event == "call" and files.add(os.path.basename(frame.f_code.co_filename)))
     try:
         result = a + b
     finally:
         sys.setprofile(None)
     assert result.requires_grad
-    assert files and all(file.endswith("kernels/cpu/elementwise.py") for file in files)
+    assert files == kernel_files
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "float64"), ("bool", "int8"), ("uint8", "float32"), ("bool", "bool")])
+@pytest.mark.parametrize("shapes", [((1,), (1, 1)), ((67,), ()), ((1, 1), (3, 5)), ((3, 1), (3,)), ((0,), ())])
+def test_loops_called_by_pointer_equal_numpy(dtypes, shapes):
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(3, size=shape).astype(dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+    np.testing.assert_array_equal((sw.tensor(x) + sw.tensor(y)).numpy(), x + y, strict=True)
+    np.testing.assert_array_equal((sw.tensor(x).T * sw.tensor(y).T).numpy(), x.T * y.T, strict=True)
 
 
 def test_numbers_are_operands_and_attributes_are_keys():
@@ -68,3 +81,26 @@ def test_the_pool_is_capped_and_leaves_other_arrays_alone():
     del blocks
     assert 0 < _pool.idle_bytes() <= 2**29
     assert np._core.multiarray.get_handler_name(np.empty(10**6)) == "default_allocator"
+
+
+def test_blocks_never_overlap_and_merge_again():
+    program = """
+import numpy as np
+from shardwise.core import _pool
+rng, live = np.random.default_rng(0), {}
+with _pool.pooled():
+    for turn in range(3000):
+        if (old := live.pop(slot := rng.integers(40), None)) is not None:
+            assert (old == slot).all() and old.ctypes.data % 64 == 0
+        live[slot] = np.full(int(2 ** rng.uniform(12, 19)), slot, np.uint8)
+    start = min(array.ctypes.data for array in live.values() if array.size >= _pool.SMALLEST_POOLED)
+    live = old = None
+    assert _pool.idle_bytes() == 2**26
+    whole = np.empty(2**26 - 64, np.uint8)
+    assert whole.ctypes.data <= start and _pool.idle_bytes() == 0
+    try:
+        np.empty(2**62, np.uint8)
+    except MemoryError:
+        print("refused")
+"""
+    assert succeeds("-c", program).stdout == "refused\n"

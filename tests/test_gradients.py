@@ -3,6 +3,7 @@ import pytest
 from helpers import assert_close, finite_differences
 
 import shardwise as sw
+from shardwise.core import remade_for_backward
 from shardwise.nn import functional as F
 
 X = np.array([[0.3, -1.2, 0.7], [1.5, 0.4, -0.6]])
@@ -133,3 +134,12 @@ def test_huber_loss_curves_at_its_minimum():
 def test_padding_nothing_keeps_its_history():
     x = sw.zeros((0, 2), requires_grad=True)
     assert sw.grad(sw.pad(x, 1).sum(), x)[0].shape == (0, 2)
+
+
+def test_a_value_that_is_remade_for_backward():
+    x, calls = sw.tensor([1.0, 2.0], requires_grad=True), []
+    hidden = x * 3
+    y = remade_for_backward(lambda x: calls.append(1) or x * x, hidden)
+    (first,) = sw.grad((y * x).sum(), x, create_graph=True)
+    assert first.tolist() == [27, 108] and len(calls) == 2
+    assert sw.grad(first.sum(), x)[0].tolist() == [54, 108]

@@ -7,7 +7,7 @@ import reference
 from launching import succeeds
 
 import shardwise as sw
-from shardwise.kernels import philox, scalar, transcendental
+from shardwise.kernels import philox, scalar, transcendental, updates
 from shardwise.kernels.jit import EXACT
 from shardwise.nn import functional as F
 
@@ -93,3 +93,26 @@ def test_ranks_share_a_cold_cache(tmp_path):
 def test_an_unwritable_cache_is_done_without(tmp_path):
     (tmp_path / "file").touch()
     succeeds("-c", RACE, env={"NUMBA_CACHE_DIR": str(tmp_path / "file")})
+
+
+def test_a_warm_cache_loads_no_compiler():
+    program = """
+import sys, shardwise as sw
+x = sw.ones((40, 3))
+print(sw.nn.functional.scaled_dot_product_attention(x, x, x + x).sum().item(), "numba.np.arraymath" in sys.modules)
+"""
+    succeeds("-c", program)
+    total, has_compiler = succeeds("-c", program).stdout.split()
+    assert float(total) == pytest.approx(240) and has_compiler == "False"
+
+
+@pytest.mark.parametrize("formula", [updates.adam, updates.amsgrad])
+def test_adam_s_loop_vectorises(formula):
+    @numba.njit(**EXACT)
+    def loop(param, grad, state, numbers):
+        for i in range(param.size):
+            formula(i, param, grad, state, numbers)
+
+    param, grad, *state = np.ones((4 + (formula is updates.amsgrad), 3), np.float32)
+    loop(param, grad, tuple(state), (np.float32(0.5),) * 8)
+    assert " x float>" in loop.inspect_llvm(loop.signatures[0])

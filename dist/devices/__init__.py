@@ -6,7 +6,7 @@ simulated   the same calls on host memory, for numba's CUDA simulator
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -44,6 +44,13 @@ def checked_device(device: str | None, default: str = CPU) -> str:
     if device == CUDA:
         cuda()
     return device
+
+
+def common_device(found: Iterable[str]) -> str:
+    first, *others = {*found} or [CPU]
+    if others:
+        raise ValueError("the operands are on different devices, cpu and cuda; move some with to()")
+    return first
 
 
 def device_of(array: Any) -> str:

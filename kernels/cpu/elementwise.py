@@ -1,10 +1,13 @@
 """Loops that apply a scalar function, with NumPy's broadcasting."""
 
 from functools import lru_cache
+from typing import Any
 
+import numba
 import numpy as np
 
-from shardwise.kernels.jit import Array, Function, compiled, inlined
+from shardwise.kernels.cpu.threads import threaded
+from shardwise.kernels.jit import Array, Function, address_of, compiled, inlined
 from shardwise.kernels.shapes import spread
 
 _ONE_ROW = np.array([[0, 1, 1]], np.int64)  # the walk when nothing broadcasts; a length of 0 stands for all
@@ -17,7 +20,7 @@ def unary(function: Function) -> Function:
         for i in range(out.size):
             out[i] = function(out.dtype.type(x[i]))
 
-    loop = compiled(each, function.__name__)
+    loop = threaded(compiled(each, function.__name__), 0, 1, weight=2)
     return lambda x, out: loop(x.ravel(), out.ravel())
 
 
@@ -25,31 +28,46 @@ def binary(function: Function, *, compares: bool = False) -> Function:
     """The kernel `(x, y, out)`. It computes in the dtype of `out`, unless it `compares` the operands as they are."""
     operand = _as_it_is if compares else _as_result
 
+    @inlined
+    def line(x: Array, y: Array, out: Array, x_moves: int, y_moves: int) -> None:
+        if x_moves and y_moves:
+            for k in range(out.size):
+                out[k] = function(operand(x[k], out), operand(y[k], out))
+        elif x_moves:
+            right = operand(y[0], out)
+            for k in range(out.size):
+                out[k] = function(operand(x[k], out), right)
+        else:
+            left = operand(x[0], out)
+            for k in range(out.size):
+                out[k] = function(left, operand(y[k], out))
+
     def pairs(x: Array, y: Array, out: Array, walk: Array) -> None:
-        length, x_moves, y_moves = walk[0, 0] or max(out.size, 1), walk[0, 1], walk[0, 2]
+        length = walk[0, 0] or max(out.size, 1)
         for row in range(out.size // length):
             i, j, rest = 0, 0, row
             for dim in range(1, len(walk)):
                 index, rest = rest % walk[dim, 0], rest // walk[dim, 0]
                 i, j = i + index * walk[dim, 1], j + index * walk[dim, 2]
-            a, b, result = x[i:], y[j:], out[row * length :]
-            if x_moves and y_moves:
-                for k in range(length):
-                    result[k] = function(operand(a[k], out), operand(b[k], out))
-            elif x_moves:
-                right = operand(b[0], out)
-                for k in range(length):
-                    result[k] = function(operand(a[k], out), right)
-            else:
-                left = operand(a[0], out)
-                for k in range(length):
-                    result[k] = function(left, operand(b[k], out))
+            line(x[i:], y[j:], out[row * length : (row + 1) * length], walk[0, 1], walk[0, 2])
 
-    loop = compiled(pairs, function.__name__)
+    def at_pointers(x: Any, y: Any, out: Any, size: int, x_moves: int, y_moves: int) -> None:
+        line(x, y, numba.carray(out, size), x_moves, y_moves)
+
+    broadcasting, bare = compiled(pairs, function.__name__), compiled(at_pointers, function.__name__)
+    alike = threaded(broadcasting, 0, 1, 2)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
-        loop(x.ravel(), y.ravel(), out.ravel(), _ONE_ROW if x.size == y.size == out.size else _walk(x.shape, y.shape))
+        if x.size == y.size == out.size:
+            alike(x.ravel(), y.ravel(), out.ravel(), _ONE_ROW)
+        else:
+            broadcasting(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
 
+    def loop_address(*dtypes: np.dtype[Any]) -> int:
+        pointers = [numba.types.CPointer(numba.from_dtype(dtype)) for dtype in dtypes]
+        return address_of(bare, *pointers, *[numba.types.intp] * 3)
+
+    kernel._loop_address = loop_address  # type: ignore[attr-defined]  # the dispatcher calls that without Python
     return kernel
 
 

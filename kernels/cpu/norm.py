@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_sum
+from shardwise.kernels.cpu.threads import threaded
 from shardwise.kernels.jit import Array, compiled, inlined
 
 _ROWS_PER_FLUSH = 64
@@ -22,12 +23,15 @@ def _center(line: Array, eps: Any, centered: Array) -> Any:
 
 
 @compiled
-def layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
+def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
     for i in range(x.shape[0]):
         line = out[i]
         scale = _center(x[i], eps, line)
         for k in range(line.size):
             line[k] = line[k] * scale * weight[k] + bias[k]
+
+
+layer_norm = threaded(_layer_norm, 0, 4, weight=2)
 
 
 def layer_norm_grad(

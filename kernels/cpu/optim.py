@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from shardwise.kernels import scalar
+from shardwise.kernels.cpu.threads import threaded
 from shardwise.kernels.jit import Array, Function, compiled
 
 
@@ -14,7 +15,7 @@ def loop(formula: Function) -> Function:
         for i in range(param.size):
             formula(i, param, grad, state, numbers)
 
-    return compiled(each, formula.__name__)
+    return threaded(compiled(each, formula.__name__), 0, 1, 2, weight=2)
 
 
 def scale(x: Array, factor: Array, bias: Array, bias_after_scale: bool, out: Array) -> None:

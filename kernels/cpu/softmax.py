@@ -5,24 +5,29 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_max, line_sum
-from shardwise.kernels.jit import Array, compiled, inlined
+from shardwise.kernels.cpu.threads import threaded
+from shardwise.kernels.jit import Array, compiled, inlined, outlined
 from shardwise.kernels.transcendental import flushed_exp, log
 
 _BLOCK = 4096  # elements that pass through all stages together, while they are in the first-level cache
 
 
-@compiled
-def softmax_rows(x: Array, out: Array) -> None:
+@outlined
+def softmax_lines(x: Array, out: Array) -> None:
     """`out` may be `x`. The exp runs over many rows at once, since one row may be too short to vectorise."""
     count, width = x.shape
     step = max(1, _BLOCK // max(width, 1))
-    flat = out.reshape(-1)
+    flat, in_place = out.reshape(-1), x.ctypes.data == out.ctypes.data
     for first in range(0, count, step):
         last = min(first + step, count)
         for i in range(first, last):
             shift = line_max(x[i])
-            for k in range(width):
-                out[i, k] = x[i, k] - shift
+            if in_place:  # spelt out, or LLVM's check for overlap would choose its scalar loop
+                for k in range(width):
+                    out[i, k] -= shift
+            else:
+                for k in range(width):
+                    out[i, k] = x[i, k] - shift
         block = flat[first * width : last * width]
         for k in range(block.size):
             block[k] = flushed_exp(block[k])
@@ -32,12 +37,16 @@ def softmax_rows(x: Array, out: Array) -> None:
                 out[i, k] *= scale
 
 
-@compiled
-def softmax_grad_rows(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
+@outlined
+def softmax_grad_lines(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
     for i in range(grad.shape[0]):
         expected = line_dot(grad[i], probabilities[i])
         for k in range(grad.shape[1]):
             out[i, k] = scale * probabilities[i, k] * (grad[i, k] - expected)
+
+
+softmax_rows = threaded(compiled(softmax_lines), 0, 1, weight=4)
+softmax_grad_rows = threaded(compiled(softmax_grad_lines), 0, 1, 3)
 
 
 @inlined
@@ -49,7 +58,7 @@ def _shift_and_log_sum(line: Array, scratch: Array) -> tuple[Any, Any]:
 
 
 @compiled
-def log_softmax_rows(x: Array, out: Array) -> None:
+def _log_softmax_rows(x: Array, out: Array) -> None:
     for i in range(x.shape[0]):
         shift, log_sum = _shift_and_log_sum(x[i], out[i])
         for k in range(x.shape[1]):
@@ -57,7 +66,7 @@ def log_softmax_rows(x: Array, out: Array) -> None:
 
 
 @compiled
-def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
     scratch = np.empty(logits.shape[1], logits.dtype)
     for i in range(labels.size):
         losses[i] = weights[i] = 0
@@ -65,6 +74,10 @@ def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, loss
             shift, log_sum = _shift_and_log_sum(logits[i], scratch)
             weights[i] = weight[labels[i]]
             losses[i] = weights[i] * (log_sum - (logits[i, labels[i]] - shift))
+
+
+log_softmax_rows = threaded(_log_softmax_rows, 0, 1, weight=4)
+token_losses = threaded(_token_losses, 0, 1, 4, 5, weight=4)
 
 
 @compiled
@@ -79,13 +92,3 @@ def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, pro
             line[labels[i]] -= 1
             for k in range(line.size):
                 line[k] *= scale
-
-
-@compiled
-def scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
-    hidden = scores.dtype.type(-np.inf)
-    for i in range(scores.shape[0]):
-        visible = np.int32(min(first_sees + i % queries, scores.shape[1]))
-        for k in range(scores.shape[1]):
-            scaled = scores[i, k] * scale
-            scores[i, k] = scaled if np.int32(k) < visible else hidden

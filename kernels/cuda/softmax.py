@@ -1,6 +1,5 @@
 """Softmax and its relatives, with a block for each row."""
 
-import math
 from typing import Any
 
 from numba import cuda
@@ -29,10 +28,6 @@ def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, loss
 
 def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
     _subtract_labels.each(probabilities.size, grad, labels, weight, int(ignored), probabilities)
-
-
-def scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
-    _scale_and_mask.each(scores.size, scores, queries, first_sees, scale)
 
 
 @Kernel
@@ -83,10 +78,3 @@ def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, ou
             out[row, k] = 0
         else:
             out[row, k] = (out[row, k] - out.dtype.type(k == labels[row])) * (grad[row] * weight[labels[row]])
-
-
-@Kernel
-def _scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
-    for i in range(cuda.grid(1), scores.size, cuda.gridsize(1)):
-        row, k = i // scores.shape[1], i % scores.shape[1]
-        scores[row, k] = scores[row, k] * scale if k < first_sees + row % queries else scores.dtype.type(-math.inf)

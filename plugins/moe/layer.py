@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from shardwise.core import Tensor, common_mesh, composite, is_float, ops, piece_of, tiling_of
+from shardwise.core import Tensor, common_mesh, composite, is_float, ops, piece_of, remade_for_backward, tiling_of
 from shardwise.dist import Tiling, get_rank
 from shardwise.plugins.basic.placing import _as_piece, _retile
 from shardwise.plugins.moe.exchange import combine, dispatch
@@ -72,10 +73,10 @@ def _mlps(rows: Tensor, route: Route, parameters: list[Tensor], activation: str)
     hidden = grouped_linear(route.counts, rows, up_weight, up_bias)
     if activation == "swiglu":
         hidden = ops.silu(grouped_linear(route.counts, rows, *gate)) * hidden
-    else:
-        hidden = (
-            ops.relu(hidden) if activation == "relu" else ops.gelu(hidden, "none" if activation == "gelu" else "tanh")
-        )
+    elif activation == "relu":
+        hidden = ops.relu(hidden)
+    else:  # its input is kept in any case, and its output would be a fifth of all that a transformer keeps
+        hidden = remade_for_backward(partial(ops.gelu, approximate="none" if activation == "gelu" else "tanh"), hidden)
     return grouped_linear(route.counts, hidden, down_weight, down_bias)
 
 

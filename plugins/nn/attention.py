@@ -51,14 +51,14 @@ def scaled_dot_product_attention(
     if q.ndim == k.ndim == v.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] and not q.shape[-3] % k.shape[-3]:
         k, v = (x.repeat(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
     if scale is None and attn_mask is None and not dropout_p:
-        return _attention(q, k, v, is_causal).out
+        return _attention(q, k, v, is_causal)
     _check(q, k, v)
     dtype = q.dtype
     q, k, v = (x.astype(arithmetic_dtype(dtype)) for x in (q, k, v))
     if scale is not None:
         q = q * (float(scale) * math.sqrt(max(q.shape[-1], 1)))
     if attn_mask is None and not dropout_p:
-        return _attention(q, k, v, is_causal).out.astype(dtype)
+        return _attention(q, k, v, is_causal).astype(dtype)
     if attn_mask is not None:
         scores = q.shape[:-1] + k.shape[-2:-1]
         if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
@@ -95,20 +95,15 @@ def _check(q: Meta | Tensor, k: Meta | Tensor, v: Meta | Tensor) -> None:
         raise TypeError("q, k and v must have one dtype; convert with astype()")
 
 
-class Attended(NamedTuple):
-    out: Meta
-    weights: Meta
-
-
-@op(spmd=Factors("... i d, ... j d, ... j e -> ... i e, ... i j", whole="j d e"), samples=_SAMPLES)
-def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Attended:
+@op(spmd=Factors("... i d, ... j d, ... j e -> ... i e", whole="j d e"), samples=_SAMPLES)
+def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Meta:
     _check(q, k, v)
-    return Attended(Meta(q.shape[:-1] + v.shape[-1:], q.dtype), Meta(q.shape[:-1] + k.shape[-2:-1], q.dtype))
+    return Meta(q.shape[:-1] + v.shape[-1:], q.dtype)
 
 
 @_attention.kernel(BOTH, dtypes=FLOATS, strided=True)
-def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, weights: Array, boxes: Any) -> None:
-    attention.attend(q, k, v, is_causal, boxes.q.start[-2], out, weights)
+def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, boxes: Any) -> None:
+    attention.attend(q, k, v, is_causal, boxes.q, out)
 
 
 class Gradients(NamedTuple):
@@ -118,23 +113,35 @@ class Gradients(NamedTuple):
 
 
 @op(
-    spmd=Factors("... i e, ... i d, ... j d, ... j e, ... i j -> ... i d, ... j d, ... j e", summed="i", whole="j d e"),
-    samples=[((2, 3, 2), (2, 3, 4), (2, 5, 4), (2, 5, 2), (2, 3, 5))],
+    spmd=Factors("... i e, ... i d, ... j d, ... j e -> ... i d, ... j d, ... j e", summed="i", whole="j d e"),
+    samples=[((2, 3, 2), (2, 3, 4), (2, 5, 4), (2, 5, 2), is_causal) for is_causal in (False, True)],
 )
-def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, weights: Meta) -> Gradients:
+def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, is_causal: bool) -> Gradients:
     return Gradients(q, k, v)
 
 
-_attention_grad.kernel(BOTH, dtypes=FLOATS, strided=True)(attention.attend_grad)
+@_attention_grad.kernel(BOTH, dtypes=FLOATS, strided=True)
+def _(
+    upstream: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    is_causal: bool,
+    q_grad: Array,
+    k_grad: Array,
+    v_grad: Array,
+    boxes: Any,
+) -> None:
+    attention.attend_grad(upstream, q, k, v, is_causal, boxes.q, q_grad, k_grad, v_grad)
 
 
 @_attention.grad
-def _(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, is_causal: bool, weights: Tensor) -> tuple[Tensor, ...]:
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> tuple[Tensor, ...]:
     if not is_grad_enabled():
-        return _attention_grad(grad_out, q, k, v, weights)
-    weights, seen = _weights(q, k, is_causal, None), grad_out @ v.mT
+        return _attention_grad(grad, q, k, v, is_causal)
+    weights, seen = _weights(q, k, is_causal, None), grad @ v.mT
     scores = weights * (seen - (seen * weights).sum(-1, True)) / math.sqrt(max(q.shape[-1], 1))
-    return scores @ k, scores.mT @ q, weights.mT @ grad_out
+    return scores @ k, scores.mT @ q, weights.mT @ grad
 
 
 OPS = [scaled_dot_product_attention, _attention, _attention_grad]

@@ -56,8 +56,8 @@ def _step(
     if not (power1 < 1 and power2 < 1):
         raise ValueError("beta1_pow and beta2_pow must be below 1; they start at the betas themselves")
     state = [moment for moment in moments if moment is not None]
-    numbers = lr / (1 - power1), beta1, 1 - beta1, beta2, 1 - beta2, 1 / math.sqrt(1 - power2), epsilon, 1 - lr * decay
-    optim.update(updates.adam, param, master, grad, state, *numbers, len(state) == 3, lazy=lazy)
+    numbers = beta1, 1 - beta1, beta2, 1 - beta2, lr / (1 - power1), 1 / math.sqrt(1 - power2), epsilon, 1 - lr * decay
+    optim.update(updates.amsgrad if len(state) == 3 else updates.adam, param, master, grad, state, *numbers, lazy=lazy)
     if advance:
         powers[0].fill(power1 * beta1)
         powers[1].fill(power2 * beta2)

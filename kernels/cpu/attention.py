@@ -1,0 +1,81 @@
+"""Attention by blocks of queries. Only one block's scores exist at a time, and backward computes them again.
+
+Under a causal mask a block stops at the last key that it sees, which saves nearly half of the work.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels.cpu import panels
+from shardwise.kernels.cpu.softmax import softmax_grad_lines, softmax_lines
+from shardwise.kernels.cpu.threads import threaded
+from shardwise.kernels.jit import Array, outlined, strided
+
+_BLOCK = 32
+
+
+def attend(q: Array, k: Array, v: Array, first_sees: int, scale: Any, out: Array) -> None:
+    _attend(*_by_head(q, k, v, out), first_sees, scale)
+
+
+def attend_grad(upstream: Array, q: Array, k: Array, v: Array, first_sees: int, scale: Any, *grads: Array) -> None:
+    _attend_grad(*_by_head(upstream, q, k, v, *grads), first_sees, scale)
+
+
+def _by_head(*arrays: Array) -> list[Array]:
+    """As [outer, inner, sequence, features] with contiguous rows. The longer dimension is first, for threads to cut."""
+    *outer, inner = (1, *arrays[0].shape[:-2])
+    lengths = math.prod(outer), inner
+    usable = [x if x.strides[-1] == x.itemsize or not x.size else x.copy() for x in arrays]
+    return [x.reshape(lengths + x.shape[-2:]).swapaxes(0, lengths[0] < inner) for x in usable]
+
+
+@outlined
+def _weights(q: Array, k: Array, first_sees: int, scale: Any, zeros: Array, panel: Array, space: Array) -> Array:
+    """[queries, the keys that the last of them sees], in `space`."""
+    keys = min(first_sees + len(q) - 1, len(k))
+    scores = space[: len(q) * keys].reshape(len(q), keys)
+    panels.multiply(q, k[:keys].T, zeros, scores, panel)
+    hidden = scores.dtype.type(-np.inf)
+    for i in range(len(q)):
+        visible = np.int32(min(first_sees + i, keys))
+        for j in range(keys):
+            scaled = scores[i, j] * scale
+            scores[i, j] = scaled if np.int32(j) < visible else hidden
+    softmax_lines(scores, scores)
+    return scores
+
+
+def _forward(q: Array, k: Array, v: Array, out: Array, first_sees: int, scale: Any) -> None:
+    panel, space = panels.new_panel(q), np.empty(_BLOCK * k.shape[2], q.dtype)
+    zeros = np.zeros((1, max(k.shape[2], v.shape[3])), q.dtype)
+    for head in np.ndindex(q.shape[:2]):
+        for first in range(0, q.shape[2], _BLOCK):
+            block = slice(first, first + _BLOCK)
+            weights = _weights(q[head][block], k[head], first_sees + first, scale, zeros, panel, space)
+            panels.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], panel)
+
+
+def _backward(
+    upstream: Array, q: Array, k: Array, v: Array, dq: Array, dk: Array, dv: Array, first_sees: int, scale: Any
+) -> None:
+    panel, space = panels.new_panel(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
+    zeros = np.zeros((1, max(k.shape[2], k.shape[3])), q.dtype)
+    for head in np.ndindex(q.shape[:2]):
+        for first in range(0, q.shape[2], _BLOCK):
+            block = slice(first, first + _BLOCK)
+            queries, given = q[head][block], upstream[head][block]
+            weights = _weights(queries, k[head], first_sees + first, scale, zeros, panel, space[0])
+            seen, weights_grad = slice(0, weights.shape[1]), space[1][: weights.size].reshape(weights.shape)
+            scores_grad = space[2][: weights.size].reshape(weights.shape)
+            panels.multiply(given, v[head][seen].T, zeros, weights_grad, panel)
+            softmax_grad_lines(weights_grad, weights, scale, scores_grad)
+            panels.multiply(scores_grad, k[head][seen], zeros, dq[head][block], panel)
+            panels.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], panel)
+            panels.multiply(weights.T, given, dv[head][seen], dv[head][seen], panel)
+
+
+_attend = threaded(strided(_forward, reads=3), *range(4), weight=16)
+_attend_grad = threaded(strided(_backward, reads=4), *range(7), weight=32)
