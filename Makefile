@@ -28,6 +28,10 @@ lint: .venv/with-dev
 
 bench: .venv/with-bench
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+ifndef ARGS
+	$(BIN)/python benchmarks/breakdown.py
+	$(BIN)/python benchmarks/scaling.py
+endif
 
 # Not dist/: here that is a source folder.
 clean:

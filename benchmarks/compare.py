@@ -1,7 +1,7 @@
-"""Run workloads on Shardwise and on its peers, in turns, and print the ratios.
+"""Run the workloads on Shardwise, on its peers and on the bare machine, in turns, and hold the ratios to the targets.
 
-    python benchmarks/compare.py moe --size small
-    python benchmarks/compare.py dispatch reshard tp_mlp
+    python benchmarks/compare.py
+    python benchmarks/compare.py dispatch moe_small --turns 9
 
 Timings drift from minute to minute, so each ratio is the median of the ratios within a turn.
 """
@@ -9,52 +9,95 @@ Timings drift from minute to minute, so each ratio is the median of the ratios w
 import argparse
 import importlib.util
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from measure import MOE_SIZES, RANKS, Figures, output_of
+import startup
+from measure import MOVES, RANKS, Figures, output_of
 
-PEERS = {
-    "dispatch": ("torch", "jax"),
-    "reshard": ("torch",),
-    "tp_mlp": ("torch", "jax"),
-    "moe": ("torch", "jax"),
+Turn = dict[str, Figures]  # by contender
+
+
+class Row(NamedTuple):
+    figure: str
+    against: str  # contenders, of which the best counts
+    least: float | None = None  # the target for their figure over Shardwise's
+    most: float | None = None  # or for Shardwise's over theirs
+    theirs: str = ""  # their figure, if it is another
+
+
+def reshard_rows() -> Iterator[Row]:
+    for move in MOVES:
+        yield Row(f"{move}_32_us", "torch", least=30)
+        yield Row(f"{move}_512_us", "torch")
+        yield Row(f"{move}_2048_us", "torch", least=2)
+        if move != "s0_to_s1":  # which must also pack
+            yield Row(f"{move}_2048_us", "bare", most=1.25)
+
+
+EACH_PEER = [Row("step_ms", "torch"), Row("step_ms", "jax"), Row("step_ms", "torch jax", least=1.4)]
+ROWS = {
+    "dispatch": [
+        Row("add_us", "torch", least=1, theirs="plain_add_us"),
+        Row("add_us", "torch"),
+        Row("add_us", "jax"),
+        Row("add_recorded_us", "torch", least=10),
+        Row("matmul_us", "torch"),
+    ],
+    "reshard": list(reshard_rows()),
+    "tp_mlp": [Row("step_ms", "torch"), Row("step_ms", "jax", least=1.4)],
+    "moe_small": [*EACH_PEER, Row("step_ms", "bare")],
+    "moe_medium": [*EACH_PEER, Row("step_ms", "bare", least=0.7), Row("peak_mib", "torch", most=0.6)],
 }
+WORKLOADS = [*ROWS, "startup"]
 
 
-def run(contender: str, workload: str, size: str) -> Figures:
+def run(contender: str, workload: str) -> Figures:
     script = str(Path(__file__).with_name(f"run_{contender}.py"))
-    return output_of([script, workload, "--size", size], RANKS if contender == "shardwise" else None)
+    return output_of([script, workload], RANKS if contender in ("shardwise", "bare") else None)
 
 
-def compare(workload: str, size: str, turns: int) -> None:
-    peers = [peer for peer in PEERS[workload] if importlib.util.find_spec(peer)]
-    for missing in sorted({*PEERS[workload]} - {*peers}):
+def compare(workload: str, turns: int) -> None:
+    wanted = dict.fromkeys(name for row in ROWS[workload] for name in row.against.split())
+    present = [name for name in wanted if name == "bare" or importlib.util.find_spec(name)]
+    for missing in sorted({*wanted} - {*present}):
         print(f"{missing} is not installed, and is left out; it comes with the `bench` extra")
-    results = [{name: run(name, workload, size) for name in ("shardwise", *peers)} for _ in range(turns)]
-    title = f"{workload} {size}" if workload == "moe" else workload
-    print(f"\n{title:<18}{'shardwise':>10}" + "".join(f"{peer:>10}{'ratio':>9}" for peer in peers))
-    for figure in results[0]["shardwise"]:
-        row = f"{figure:<18}{statistics.median(turn['shardwise'][figure] for turn in results):>10.1f}"
-        for peer in peers:
-            if figure in results[0][peer]:
-                ratio = statistics.median(turn[peer][figure] / turn["shardwise"][figure] for turn in results)
-                row += f"{statistics.median(turn[peer][figure] for turn in results):>10.1f}{ratio:>8.2f}x"
-            else:
-                row += " " * 19
-        print(row.rstrip(), flush=True)
+    run("shardwise", workload)  # the compiler's memory is no part of the peak
+    results = [{name: run(name, workload) for name in ("shardwise", *present)} for _ in range(turns)]
+    print(f"\n{workload:<18}{'shardwise':>10}  {'against':<20}{'':>9}{'ratio':>8}  {'range':<14}target")
+    for row in ROWS[workload]:
+        if {*row.against.split()} <= {*present}:
+            print(line(row, results), flush=True)
+
+
+def line(row: Row, results: list[Turn]) -> str:
+    ours = [turn["shardwise"][row.figure] for turn in results]
+    theirs = [min(turn[name][row.theirs or row.figure] for name in row.against.split()) for turn in results]
+    ratios = [a / b if row.most else b / a for a, b in zip(ours, theirs, strict=True)]
+    ratio, target = statistics.median(ratios), ""
+    if row.least:
+        target = f"at least {row.least}: {'met' if ratio >= row.least else 'MISSED'}"
+    elif row.most:
+        target = f"at most {row.most}: {'met' if ratio <= row.most else 'MISSED'}"
+    against, spread = f"{row.against.replace(' ', ' or ')} {row.theirs}", f"{min(ratios):.2f}-{max(ratios):.2f}"
+    figures = f"{statistics.median(ours):>10.2f}  {against:<20}{statistics.median(theirs):>9.2f}"
+    return f"{row.figure:<18}{figures}{ratio:>8.2f}  {spread:<14}{target}".rstrip()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(PEERS)} (default: all)")
-    parser.add_argument("--size", choices=MOE_SIZES, default="small", help="of the moe model")
-    parser.add_argument("--turns", type=int, default=3, help="how often each contender runs (default: %(default)s)")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--turns", type=int, default=5, help="how often each contender runs (default: %(default)s)")
     arguments = parser.parse_args()
-    if not set(arguments.workloads) <= set(PEERS) or arguments.turns < 1:
-        parser.error(f"choose workloads from {', '.join(PEERS)}, and at least one turn")
-    print(f"{RANKS} ranks. A ratio is the peer's time over Shardwise's: above 1, Shardwise is faster.")
-    for workload in arguments.workloads or PEERS:
-        compare(workload, arguments.size, arguments.turns)
+    if not {*arguments.workloads} <= {*WORKLOADS} or arguments.turns < 1:
+        parser.error(f"choose workloads from {', '.join(WORKLOADS)}, and at least one turn")
+    print(f"{RANKS} ranks. A ratio is their figure over Shardwise's, or beside 'at most', Shardwise's over theirs.")
+    for workload in arguments.workloads or WORKLOADS:
+        if workload == "startup":
+            startup.report(arguments.turns)
+        else:
+            compare(workload, arguments.turns)
 
 
 if __name__ == "__main__":

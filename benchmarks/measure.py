@@ -1,14 +1,16 @@
 """What all contenders share: the workloads' sizes, the way of timing, and the command line."""
 
 import argparse
+import functools
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 RANKS = 2
@@ -21,6 +23,7 @@ MOE_SIZES = {
 }
 MOE_STEPS_PER_ROUND = {"small": 5, "medium": 1}
 TP_WIDTH, TP_HIDDEN, TP_BATCH, TP_BLOCKS = 256, 1024, 32, 4
+MOVES = ("s_to_r", "p_to_r", "p_to_s", "s0_to_s1")
 RESHARD_CALLS = {32: 100, 512: 20, 2048: 3}  # by the side of the square tensor
 
 Figures = dict[str, float]
@@ -44,23 +47,48 @@ def median_seconds(
     return statistics.median(times[1:])
 
 
-def parse(workloads: Iterable[str]) -> argparse.Namespace:
+def peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def matmul_flops(
+    width: int, hidden: int, layers: int, context: int, batch: int, experts: int = EXPERTS, **_: int
+) -> int:
+    """Of a step of `moe`: 2 for each product forward, and 4 backward. The causal mask is taken to save nothing."""
+    layer = width * (4 * width + 2 * context + experts + 2 * TOP_K * hidden)
+    return 6 * batch * context * (layers * layer + width * VOCABULARY)
+
+
+def weight_count(width: int, hidden: int, layers: int, context: int, experts: int = EXPERTS, **_: int) -> int:
+    """In the matrices of `moe`."""
+    return width * (layers * (4 * width + experts * (1 + 2 * hidden)) + 2 * VOCABULARY + context)
+
+
+def chosen(*workloads: Callable[..., Figures]) -> Callable[..., Figures]:
+    """The one that the command line names. `moe` takes its size as the first argument."""
+    by_name = {work.__name__: work for work in workloads}
+    moe = by_name.pop("moe")
+    by_name |= {f"moe_{size}": functools.partial(moe, size) for size in MOE_SIZES}
     parser = argparse.ArgumentParser()
-    parser.add_argument("workload", choices=list(workloads))
-    parser.add_argument("--size", choices=MOE_SIZES, default="small")
-    return parser.parse_args()
+    parser.add_argument("workload", choices=by_name)
+    return by_name[parser.parse_args().workload]
 
 
 def emit(figures: Figures) -> None:
     print(json.dumps(figures), flush=True)
 
 
-def output_of(arguments: list[str], ranks: int | None) -> Figures:
-    """What a Python script emits, under mpiexec unless `ranks` is None."""
+def launching(arguments: list[str], ranks: int | None) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that run Python, under mpiexec unless `ranks` is None."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     launcher = [] if ranks is None else [shutil.which("mpiexec", path=path) or "mpiexec", "-n", str(ranks)]
-    environment = os.environ | {"PATH": path, "MPIEXEC_TIMEOUT": str(TIMEOUT_SECONDS)}
-    command = [*launcher, sys.executable, *arguments]
+    return [*launcher, sys.executable, *arguments], os.environ | {"PATH": path, "MPIEXEC_TIMEOUT": str(TIMEOUT_SECONDS)}
+
+
+def output_of(arguments: list[str], ranks: int | None, **variables: str) -> Figures:
+    """What a Python script emits."""
+    command, environment = launching(arguments, ranks)
+    environment |= variables
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIMEOUT_SECONDS + 10)
     if result.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{result.stderr}")

@@ -4,7 +4,6 @@ XLA needs static shapes, so `moe` gives every expert exactly its even share of r
 matrix work as dropless routing, on an easier problem.
 """
 
-from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
@@ -48,12 +47,12 @@ def trainer(loss: Callable[..., jax.Array], params: Any) -> Callable[..., None]:
     return step
 
 
-def dispatch(args: Namespace) -> Figures:
+def dispatch() -> Figures:
     a, b = normal(8, 8, spec=P("x")), normal(8, 8, spec=P("x"))
     return {"add_us": 1e6 * median_seconds(lambda: a + b, 2000)}
 
 
-def tp_mlp(args: Namespace) -> Figures:
+def tp_mlp() -> Figures:
     def loss(weights: Any, h: jax.Array) -> jax.Array:
         for up, down in weights:
             h = h + jax.nn.gelu(h @ up) @ down
@@ -88,8 +87,8 @@ def experts(p: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return mixed.reshape(x.shape), EXPERTS * (probs.mean(0) * chosen.mean(0)).sum()
 
 
-def moe(args: Namespace) -> Figures:
-    width, heads, hidden, layers, context, batch = MOE_SIZES[args.size].values()
+def moe(size: str) -> Figures:
+    width, heads, hidden, layers, context, batch = MOE_SIZES[size].values()
 
     def local_loss(p: Any, ids: jax.Array) -> jax.Array:
         x, balance = p["token"][ids[:, :-1]] + p["position"], 0.0
@@ -126,11 +125,9 @@ def moe(args: Namespace) -> Figures:
     }
     specs = jax.tree.map(lambda a: a.sharding.spec, params)
     step = trainer(jax.shard_map(local_loss, mesh=mesh, in_specs=(specs, P("x")), out_specs=P()), params)
-    calls = measure.MOE_STEPS_PER_ROUND[args.size]
+    calls = measure.MOE_STEPS_PER_ROUND[size]
     return {"step_ms": 1e3 * median_seconds(lambda: step(rng.integers(VOCABULARY, size=(batch, context + 1))), calls)}
 
 
 if __name__ == "__main__":
-    workloads = {work.__name__: work for work in (dispatch, tp_mlp, moe)}
-    arguments = measure.parse(workloads)
-    measure.emit(workloads[arguments.workload](arguments))
+    measure.emit(measure.chosen(dispatch, tp_mlp, moe)())

@@ -18,7 +18,7 @@ import train_moe
 mesh = sw.init_mesh(ep=-1)
 
 
-def dispatch(size: str) -> Figures:
+def dispatch() -> Figures:
     a, b = (sw.randn((8, 8), mesh=mesh, placements=[sw.Shard(0)]) for _ in range(2))
     w = sw.randn((8, 8), mesh=mesh)
     leaf = a.detach().requires_grad_()
@@ -26,7 +26,7 @@ def dispatch(size: str) -> Figures:
     return {name: 1e6 * median_seconds(work, 2000, sw.barrier) for name, work in cases.items()}
 
 
-def reshard(size: str) -> Figures:
+def reshard() -> Figures:
     moves = {
         "s_to_r": (sw.Shard(0), sw.Replicate()),
         "p_to_r": (sw.Partial(), sw.Replicate()),
@@ -42,7 +42,11 @@ def reshard(size: str) -> Figures:
     return figures
 
 
-def tp_mlp(size: str) -> Figures:
+def tp_mlp() -> Figures:
+    return {"step_ms": 1e3 * median_seconds(tp_mlp_step(), 10, sw.barrier)}
+
+
+def tp_mlp_step() -> Callable[[], None]:
     def weight(shape: tuple[int, int], dim: int) -> nn.Parameter:
         return nn.Parameter(0.02 * sw.randn(shape, mesh=mesh, placements=[sw.Shard(dim)]))
 
@@ -59,16 +63,18 @@ def tp_mlp(size: str) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
 
-    return {"step_ms": 1e3 * median_seconds(step, 10, sw.barrier)}
+    return step
 
 
 def moe(size: str) -> Figures:
-    return {"step_ms": 1e3 * median_seconds(moe_step(size), measure.MOE_STEPS_PER_ROUND[size], sw.barrier)}
+    seconds = median_seconds(moe_step(size), measure.MOE_STEPS_PER_ROUND[size], sw.barrier)
+    peaks = sw.dtensor_from_local(sw.tensor([measure.peak_mib()]), mesh, [sw.Shard(0)])
+    return {"step_ms": 1e3 * seconds, "peak_mib": max(peaks.tolist())}
 
 
-def moe_step(size: str, device: str = "cpu") -> Callable[[], None]:
+def moe_step(size: str, device: str = "cpu", experts: int = measure.EXPERTS, **changes: int) -> Callable[[], None]:
     """The example's own model and loss."""
-    shape = train_moe.Size(**measure.MOE_SIZES[size])
+    shape, train_moe.EXPERTS = train_moe.Size(**measure.MOE_SIZES[size] | changes), experts
     model = train_moe.build(shape, mesh).to(device)
     optimizer = optim.AdamW(model.parameters(), lr=1e-3)
     rng = np.random.default_rng(0)
@@ -84,8 +90,6 @@ def moe_step(size: str, device: str = "cpu") -> Callable[[], None]:
 
 
 if __name__ == "__main__":
-    workloads = {work.__name__: work for work in (dispatch, reshard, tp_mlp, moe)}
-    arguments = measure.parse(workloads)
-    figures = workloads[arguments.workload](arguments.size)
+    figures = measure.chosen(dispatch, reshard, tp_mlp, moe)()
     if sw.get_rank() == 0:
         measure.emit(figures)

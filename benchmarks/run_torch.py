@@ -3,7 +3,6 @@
 import os
 import tempfile
 import warnings
-from argparse import Namespace
 from collections.abc import Callable
 
 import measure
@@ -23,19 +22,20 @@ def median_seconds(work: Callable[[], object], calls: int) -> float:
     return measure.median_seconds(work, calls, dist.barrier)
 
 
-def dispatch(mesh: DeviceMesh, args: Namespace) -> Figures:
+def dispatch(mesh: DeviceMesh) -> Figures:
     a, b = (distribute_tensor(torch.randn(8, 8), mesh, [Shard(0)]) for _ in range(2))
     w = distribute_tensor(torch.randn(8, 8), mesh, [Replicate()])
-    leaf = a.clone().requires_grad_()
+    leaf, x, y = a.clone().requires_grad_(), torch.randn(8, 8), torch.randn(8, 8)
     cases = {
         "add_us": lambda: a + b,
         "add_recorded_us": lambda: leaf + b,
         "matmul_us": lambda: a @ w,
+        "plain_add_us": lambda: x + y,
     }
     return {name: 1e6 * median_seconds(work, 2000) for name, work in cases.items()}
 
 
-def reshard(mesh: DeviceMesh, args: Namespace) -> Figures:
+def reshard(mesh: DeviceMesh) -> Figures:
     moves = {
         "s_to_r": (Shard(0), Replicate()),
         "p_to_r": (Partial(), Replicate()),
@@ -53,7 +53,7 @@ def reshard(mesh: DeviceMesh, args: Namespace) -> Figures:
     return result
 
 
-def tp_mlp(mesh: DeviceMesh, args: Namespace) -> Figures:
+def tp_mlp(mesh: DeviceMesh) -> Figures:
     width, hidden, batch, blocks = measure.TP_WIDTH, measure.TP_HIDDEN, measure.TP_BATCH, measure.TP_BLOCKS
     weights = []
     for _ in range(blocks):
@@ -142,8 +142,10 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), targets.flatten()) + 0.01 * balance
 
 
-def moe(mesh: DeviceMesh, args: Namespace) -> Figures:
-    return {"step_ms": 1e3 * median_seconds(moe_step(args.size, mesh.size()), measure.MOE_STEPS_PER_ROUND[args.size])}
+def moe(size: str, mesh: DeviceMesh) -> Figures:
+    seconds = median_seconds(moe_step(size, mesh.size()), measure.MOE_STEPS_PER_ROUND[size])
+    dist.all_reduce(peak := torch.tensor(measure.peak_mib()), dist.ReduceOp.MAX)
+    return {"step_ms": 1e3 * seconds, "peak_mib": peak.item()}
 
 
 def moe_step(name: str, ranks: int) -> Callable[[], None]:
@@ -168,15 +170,12 @@ def moe_step(name: str, ranks: int) -> Callable[[], None]:
     return step
 
 
-WORKLOADS = {work.__name__: work for work in (dispatch, reshard, tp_mlp, moe)}
-
-
-def run(rank: int, args: Namespace, store: str) -> None:
+def run(rank: int, workload: Callable[[DeviceMesh], Figures], store: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=measure.RANKS)
-    figures = WORKLOADS[args.workload](init_device_mesh("cpu", (measure.RANKS,)), args)
+    figures = workload(init_device_mesh("cpu", (measure.RANKS,)))
     if rank == 0:
         measure.emit(figures)
     dist.destroy_process_group()
@@ -184,4 +183,6 @@ def run(rank: int, args: Namespace, store: str) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (measure.parse(WORKLOADS), f"{folder}/store"), measure.RANKS)
+        torch.multiprocessing.spawn(
+            run, (measure.chosen(dispatch, reshard, tp_mlp, moe), f"{folder}/store"), measure.RANKS
+        )

@@ -8,16 +8,10 @@ batch is tiny, so nearly all of that is parameters, gradients, optimizer state a
 
 import argparse
 import json
-import resource
-import sys
 
-from measure import output_of
+from measure import output_of, peak_mib
 
 WIDTH, HIDDEN, BLOCKS, BATCH, STEPS = 1024, 2048, 12, 8, 3
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def as_rank(stage: int) -> None:
@@ -44,11 +38,11 @@ def as_rank(stage: int) -> None:
         return loss.item()
 
     train(8, 8)  # loads the kernels, whose memory is no part of this
-    before = peak_bytes()
+    before = peak_mib()
     loss = train(WIDTH, HIDDEN)
-    growth = sw.dtensor_from_local(sw.tensor([peak_bytes() - before]), mesh, [sw.Shard(0)]).max().item()
+    growth = sw.dtensor_from_local(sw.tensor([peak_mib() - before]), mesh, [sw.Shard(0)]).max().item()
     if sw.get_rank() == 0:
-        print(json.dumps({"bytes": growth, "loss": loss}))
+        print(json.dumps({"mib": growth, "loss": loss}))
 
 
 def main() -> None:
@@ -60,12 +54,12 @@ def main() -> None:
         return as_rank(arguments.stage)
     # The first run may compile kernels, which would leave a peak that hides part of the growth.
     *_, alone = (output_of([__file__, "--stage", "0"], 1) for _ in range(2))
-    print(f"{'one process':<22}{alone['bytes'] / 2**20:7.0f} MiB          loss {alone['loss']:.5f}")
+    print(f"{'one process':<22}{alone['mib']:7.0f} MiB          loss {alone['loss']:.5f}")
     for stage in range(4):
         found = output_of([__file__, "--stage", str(stage)], arguments.ranks)
         label = f"{arguments.ranks} ranks, {f'stage {stage}' if stage else 'no ZeRO'}"
-        share = found["bytes"] / alone["bytes"]
-        print(f"{label:<22}{found['bytes'] / 2**20:7.0f} MiB {share:6.0%}   loss {found['loss']:.5f}", flush=True)
+        share = found["mib"] / alone["mib"]
+        print(f"{label:<22}{found['mib']:7.0f} MiB {share:6.0%}   loss {found['loss']:.5f}", flush=True)
 
 
 if __name__ == "__main__":
