@@ -38,7 +38,7 @@ def main():
     jobs.append((2, "examples/train_moe.py", "--device", "cuda", "--steps", 50))
     with ThreadPoolExecutor(workers) as pool:
         results = list(pool.map(passes, jobs))
-    results.append(passes((None, "benchmarks/cuda.py")))
+    results.append(passes((None, "benchmarks/gpu.py")))
     print(f"{sum(results)} of {len(results)} parts passed")
     return not all(results)
 

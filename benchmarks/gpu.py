@@ -1,6 +1,6 @@
 """On one GPU: kernels against the bandwidth of a plain copy, and the `moe` step beside PyTorch.
 
-python benchmarks/cuda.py
+python benchmarks/gpu.py
 """
 
 import argparse
