@@ -38,7 +38,7 @@ cdef extern from *:
     #define MADV_HUGEPAGE MADV_NORMAL
     #endif
     """
-    int MADV_HUGEPAGE
+    int MADV_DONTNEED, MADV_HUGEPAGE
 
 cdef enum:
     HEADER_BYTES = 64  # also the alignment
@@ -129,6 +129,11 @@ cdef void release_chunks(size_t idle_limit) noexcept:
             link = &block.next_idle
 
 
+cdef void drop_pages(Block *block) noexcept:
+    cdef size_t start = rounded_up(<size_t>block + HEADER_BYTES, HUGE_PAGE_BYTES)
+    madvise(<void *>start, (<size_t>block + block.size - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_DONTNEED)
+
+
 # NumPy sometimes allocates without the GIL, and the GIL is what guards the list.
 cdef void *pool_malloc(void *_context, size_t wanted) noexcept with gil:
     cdef Block *block
@@ -153,6 +158,8 @@ cdef void pool_free(void *_context, void *data, size_t _size) noexcept with gil:
     if block.chunk == 0:
         free(block)
     else:
+        if block.size >= SMALLEST_CHUNK and idle_total + block.size > MAX_IDLE_BYTES:
+            drop_pages(block)  # since one small neighbour would keep the whole chunk from being released
         give_back(block)
         release_chunks(MAX_IDLE_BYTES)
 

@@ -75,7 +75,10 @@ def tiling_of(Tensor tensor not None):
 
 
 def remade_for_backward(function, Tensor x not None):
-    """`function(x)`, which the tape does not keep: backward calls `function` again. For cheap steps on a kept `x`."""
+    """`function(x)`, which the tape does not keep: backward calls `function` again. For cheap steps on a kept `x`.
+
+    `function` must depend on `x` alone, and so read no other tensor and draw no random numbers.
+    """
     cdef Tensor result = function(x)
     if recording.get():
         result._recipe = Recipe(x, x._version, (function,))

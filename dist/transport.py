@@ -107,8 +107,10 @@ def exchange_any(
             target[...] = own.popleft()
         elif target.size:
             if not target.flags.c_contiguous:
-                strided.append((target, target := np.empty_like(target, order="C")))
-            landing.append((peer, target))
+                strided.append((target, np.empty_like(target, order="C")))
+            landing.append((peer, target if target.flags.c_contiguous else strided[-1][1]))
+    if own:
+        raise ValueError("a rank sends itself more messages than it receives")
     exchange(packed, landing)
     for target, arrived in strided:
         target[...] = arrived

@@ -104,3 +104,12 @@ with _pool.pooled():
         print("refused")
 """
     assert succeeds("-c", program).stdout == "refused\n"
+
+
+def test_a_block_past_the_cap_loses_its_pages_but_not_its_neighbours():
+    with _pool.pooled():
+        large = np.ones(2**29 + 2**15, np.uint8)
+        small = [np.ones(2**15, np.uint8) for _ in range(50)]
+        del large
+        assert not np.empty(2**29, np.uint8)[2**22 : -(2**22)].any()
+    assert all(block.all() for block in small)

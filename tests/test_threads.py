@@ -74,3 +74,8 @@ sw.ones(3).exp()
 assert thread_count() == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ
 """
     succeeds("-c", program, ranks=2, timeout=120)
+
+
+def test_the_first_op_may_run_during_exit():
+    program = "import atexit, shardwise as sw; atexit.register(lambda: print((sw.ones(2**21) + 1).max().item()))"
+    assert succeeds("-c", program, timeout=120).stdout == "2.0\n"

@@ -29,7 +29,7 @@ def _by_head(*arrays: Array) -> list[Array]:
     *outer, inner = (1, *arrays[0].shape[:-2])
     lengths = math.prod(outer), inner
     usable = [x if x.strides[-1] == x.itemsize or not x.size else x.copy() for x in arrays]
-    return [x.reshape(lengths + x.shape[-2:]).swapaxes(0, lengths[0] < inner) for x in usable]
+    return [x.reshape(lengths + x.shape[-2:]).swapaxes(0, 1 if lengths[0] < inner else 0) for x in usable]
 
 
 @outlined

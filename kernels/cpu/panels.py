@@ -71,6 +71,8 @@ def _multiply(a: Array, b: Array, start: Array, out: Array, panel: Array) -> Non
 
 def _generated(emit: Any, *kinds: Any) -> Any:
     """What an intrinsic returns, if its arguments are matrices of one dtype and `emit` writes its code."""
+    if len({kind.dtype for kind in kinds}) > 1:
+        return None
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         emitter = Emitter(context, builder, kinds[0].dtype)

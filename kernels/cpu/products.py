@@ -21,7 +21,12 @@ def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     """`x @ y + bias`, with NumPy's rules for vectors and batches."""
     x, y = _usable(x, out), _usable(y, out)
     if PREFERS_PANELS and _suits_panels(x, y, out):
-        _by_panels(x, y, (np.zeros(out.shape[1], out.dtype) if bias is None else contiguous(bias))[None], out)
+        _by_panels(
+            x,
+            y,
+            (np.zeros(out.shape[1], out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype))[None],
+            out,
+        )
         return
     np.matmul(x, y, out)
     if bias is not None:

@@ -7,7 +7,7 @@ to compile, and its default layer survives neither a fork nor a second calling t
 import itertools
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent import futures
 from functools import cache
 from typing import Any
 
@@ -47,7 +47,7 @@ def threaded(loop: Function, *cut: int, weight: int = 1) -> Function:
         try:
             loop(*own)
         finally:
-            wait(running)
+            futures.wait(running)
         for future in running:
             future.result()
 
@@ -64,8 +64,8 @@ def _blas_libraries() -> list[Any]:
 
 
 @cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "shardwise")
+def _helpers() -> futures.Executor:
+    return futures.ThreadPoolExecutor(os.cpu_count(), "shardwise")  # whose import fails once the program is exiting
 
 
 os.register_at_fork(after_in_child=_helpers.cache_clear)

@@ -33,6 +33,7 @@ grouped_linear.kernel(BOTH, strided=True)(products.grouped_linear)
 grouped_outer_sum.kernel(BOTH)(products.grouped_outer_sum)
 grouped_sum.kernel(BOTH)(products.grouped_sum)
 
+# The weight's gradient comes first, so that an `x` that was made again dies before its own gradient is born.
 grouped_linear.grad(lambda grad, counts, x: grouped_outer_sum(counts, x, grad), of="weight")
 grouped_linear.grad(lambda grad, counts, weight: grouped_linear(counts, grad, weight.transpose(0, 2, 1), None), of="x")
 grouped_outer_sum.grad(lambda grad, counts, y: grouped_linear(counts, y, grad.mT, None), of="x")
