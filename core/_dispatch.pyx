@@ -23,6 +23,7 @@ from shardwise.core._tensor import as_tensor, from_piece, piece_of
 from shardwise.core.dtypes import FLOATS, default_dtype
 from shardwise.core.errors import INPUT_ERRORS, named
 from shardwise.core.grad_mode import in_backward, recording
+from shardwise.core.observing import observer
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
 from shardwise.dist import devices
@@ -31,6 +32,7 @@ from shardwise.dist.layout import Piece, common_mesh
 from shardwise.dist.lineage import next_leaf, of_contents
 from shardwise.dist.naming import of_name
 from shardwise.dist.reshard import resolve
+from shardwise.dist.tracing import fitting
 from shardwise.dist.world import current_transport
 
 cnp.import_array()
@@ -38,7 +40,7 @@ cnp.import_array()
 MAX_PLANS_PER_OP = 1024
 
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
-cdef object RECORDING = recording, TRANSPORT = current_transport
+cdef object OBSERVER = observer, RECORDING = recording, TRANSPORT = current_transport
 cdef uint64_t plans_made = 0
 cdef bint AUDITING = FULL
 
@@ -157,6 +159,8 @@ cdef class Dispatcher:
     def __call__(self, *args, **kwargs):
         global plans_made
         cdef list values = self.arguments(args, kwargs)
+        if (observe := get_value(OBSERVER)) is not None:
+            return observe(self, values)
         cdef list operands = []
         try:
             if self.sparse_forms and (form := self.sparse_form(values)) is not None:
@@ -210,6 +214,8 @@ cdef class Dispatcher:
     def _compose(self, tuple args, dict kwargs, bint gathers):
         """Call an op whose body is Python: `_run` gets one value for each parameter, and the operands among them."""
         cdef list values = self.arguments(args, kwargs)
+        if (observe := get_value(OBSERVER)) is not None:
+            return observe(self, values)
         try:
             for position, value in enumerate(values):
                 if (self.kinds[position] is ATTRIBUTE or value is None) and not self.accepts[position](value):
@@ -420,7 +426,7 @@ cdef class Dispatcher:
             if is_array_of(returned, binding.local_shapes[0], plan.output_dtypes[0]):
                 return buffers
         kind = np.ndarray if plan.gpu is None else plan.gpu.ndarray
-        found = [(array.shape, array.dtype) if type(array) is kind else type(array) for array in buffers]
+        found = [(array.shape, array.dtype) if isinstance(array, kind) else type(array) for array in buffers]
         shapes = binding.local_shapes
         if plan.measure is not None and len(buffers) == len(shapes):
             shapes = [filled_in(shape, dims, array) for shape, dims, array in zip(shapes, plan.unknown_dims, buffers)]
@@ -591,7 +597,11 @@ cdef Tensor moved(Tensor operand, move):
     if move is None:
         return operand
     tiling, remember = move
-    return operand.moved_once(tiling) if remember else operand._moved(tiling)
+    earlier = fitting.set(True)
+    try:
+        return operand.moved_once(tiling) if remember else operand._moved(tiling)
+    finally:
+        fitting.reset(earlier)
 
 
 cdef object empty(tuple shape, cnp.dtype dtype, gpu):

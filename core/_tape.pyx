@@ -21,6 +21,7 @@ from shardwise.core.errors import describe
 from shardwise.core.grad_mode import in_backward, recording, setting
 from shardwise.core.gradient import gradient_tiling
 from shardwise.core.meta import Spec
+from shardwise.core.observing import gradient_observer
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
 from shardwise.core.sparse import SelectedRows, densified, sparse_sum
@@ -51,8 +52,8 @@ cdef bint AUDITING = FULL
 cdef class Node:
     """One call on the tape."""
 
-    cdef object op
-    cdef uint64_t order
+    cdef readonly object op
+    cdef readonly uint64_t order
     cdef list edges  # for each parameter: None, an edge, or a list of those
     cdef list outputs  # (spec, cuts) of each result
     cdef tuple lengths  # see `regrouped`
@@ -177,6 +178,7 @@ cdef class Sweep:
     cdef set seen
     cdef list leaves
     cdef readonly tuple site  # of the node that is being run
+    cdef readonly object op  # likewise
 
     def __init__(self, list targets, bint retain_graph):
         if targets is not None:
@@ -193,7 +195,7 @@ cdef class Sweep:
             self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
         while self.queue:  # latest first: the order is the tape's, and so the same on every rank
             self.run(heappop(self.queue)[1])
-        self.site = None
+        self.site = self.op = None
 
     cdef receive(self, origin, int index, Tensor term):
         cdef Tensor earlier
@@ -276,7 +278,7 @@ cdef class Sweep:
             wanted |= <uint64_t>self.wants(node.edges[position]) << position
         if not wanted:
             return
-        self.site = node.site
+        self.site, self.op = node.site, node.op
         if node.restore is not None:
             node.saved, node.versions = node.restore()
             node.restore = None
@@ -297,6 +299,8 @@ cdef class Sweep:
                     raise TypeError(f"op {node.op.name}: its gradient must return a tuple with an entry for {names}")
                 for position, result in zip(of, results):
                     if wanted >> position & 1 and result is not None:
+                        if (observe := gradient_observer.get()) is not None:
+                            observe(node, node.op.schema.names[position], result)
                         self.send(node, node.edges[position], result)
         if not self.retain_graph:
             node.saved = node.versions = None

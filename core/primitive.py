@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
@@ -26,6 +27,9 @@ from shardwise.dist.mesh import ProcessMesh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rule = Factors | Callable[..., Factors]
+
+# While a job is only being planned: (op, its kernel, the call) -> the kernel to run instead.
+stand_in: ContextVar[Callable[["Op", Kernel, Call], Kernel] | None] = ContextVar("stand-in", default=None)
 
 
 def op(
@@ -210,4 +214,5 @@ class Op(Differentiable):
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
         if self.split_form and rule and not call.sparse and splits_a_whole_dimension(call, rule):
             return self.split_form
-        return make_plan(call, adapted(kernel, call), rule)
+        replace = stand_in.get()
+        return make_plan(call, replace(self, kernel, call) if replace else adapted(kernel, call), rule)

@@ -16,7 +16,7 @@ from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, Piece, Tiling
 from shardwise.dist.mesh import Group
 from shardwise.dist.staging import Staged
-from shardwise.dist.tracing import note
+from shardwise.dist.tracing import Timed, announce, listeners
 from shardwise.dist.transport import Messages
 from shardwise.dist.world import current_transport
 
@@ -95,10 +95,12 @@ def _begin(meeting: Meeting, nbytes: int, buffer: Array | None = None) -> Any:
     """The transport to use, once the ranks have met."""
     transport, group = current_transport.get(), meeting.group
     on_gpu = buffer is not None and not isinstance(buffer, (np.ndarray, np.generic))
-    if len(group) > 1:
-        if on_gpu:
-            devices.synchronize()  # a rank that is to raise must do so before the others count on it
-        transport.meet(meeting)
-        require_same_plugins(transport, group)
-        note(meeting.kind, nbytes, group, meeting.subject)
-    return Staged(transport) if on_gpu and len(group) > 1 and not transport.reads_cuda else transport
+    if len(group) == 1:
+        return transport
+    if on_gpu:
+        devices.synchronize()  # a rank that is to raise must do so before the others count on it
+    entry = announce(meeting, nbytes) if listeners.get() else None
+    transport.meet(meeting)
+    require_same_plugins(transport, group)
+    carrier = Staged(transport) if on_gpu and not transport.reads_cuda else transport
+    return carrier if entry is None else Timed(carrier, entry)

@@ -21,7 +21,7 @@ from shardwise.dist.transport import Alone, Transport
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("PMI_RANK", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 _PROCESS_VARIABLE = "_SHARDWISE_RANK_PROCESS"
 _REMEDY = "use the mpiexec of the library that mpi4py loads (with the `mpich` extra, the one beside this Python)"
 
@@ -30,7 +30,7 @@ def connect() -> Transport:
     """The transport of this process: MPI if a launcher started several ranks, and otherwise none."""
     if not _launched():
         return Alone()
-    if int(os.environ.get("MPI_LOCALNRANKS", 1)) > len(_usable_cores()):
+    if int(os.environ.get("MPI_LOCALNRANKS", 1)) > len(usable_cores()):
         # Otherwise MPICH's waiting ranks spin, and starve the ones that they wait for.
         os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")
     transport = _start_mpi()
@@ -39,8 +39,8 @@ def connect() -> Transport:
     if transport.size > 1:
         _watch_the_end(transport)
         _require_same_level(transport)
-        sharers = transport.ranks_sharing(_usable_cores())
-        transport.watch.spins = sharers <= len(_usable_cores())
+        sharers = transport.ranks_sharing(usable_cores())
+        transport.watch.spins = sharers <= len(usable_cores())
         _share_cores(sharers)
     return transport
 
@@ -134,9 +134,9 @@ def _watch_the_end(transport: Any) -> None:
 
 
 def _share_cores(sharers: int) -> None:
-    if not any(name in os.environ for name in _THREAD_VARIABLES):
-        threadpool_limits(max(1, len(_usable_cores()) // sharers))
+    if not any(name in os.environ for name in THREAD_VARIABLES):
+        threadpool_limits(max(1, len(usable_cores()) // sharers))
 
 
-def _usable_cores() -> set[int]:
+def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

@@ -10,10 +10,11 @@ import numpy as np
 
 from shardwise.dist.agreement import require_same_part
 from shardwise.dist.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
-from shardwise.dist.devices import CPU, device_of, empty
+from shardwise.dist.devices import CPU, empty
 from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.planner import Step, plan
+from shardwise.dist.tracing import current_step
 from shardwise.dist.world import current_transport, get_rank, ranks_of
 
 # A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
@@ -25,8 +26,12 @@ def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
     if origin is not destination and origin is not None and destination is not None:
         piece = _handed_over(piece, target, origin, destination)
-    for action in _actions(piece.tiling, target, get_rank(), general):
-        array = action(array, piece)
+    for step, action in _actions(piece.tiling, target, get_rank(), general):
+        earlier = current_step.set(step)
+        try:
+            array = action(array, piece)
+        finally:
+            current_step.reset(earlier)
     return Piece(array, target, piece.dtype, piece.lineage, piece.device)
 
 
@@ -52,17 +57,17 @@ def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination:
 
 
 @lru_cache(maxsize=4096)
-def _actions(source: Tiling, target: Tiling, rank: int, general: bool) -> tuple[Action, ...]:
+def _actions(source: Tiling, target: Tiling, rank: int, general: bool) -> tuple[tuple[Step | None, Action], ...]:
     if source.layout.mesh is None and target.box_of(rank) is None:
-        return (lambda array, subject: None,)
+        return ((None, lambda array, subject: None),)
     actions = []
     for step in plan(source, target, general=general):
         old, new = step.source.box_of(rank), step.target.box_of(rank)
         if step.kind == "all_to_all":
             if old is not None or new is not None:
-                actions.append(_all_to_all(step, rank, old, new))
+                actions.append((step, _all_to_all(step, rank, old, new)))
         elif old is not None and new is not None:
-            actions.append(_ON_ONE_MESH[step.kind](step, rank, old, new))
+            actions.append((step, _ON_ONE_MESH[step.kind](step, rank, old, new)))
     return tuple(actions)
 
 
@@ -151,8 +156,8 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
     purpose = _purpose(step)
 
     def exchange(array: Array, subject: Piece) -> Array | None:
-        device = (subject.device or CPU) if array is None else device_of(array)
-        result = empty(new.shape if new else (0,), subject.dtype, device)
+        shape, dtype = new.shape if new else (0,), subject.dtype
+        result = empty(shape, dtype, subject.device or CPU) if array is None else np.empty(shape, dtype, like=array)
         sends = [(peer, array[index]) for peer, index in outgoing]
         all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject, purpose)
         return result if new else None

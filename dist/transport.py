@@ -30,6 +30,7 @@ class Transport(ABC):
     """One rank's connection to a job. Buffers are contiguous and flat, except in messages."""
 
     reads_cuda = True  # whether it takes CUDA buffers as they are
+    is_real = True  # unless the job is only being planned, when no tensor has values
     place_on_node = 0
 
     def __init__(self, rank: int, size: int) -> None:

@@ -52,6 +52,7 @@ SIZES = {
     "tiny": Size(width=6, heads=2, hidden=5, layers=1, context=4, batch=3),  # for numba's CUDA simulator
     "small": Size(width=128, heads=4, hidden=256, layers=2, context=64, batch=16),
     "medium": Size(width=256, heads=4, hidden=512, layers=4, context=128, batch=16),
+    "huge": Size(width=6144, heads=48, hidden=16384, layers=29, context=2048, batch=128),  # for `shardwise plan`
 }
 VOCABULARY, EXPERTS = 256, 8
 BALANCE_WEIGHT, PEAK_RATE, MAX_NORM = 0.01, 3e-3, 1.0
@@ -166,6 +167,7 @@ class Training:
         self.schedule = optim.CosineSchedule(
             self.optimizer, arguments.steps, warmup_steps=warmup_steps, final_factor=0.1
         )
+        self.losses: dict[int, float] = {}  # by step, since this job began
         self.settings = {name: vars(arguments)[name] for name in ("size", "seed", "gate", "capacity_factor")}
         self.settings["data"] = zlib.crc32(text)
 
@@ -174,6 +176,7 @@ class Training:
         figures = train_step(self.model, self.optimizer, *place(batch, self.mesh, self.model.device))
         self.schedule.step()
         self.steps_done += 1
+        self.losses[self.steps_done] = figures["loss"]
         return {"step": self.steps_done, **figures}
 
     def state(self) -> dict[str, Any]:
@@ -275,6 +278,25 @@ def report(val_loss: float, load: NDArray[np.float64], sample: bytes) -> None:
     print("\nsample\n" + text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
+def plot(losses: dict[int, float], val_loss: float, load: NDArray[np.float64], path: Path) -> None:
+    from matplotlib.figure import Figure  # only here, since it takes as long to import as the first step does to run
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    curve, bars = figure.subplots(1, 2)
+    curve.plot(list(losses), list(losses.values()), label="training, with the balance loss")
+    curve.axhline(val_loss, color="black", linestyle=":", label="validation, at the end")
+    curve.set(title="loss", xlabel="step", ylabel="nats a byte")
+    width = 0.8 / len(load)
+    for layer, shares in enumerate(load):
+        bars.bar(np.arange(EXPERTS + 1) - 0.4 + (layer + 0.5) * width, 100 * shares, width, label=f"layer {layer}")
+    bars.axhline(100 / EXPERTS, color="black", linestyle=":", label="even")
+    bars.set_xticks(range(EXPERTS + 1), [*map(str, range(EXPERTS)), "dropped"])
+    bars.set(title="load in validation", xlabel="expert", ylabel="% of the choices")
+    curve.legend()
+    bars.legend()
+    figure.savefig(path)
+
+
 def fail(message: str) -> NoReturn:
     """For a fault that every rank finds for itself: all of them leave, and one says why."""
     sys.exit(f"train_moe.py: error: {message}" if SPEAKS else 1)
@@ -312,6 +334,16 @@ def open_log(path: Path | None, data: Path | None, steps_done: int) -> TextIO:
         fail(f"cannot write {str(path)!r}: {error.strerror}")
 
 
+def require_plottable(path: Path, others: list[Path | None]) -> None:
+    """Checked before the training, and without emptying an earlier plot."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        fail(f"--plot {str(path)!r} must end in .png, .svg or .pdf")
+    if any(other and other.resolve() == path.resolve() for other in others):
+        fail("--plot would overwrite the file of --data or --log")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        fail(f"--plot: cannot write {str(path)!r}")
+
+
 def make_mesh(spelling: str, zero: int) -> sw.ProcessMesh:
     """From such as "dp=2,ep=-1", where -1 takes the ranks that are left."""
     entries = [re.fullmatch(r"\s*(dp|ep|sp|tp)\s*=\s*(-?\d{1,9})\s*", entry) for entry in spelling.split(",")]
@@ -334,6 +366,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="for weights, batches and sample (default: %(default)s)")
     parser.add_argument(
         "--log", type=Path, metavar="FILE", help="JSON lines: each step's loss and drops, then val_loss"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the loss and the experts' load: PNG, SVG or PDF"
     )
     parser.add_argument("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp (default: %(default)s)")
     parser.add_argument(
@@ -362,6 +397,8 @@ def parse_arguments() -> argparse.Namespace:
         fail("--capacity-factor must be a positive number")
     if arguments.steps < 0 or arguments.seed < 0:
         fail("--steps and --seed must not be negative")
+    if arguments.plot:
+        require_plottable(arguments.plot, [arguments.data, arguments.log])
     return arguments
 
 
@@ -392,6 +429,8 @@ def main() -> None:
     sample = generate(model, validation_text[: size.context], min(200, 4 * size.context), seed)
     if SPEAKS:
         report(val_loss, load, sample)
+        if arguments.plot:
+            plot(training.losses, val_loss, load, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -10,5 +10,5 @@ BOTH = "cpu cuda"
 
 
 def on(array: Any) -> Any:
-    """The package of loops for the device that holds `array`."""
-    return cpu if isinstance(array, np.ndarray) else cuda
+    """The package of loops for the device that holds `array`. The hollow arrays of a plan bring their own."""
+    return getattr(array, "loops", cpu) if isinstance(array, np.ndarray) else cuda

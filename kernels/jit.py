@@ -50,14 +50,14 @@ def compiled(function: Function, variant: str = "") -> Function:
     """A kernel. Closures made from one definition must differ in `variant`."""
     function.__qualname__ = f"{function.__name__}_{variant}" if variant else function.__name__
     dispatcher = numba.njit(function, nogil=True, **EXACT)
-    if _CACHE is None:
+    if CACHE is None:
         return dispatcher
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE)
     try:
         dispatcher._cache = _LeanCache(function)
     finally:
         numba.config.CACHE_DIR = users_folder
-    compile_or_load, lock_path = dispatcher.compile, _CACHE / f"{function.__module__}.{function.__qualname__}.lock"
+    compile_or_load, lock_path = dispatcher.compile, CACHE / f"{function.__module__}.{function.__qualname__}.lock"
 
     def compile_alone(signature: Any) -> Any:
         lock_path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
@@ -130,4 +130,4 @@ def _cache_folder() -> Path | None:
     return folder
 
 
-_CACHE = _cache_folder()
+CACHE = _cache_folder()

@@ -105,3 +105,11 @@ def test_the_dgc_example(text):
     dense, dgc = ([point for point in points if point["run"] == name] for name in ("dense", "dgc"))
     assert dgc[-1]["val_loss"] < dgc[0]["val_loss"] and dgc[-1]["bytes_sent"] < dense[-1]["bytes_sent"] / 10
     assert "501x fewer bytes" in result.stdout and plot.read_text().startswith("<?xml")
+
+
+def test_the_plot_shows_the_loss_and_the_load(text):
+    train(text, 2, "--steps", 2, "--plot", plot := text.with_name("run.svg"))
+    assert all(label in plot.read_text() for label in ("validation, at the end", "layer 1", "dropped"))
+    for bad in (text.with_name("run.txt"), text.parent / "absent" / "run.png"):
+        result = run_python(EXAMPLE, "--plot", bad)
+        assert result.returncode and "error: --plot" in result.stderr and "training" not in result.stderr

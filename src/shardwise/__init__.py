@@ -20,6 +20,8 @@ from shardwise._creation import (
     zeros_like,
 )
 from shardwise._data import shard_dataloader
+from shardwise._insight.drawing import visualize
+from shardwise._insight.trace import trace
 from shardwise._local import dtensor_from_local, local_map, unshard_dtensor
 from shardwise._math.elementwise import (
     abs,
@@ -152,7 +154,6 @@ from shardwise.core.sparse import SelectedRows
 from shardwise.dist.collectives import barrier
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import DistAttr, Partial, Replicate, Shard
-from shardwise.dist.tracing import trace
 from shardwise.dist.world import get_rank, get_world_size, init_mesh
 from shardwise.optim._zero import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimizer
 
@@ -331,6 +332,7 @@ __all__ = [
     "unbind",
     "unshard_dtensor",
     "var",
+    "visualize",
     "where",
     "zeros",
     "zeros_like",

@@ -19,7 +19,7 @@ from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.mesh import group_along
 from shardwise.dist.naming import of_name
-from shardwise.dist.world import get_rank, get_world_size
+from shardwise.dist.world import current_transport, get_rank, get_world_size
 
 _DRAFT_NAME = re.compile(re.escape(manifest.NAME) + r"\.[0-9a-f]{8}\.draft")
 
@@ -30,6 +30,8 @@ def save_state_dict(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> N
     Every rank of the job calls it, with the same keys, and writes only its own pieces. If it fails or is killed, a
     checkpoint that was there stays whole; an error is raised on all ranks. Values that differ by rank are kept by rank.
     """
+    if not current_transport.get().is_real:
+        return
     phases, save = Phases("save_state_dict", path), _Save(state, path)
     surveys = phases.run(save.survey)
     if len({survey["form"] for survey in surveys}) > 1:

@@ -5,6 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -29,6 +30,7 @@ Gradient = Tensor | SelectedRows
 
 # By the id of each parameter, which its optimizer keeps alive. The one made last counts.
 optimizers: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
+after_step: ContextVar[Any] = ContextVar("after step", default=None)  # how a plan finds the end of a training step
 
 
 class Optimizer(ABC):
@@ -77,6 +79,8 @@ class Optimizer(ABC):
                     )
         with no_grad():
             self._step([(p, group) for p, group in self._grouped() if p.grad is not None])
+        if (notify := after_step.get()) is not None:
+            notify(self)
 
     def zero_grad(self) -> None:
         """Set every `.grad` to None."""

@@ -1,0 +1,123 @@
+"""One rank's part of `shardwise compare`: run a script, and write down its pieces of what each op gives.
+
+    python -m shardwise._insight.recording FOLDER MOST_BYTES SCRIPT [ARGUMENT ...]
+
+Nothing is gathered, since some ranks may run ops that others do not. The pieces are put together afterwards.
+"""
+
+import json
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise._insight.scripts import run_script
+from shardwise.core._tensor import Tensor, piece_of
+from shardwise.core.dtypes import is_float
+from shardwise.core.grad_mode import setting
+from shardwise.core.observing import gradient_observer, observing
+from shardwise.dist import sites
+from shardwise.dist.devices import CPU, to_device
+from shardwise.dist.mesh import coordinate_of
+from shardwise.dist.naming import of_name
+from shardwise.dist.world import get_rank
+
+# The ops that these run for themselves depend on the layout.
+_UNRECORDED = ("shardwise.optim", "shardwise._agreement", "shardwise._checkpoint", "shardwise._data")
+_LEAST_COST = 4096  # bytes that a value counts for, so that many small ones reach the limit too
+
+
+class Entry(NamedTuple):
+    """A line of a rank's index. Two runs' entries are about the same value if their keys are equal."""
+
+    key: str  # the stack of the program's own calls, the op, how often that has been seen, and which result it is
+    what: str
+    source: str
+    operands: str
+    shape: list[int]
+    dtype: str
+    term: int  # which of the terms of a pending sum this is
+    terms: int
+    start: list[int]
+    lengths: list[int]
+    offset: int  # in the rank's file of values
+    scale: float  # the largest finite magnitude among the operands, on one rank
+
+
+class Recorder:
+    def __init__(self, folder: Path, most_bytes: int) -> None:
+        self._folder, self._left = folder, most_bytes
+        self._index = (folder / f"{get_rank()}.index").open("w", buffering=1)
+        self._values = (folder / f"{get_rank()}.values").open("wb")
+        self._seen: Counter[str] = Counter()
+        self._calls: dict[int, dict[str, Any]] = {}  # by the order of their nodes on the tape
+
+    def on_op(self, op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
+        frames = [
+            (frame.f_globals.get("__name__"), frame, line) for frame, line in traceback.walk_stack(sys._getframe())
+        ]
+        is_internal = any(str(module).startswith(_UNRECORDED) for module, *_ in frames)
+        if sites.sweep.get() is not None or (is_internal and not op.schema.updated):
+            return call()
+        stack = [(frame.f_code.co_filename, line) for module, frame, line in frames if not sites.is_own_module[module]]
+        operands, place = list(_tensors(values)), f"{of_name(ascii(stack))} {op.name}"
+        shown = ", ".join(str(x._spec) for x in operands)
+        result = call()
+        self._seen[place] += 1
+        scale = max(map(_magnitude, operands), default=0)
+        known = {"key": f"{place} {self._seen[place]}", "source": sites.user_line(), "operands": shown, "scale": scale}
+        for position, x in enumerate(_tensors([result])):
+            self._write(x, op.name, **known | {"key": f"{known['key']} {position}"})
+            if getattr(x._origin, "op", None) is op:
+                self._calls[x._origin.order] = known | {"scale": 0}
+        return result
+
+    def on_gradient(self, node: Any, name: str, term: Any) -> None:
+        if (known := self._calls.get(node.order)) is not None:
+            self._seen[place := f"{known['key']} {name}"] += 1
+            for position, x in enumerate(_tensors([term])):
+                key = f"{place} {self._seen[place]} {position}"
+                self._write(x, f"the gradient for {name} of {node.op.name}", **known | {"key": key})
+
+    def _write(self, x: Tensor, what: str, **known: Any) -> None:
+        array, tiling, *_ = piece_of(x)
+        layout, here = tiling.layout, coordinate_of(tiling.layout.mesh, get_rank())
+        if array is None or here is None or layout.per_rank:
+            return
+        box, sizes = tiling.box(here), layout.sizes(layout.partial)
+        term = int(np.ravel_multi_index([here[axis] for axis in layout.partial], sizes)) if sizes else 0
+        where = {"term": term, "terms": int(np.prod(sizes)), "start": box.start, "lengths": box.shape}
+        entry = Entry(what=what, shape=x.shape, dtype=x.dtype.name, offset=self._values.tell(), **where, **known)  # type: ignore[arg-type]
+        self._values.write(to_device(array, CPU).tobytes())
+        self._values.flush()  # the job may be aborted
+        print(json.dumps(entry), file=self._index)
+        self._left -= max(x.size * x.dtype.itemsize, _LEAST_COST)
+        if self._left < 0:
+            (self._folder / "full").touch()
+            sys.exit(0)
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _magnitude(x: Tensor) -> float:
+    array = piece_of(x).array if is_float(x.dtype) else None
+    if array is None:
+        return 0
+    magnitudes = np.abs(to_device(array, CPU).astype(np.float64))
+    return float(np.max(magnitudes, where=np.isfinite(magnitudes), initial=0))
+
+
+if __name__ == "__main__":
+    recorder = Recorder(Path(sys.argv[1]), int(sys.argv[2]))
+    with observing(recorder.on_op), setting(gradient_observer, recorder.on_gradient):
+        run_script(sys.argv[3], sys.argv[4:])
