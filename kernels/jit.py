@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -29,6 +30,8 @@ EXACT = {"error_model": "numpy", "fastmath": {"contract"}}
 REORDERED = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 # Fast-math flags are left to be inherited: on a GPU, any of them would make division approximate.
 INLINED = {"error_model": "numpy", "forceinline": True}
+
+_borrowing_config = threading.Lock()  # a kernel's threads may all ask for it at once
 
 
 def inlined(function: Function) -> Function:
@@ -52,11 +55,12 @@ def compiled(function: Function, variant: str = "") -> Function:
     dispatcher = numba.njit(function, nogil=True, **EXACT)
     if CACHE is None:
         return dispatcher
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE)
-    try:
-        dispatcher._cache = _LeanCache(function)
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    with _borrowing_config:
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE)
+        try:
+            dispatcher._cache = _LeanCache(function)
+        finally:
+            numba.config.CACHE_DIR = users_folder
     compile_or_load, lock_path = dispatcher.compile, CACHE / f"{function.__module__}.{function.__qualname__}.lock"
 
     def compile_alone(signature: Any) -> Any:

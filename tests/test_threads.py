@@ -1,13 +1,17 @@
 """Kernels that share their loops among threads."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 from launching import succeeds
 
 import shardwise as sw
 from shardwise import optim
+from shardwise.kernels import jit
 from shardwise.kernels.cpu import threads
 from shardwise.nn import functional as F
 
@@ -52,6 +56,7 @@ def test_each_row_is_done_once_and_a_helper_s_error_is_raised(use_threads):
 def test_threads_work_after_a_fork_and_during_exit():
     program = """
 import atexit, os, shardwise as sw
+from shardwise.kernels import jit
 from shardwise.kernels.cpu import threads
 threads.thread_count = lambda: 2
 x = sw.ones(2**21)
@@ -79,3 +84,15 @@ assert thread_count() == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_T
 def test_the_first_op_may_run_during_exit():
     program = "import atexit, shardwise as sw; atexit.register(lambda: print((sw.ones(2**21) + 1).max().item()))"
     assert succeeds("-c", program, timeout=120).stdout == "2.0\n"
+
+
+def test_threads_that_ask_for_a_kernel_at_once_leave_numbas_settings_alone(monkeypatch):
+    def slowly(function):
+        time.sleep(0.02)
+        folders.append(numba.config.CACHE_DIR)
+
+    folders, before = [], numba.config.CACHE_DIR
+    monkeypatch.setattr(jit, "_LeanCache", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(jit.compiled, [lambda: None] * 8))
+    assert (folders, numba.config.CACHE_DIR) == ([str(jit.CACHE)] * 8, before)

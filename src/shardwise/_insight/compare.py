@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._insight import recording
 from shardwise._insight.recording import Entry
 from shardwise._insight.scripts import search_path
 from shardwise._insight.tables import printable, size
@@ -20,12 +19,13 @@ from shardwise.dist.layout import Array
 
 _TOLERANCES = {8: 1e-8, 4: 1e-3, 2: 5e-2}  # by the size of a float, as a share of the largest magnitude
 _SHOWN_OF_A_FAILURE = 4000
+_RECORD = "import sys; from shardwise._insight.recording import record; record(*sys.argv[1:])"
 
 
 class _Run:
     def __init__(self, folder: Path, launcher: list[str], script: Sequence[str], most_bytes: int) -> None:
         folder.mkdir()
-        command = [*launcher, sys.executable, "-m", recording.__name__, str(folder), str(most_bytes), *script]
+        command = [*launcher, sys.executable, "-c", _RECORD, str(folder), str(most_bytes), *script]
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         ended = subprocess.run(command, env=os.environ | {"PATH": search_path()}, errors="replace", **streams)
         self.is_full = (folder / "full").exists()

@@ -1,7 +1,5 @@
 """One rank's part of `shardwise compare`: run a script, and write down its pieces of what each op gives.
 
-    python -m shardwise._insight.recording FOLDER MOST_BYTES SCRIPT [ARGUMENT ...]
-
 Nothing is gathered, since some ranks may run ops that others do not. The pieces are put together afterwards.
 """
 
@@ -117,7 +115,7 @@ def _magnitude(x: Tensor) -> float:
     return float(np.max(magnitudes, where=np.isfinite(magnitudes), initial=0))
 
 
-if __name__ == "__main__":
-    recorder = Recorder(Path(sys.argv[1]), int(sys.argv[2]))
+def record(folder: str, most_bytes: str, script: str, *arguments: str) -> None:
+    recorder = Recorder(Path(folder), int(most_bytes))
     with observing(recorder.on_op), setting(gradient_observer, recorder.on_gradient):
-        run_script(sys.argv[3], sys.argv[4:])
+        run_script(script, arguments)
