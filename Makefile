@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-gpu lint bench clean
+.PHONY: train test test-gpu lint bench reference wheel clean
 
 train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
@@ -33,9 +33,15 @@ ifndef ARGS
 	$(BIN)/python benchmarks/scaling.py
 endif
 
-# Not dist/: here that is a source folder.
+reference: .venv/installed
+	$(BIN)/python docs/generate.py
+
+# Neither of these may touch dist/: here that is a source folder.
+wheel: .venv/with-dev
+	$(BIN)/python -m build --outdir wheelhouse
+
 clean:
-	rm -rf .venv build core/*.so src/*.egg-info *.egg-info
+	rm -rf .venv wheelhouse build core/*.so src/*.egg-info *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'

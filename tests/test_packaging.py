@@ -1,11 +1,16 @@
+import os
 import re
 import shutil
 import subprocess
+import sys
 import tomllib
+from pathlib import Path
 
-from launching import ROOT, succeeds
+import pytest
+from launching import ROOT, run_python, succeeds
 
 SOURCE_FOLDERS = ("core", "dist", "kernels", "plugins", "src/shardwise")
+UNOPTIMISED = {"CFLAGS": "-O0"}  # which compiles several times faster
 
 
 def test_every_package_is_listed():
@@ -29,25 +34,40 @@ def test_importing_loads_no_plugin():
     succeeds("-c", "import sys, shardwise; assert not {'numba', 'shardwise.plugins', 'mpi4py'} & set(sys.modules)")
 
 
-def test_installed_from_git_the_example_runs_outside_the_checkout(tmp_path):
-    repository, elsewhere = tmp_path / "repository", tmp_path / "elsewhere"
-    shutil.copytree(ROOT, repository, symlinks=True, ignore=shutil.ignore_patterns(".venv", ".git", "build"))
-    for command in ("init -q", "add -A", "-c user.name=test -c user.email=test@example.com commit -qm test"):
-        subprocess.run(["git", *command.split()], cwd=repository, check=True, timeout=60)
-    python = tmp_path / "venv" / "bin" / "python"
-    succeeds("-m", "venv", python.parents[1])
+@pytest.fixture
+def checkout(tmp_path):
+    """A repository of what git would commit here."""
+    shutil.copytree(ROOT, copy := tmp_path / "copy", symlinks=True, ignore=shutil.ignore_patterns(".venv", ".git"))
+    for command in ("init -q", "add -A", "-c user.name=test -c user.email=test@example.com commit -qm .", "clean -qdfx"):
+        subprocess.run(["git", *command.split()], cwd=copy, check=True, timeout=60)
+    return copy
+
+
+def install_and_train(requirement, checkout):
+    """Returns the Python of a new environment, where the example has run with the checkout gone."""
+    folder = checkout.parent
+    succeeds("-m", "venv", folder / "venv")
+    python = folder / "venv" / "bin" / "python"
+    succeeds("-m", "pip", "install", "--no-compile", requirement, python=python, timeout=1200, env=UNOPTIMISED)
+    shutil.copy(ROOT / "examples" / "train_moe.py", folder)
+    shutil.rmtree(checkout)
+    assert "val_loss" in succeeds("train_moe.py", "--steps", 2, ranks=2, python=python, cwd=folder).stdout
+    return python
+
+
+def test_installed_from_git_the_example_runs(checkout):
     # The pip that comes with Python 3.11 rejects a file URL that names no host.
-    succeeds(
-        "-m",
-        "pip",
-        "install",
-        f"shardwise[mpich,examples] @ git+file://localhost{repository}",
-        python=python,
-        timeout=1200,
-    )
-    elsewhere.mkdir()
-    shutil.copy(ROOT / "examples" / "train_moe.py", elsewhere)
-    shutil.rmtree(repository)
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    result = succeeds("train_moe.py", "--steps", 2, ranks=2, python=python, cwd=elsewhere, env=cache)
-    assert "val_loss" in result.stdout
+    install_and_train(f"shardwise[mpich,examples] @ git+file://localhost{checkout}", checkout)
+
+
+def test_the_wheel_built_from_the_sdist_runs_the_example_and_has_types(checkout):
+    command = ["make", "wheel", "--old-file=.venv/with-dev", f"BIN={Path(sys.executable).parent}"]
+    subprocess.run(command, cwd=checkout, env=os.environ | UNOPTIMISED, check=True, timeout=1200)
+    assert not subprocess.check_output(["git", "status", "--porcelain"], cwd=checkout, timeout=60)
+    (wheel,), (_,) = ((checkout / "wheelhouse").glob(pattern) for pattern in ("*.whl", "*.tar.gz"))
+    python = install_and_train(f"{wheel}[mpich,examples]", checkout)
+
+    program = "import shardwise as sw; reveal_type((sw.ones(3) + 1).sum().shape); sw.ones(3).absent"
+    found = run_python("-m", "mypy", "--python-executable", python, "-c", program, cwd=checkout.parent).stdout
+    assert re.search(r"tuple\[(builtins.)?int, ...\]", found) and '"Tensor" has no attribute "absent"' in found
+    assert "Found 1 error" in found
