@@ -249,6 +249,7 @@ cdef class Dispatcher:
     cdef tuple key_of(self, list values, list operands):
         """The cache key. Also appends each tensor and number among `values` to `operands`."""
         cdef list key = [None] * (len(values) + 1)
+        cdef Py_ssize_t position
         key[len(values)] = get_value(TRANSPORT).rank
         for position in range(len(values)):
             kind, value = self.kinds[position], values[position]
@@ -277,6 +278,7 @@ cdef class Dispatcher:
         cdef Tensor operand
         cdef uint64_t lineage = plan.lineage, plain = 0  # the latter, of the operands that have no mesh
         cdef bint needs_grad = False, distributed = plan.distributed
+        cdef Py_ssize_t index
         for index in range(len(operands)):
             value = operands[index]
             if not isinstance(value, Tensor):
@@ -307,8 +309,7 @@ cdef class Dispatcher:
                 return self.run_in_place(plan, binding, values, placed, lineage, needs_grad)
             outputs = self.launch(plan, binding, values, placed, lineage)
         finally:
-            if allocator is not None:
-                leave_pool(allocator)
+            leave_pool(allocator)
         if (<Tensor>operands[0])._recipe is not None and plan.returns and len(operands) == 1:
             if self.result_type is None and is_recording():
                 self.pass_recipe(values, operands[0], outputs, plan.lengths)
@@ -467,11 +468,15 @@ cdef class Dispatcher:
             device = devices.common_device([spec.device for spec in specs])
         mode, allocator = RECORDING.set(False), enter_pool()
         try:
-            returned = self.schema.call(self.function, values)
+            is_plain = self.positional == len(values)
+            returned = self.function(*values) if is_plain else self.schema.call(self.function, values)
         finally:
             leave_pool(allocator)
             RECORDING.reset(mode)
-        pieces, lengths = self.schema.spread(returned)
+        if type(returned) is Piece and len(self.schema.outputs) == 1:
+            pieces, lengths = [(self.schema.outputs[0], returned)], None
+        else:
+            pieces, lengths = self.schema.spread(returned)
         return self.finished(values, operands, [checked_piece(name, piece, device) for name, piece in pieces], lengths)
 
     cdef finished(self, list values, list operands, list pieces, tuple lengths):
@@ -608,6 +613,7 @@ cdef object empty(tuple shape, cnp.dtype dtype, gpu):
     if gpu is not None:
         return gpu.empty(shape, dtype)
     cdef cnp.npy_intp lengths[64]  # more than Meta allows
+    cdef Py_ssize_t dim
     for dim in range(len(shape)):
         lengths[dim] = shape[dim]
     return cnp.PyArray_EMPTY(len(shape), lengths, dtype.type_num, 0)

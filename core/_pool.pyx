@@ -29,6 +29,7 @@ cdef extern from "numpy/ndarraytypes.h":
         PyDataMemAllocator allocator
 
 cdef extern from "numpy/arrayobject.h":
+    object PyDataMem_GetHandler()
     object PyDataMem_SetHandler(object handler)
 
 cdef extern from *:
@@ -187,11 +188,13 @@ cdef object handler_capsule = PyCapsule_New(&handler, "mem_handler", NULL)
 
 
 cdef object enter_pool():
-    return PyDataMem_SetHandler(handler_capsule)
+    """Returns what `leave_pool` takes: None, if this thread is in the pool already."""
+    return None if PyDataMem_GetHandler() is handler_capsule else PyDataMem_SetHandler(handler_capsule)
 
 
 cdef leave_pool(object previous):
-    PyDataMem_SetHandler(previous)
+    if previous is not None:
+        PyDataMem_SetHandler(previous)
 
 
 cdef class pooled:

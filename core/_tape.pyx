@@ -123,14 +123,15 @@ cdef record(op, list arguments, list outputs, tuple lengths):
             arguments[position] = kept(arguments[position], saving >> position & 1, node.versions)
         elif type(arguments[position]) is list:
             arguments[position] = list(arguments[position])  # the caller may change it before backward
-    cdef int index = 0
+    cdef int index = 0, _member, members
     for result in regrouped(outputs, lengths):
         # The node keeps aliases of its outputs, since the outputs themselves refer to the node.
         if saving >> count & 1:
             arguments.append(aliased(result))
         else:
             arguments.append(node.outputs[index] if type(result) is Tensor else kept(result, False, None))
-        for _ in range(len(result) if type(result) is list else result is not None):
+        members = len(result) if type(result) is list else result is not None
+        for _member in range(members):
             if differentiable >> count & 1:
                 attach(outputs[index], node, index)
             index += 1

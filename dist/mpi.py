@@ -76,10 +76,12 @@ class MpiTransport(Transport):
             super().all_gather(part, whole, counts, group)
             return
         _await_kernels(part)
-        if min(counts) == max(counts):  # for which libraries have faster algorithms
-            self._communicator(group).Allgather(_bits(part), _bits(whole))
+        if is_half(part):
+            part, whole = _bits(part), _bits(whole)
+        if counts.count(counts[0]) == len(counts):  # for which libraries have faster algorithms
+            self._communicator(group).Allgather(part, whole)
         else:
-            self._communicator(group).Allgatherv(_bits(part), (_bits(whole), counts))
+            self._communicator(group).Allgatherv(part, (whole, counts))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
         # Open MPI 5.0 reports CUDA support, but lacks it in this one collective.

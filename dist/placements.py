@@ -22,16 +22,16 @@ class Placement:
         return isinstance(self, Partial)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Shard(Placement):
     """Split tensor dimension `dim`: of `n` entries over `p` ranks, each takes `ceil(n / p)` while any are left."""
 
     dim: int
 
-    def __post_init__(self) -> None:
-        if isinstance(self.dim, bool) or not hasattr(self.dim, "__index__"):
-            raise TypeError(f"Shard: dim must be the number of a tensor dimension, got {self.dim!r}")
-        object.__setattr__(self, "dim", operator.index(self.dim))
+    def __init__(self, dim: int) -> None:
+        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+            raise TypeError(f"Shard: dim must be the number of a tensor dimension, got {dim!r}")
+        vars(self)["dim"] = operator.index(dim)
 
     def get_dim(self) -> int:
         return self.dim

@@ -65,6 +65,6 @@ def require_usable(mesh: object) -> ProcessMesh:
     if not isinstance(mesh, ProcessMesh):
         raise TypeError(f"mesh must be a ProcessMesh, got {mesh!r}; make one with init_mesh")
     needed = max(mesh._ranks) + 1
-    if needed > get_world_size():
+    if needed > current_transport.get().size:
         raise ValueError(f"{mesh} needs {needed} ranks but the job has {get_world_size()}; use mpiexec -n {needed}")
     return mesh

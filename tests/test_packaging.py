@@ -38,7 +38,12 @@ def test_importing_loads_no_plugin():
 def checkout(tmp_path):
     """A repository of what git would commit here."""
     shutil.copytree(ROOT, copy := tmp_path / "copy", symlinks=True, ignore=shutil.ignore_patterns(".venv", ".git"))
-    for command in ("init -q", "add -A", "-c user.name=test -c user.email=test@example.com commit -qm .", "clean -qdfx"):
+    for command in (
+        "init -q",
+        "add -A",
+        "-c user.name=test -c user.email=test@example.com commit -qm .",
+        "clean -qdfx",
+    ):
         subprocess.run(["git", *command.split()], cwd=copy, check=True, timeout=60)
     return copy
 
