@@ -93,7 +93,7 @@ class Factors:
         shown = "".join(f", {name}={value!r}" for name, value in options.items() if value)
         return f"Factors({' -> '.join(sides)!r}{shown})"
 
-    def terms_for(self, schema: Schema) -> dict[str, Term]:
+    def _terms_for(self, schema: Schema) -> dict[str, Term]:
         """The term of each tensor parameter and output, by name. A rule is checked here, where its op is known."""
         outputs = [] if not schema.outputs and self.outputs == [()] else self.outputs
         if problem := self._problem(schema, outputs):

@@ -46,11 +46,11 @@ class Meta:
         return math.prod(self.shape)
 
     @property
-    def unknown_dims(self) -> tuple[int, ...]:
+    def _unknown_dims(self) -> tuple[int, ...]:
         return tuple(dim for dim, length in enumerate(self.shape) if length is None)
 
     @property
-    def known_shape(self) -> Shape:
+    def _known_shape(self) -> Shape:
         """The shape with 0 for each length that depends on data."""
         return tuple(length or 0 for length in self.shape)
 

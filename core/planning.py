@@ -63,7 +63,7 @@ class Call:
     @property
     def shapes(self) -> list[Shape]:
         """Of the operands and then the outputs."""
-        return [spec.shape for _, spec in self.operands] + [meta.known_shape for _, meta in self.outputs]
+        return [spec.shape for _, spec in self.operands] + [meta._known_shape for _, meta in self.outputs]
 
     def _infer(self, infer: Callable[..., Any], values: Sequence[Any]) -> None:
         self.arguments = self.schema.replace_operands(values, [spec.meta for _, spec in self.operands])
@@ -141,7 +141,7 @@ def _plan_under(
     specs = tuple(place.spec for place in outputs)
     # Only a sum can stay pending, and not even that in a scalar, which one rank may want to read alone.
     reductions = tuple(combine if s.layout.partial and (combine != "sum" or not s.shape) else None for s in specs)
-    unknown_dims = tuple(meta.unknown_dims for _, meta in call.outputs)
+    unknown_dims = tuple(meta._unknown_dims for _, meta in call.outputs)
     if any(unknown_dims) and not kernel.returns:
         raise TypeError("the shape of an output depends on data, so its kernel must be declared with returns=True")
     return Plan(

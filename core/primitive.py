@@ -135,7 +135,7 @@ class Op(Differentiable):
         if self.spmd is not None and not override:
             raise self.schema.error("rule", "there is one already; pass override=True")
         if isinstance(rule, Factors):
-            rule.terms_for(self.schema)
+            rule._terms_for(self.schema)
         else:
             self.schema.require_parameters("rule", rule, self.schema.names)
         self.spmd = rule

@@ -56,7 +56,7 @@ class Problem:
         self.rule, self.mesh = rule, mesh
         self.layouts = [spec.layout for _, spec in operands]
         self._updated = {schema.names[position] for position in schema.updated}
-        terms = rule.terms_for(schema)
+        terms = rule._terms_for(schema)
         metas = [(name, spec.meta) for name, spec in operands] + list(outputs)
         positions = {name: itertools.count() for name in schema.lists}
         self.slots = [
@@ -173,9 +173,9 @@ def _slot(name: str, meta: Meta, term: Term, rule: Factors, position: int | None
     for index, dim in enumerate(dims):
         if dim and position is not None and declared_name(dim.factor) in rule.each:
             dims[index] = dim = dim._replace(factor=f"{dim.factor}#{position}")
-        if dim and index in meta.unknown_dims:
+        if dim and index in meta._unknown_dims:
             dims[index] = Window(dim.factor, 0, 1)  # split along with the factor, but free of its length
-    return Slot(name, Meta(meta.known_shape, meta.dtype), dims, position)
+    return Slot(name, Meta(meta._known_shape, meta.dtype), dims, position)
 
 
 def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:

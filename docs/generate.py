@@ -16,7 +16,8 @@ MODULES = {"sw": sw, "nn": sw.nn, "F": sw.nn.functional, "optim": sw.optim, "sw.
 
 def api() -> Iterator[str]:
     yield "# API reference"
-    yield f"{NOTICE} What is not named here or in [plugin-reference.md](plugin-reference.md) is private."
+    yield f"{NOTICE} What neither this nor another page of the manual names is private."
+    owners: dict[Any, str] = {}
     for prefix, module in MODULES.items():
         yield f"## `{module.__name__}`"
         members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
@@ -27,17 +28,25 @@ def api() -> Iterator[str]:
         )
         for name, member in members.items():
             if inspect.isclass(member):
-                yield from class_section(f"{prefix}.{name}", member)
+                yield from class_section(f"{prefix}.{name}", member, owners)
+    for module in (sw.core, sw.dist):
+        yield f"## `{module.__name__}`, for plugins"
+        names = sorted({*module.__all__} - {*sw.__all__}, key=str.lower)
+        yield "\n".join(item(name, getattr(module, name)) for name in names)
 
 
-def class_section(name: str, cls: type) -> Iterator[str]:
+def class_section(name: str, cls: type, owners: dict[Any, str]) -> Iterator[str]:
+    """`owners` has the class under which each method was listed, so that an inherited one is listed once."""
     yield f"### `{name}{parameters(cls)}`"
     yield description(cls)
-    # A public base has a section of its own.
     public = {member for module in MODULES.values() for member in vars(module).values() if inspect.isclass(member)}
-    inherited = {key for base in cls.__mro__[1:] if base in public or is_foreign(base) for key in dir(base)}
-    keys = sorted(key for key in dir(cls) if not key.startswith("_") and key not in inherited)
-    yield "\n".join(item(f".{key}", inspect.getattr_static(cls, key), is_method=True) for key in keys)
+    bases = [base for base in cls.__mro__[1:] if base in public or is_foreign(base)]
+    hidden = {*getattr(cls, "_fields", ()), *getattr(cls, "__dataclass_fields__", ())}.union(*map(dir, bases))
+    members = {key: inspect.getattr_static(cls, key) for key in dir(cls) if key[0] != "_" and key not in hidden}
+    own = {key: member for key, member in members.items() if owners.setdefault(member, name) == name}
+    yield "\n".join(item(f".{key}", member, is_method=True) for key, member in own.items())
+    if shared := [key for key in members if key not in own]:
+        yield f"It has {', '.join(f'`{key}`' for key in shared)} as `{owners[members[shared[0]]]}` does."
 
 
 def op_reference() -> Iterator[str]:
@@ -57,12 +66,16 @@ def op_reference() -> Iterator[str]:
 def op_item(name: str) -> str:
     kernels, rule = kernels_and_rule(op := registry.table[name])
     facts = f"Kernels: {kernels}. Rule: {re.sub(r'Factors[(].*', lambda found: f'`{found[0]}`', rule)}."
-    return f"{item(name, op.function)}\n  {facts if kernels != '-' else f'Rule: {rule}.'}"
+    heading = item(name, op.function)
+    if not op.function.__doc__ and hasattr(sw, name):
+        heading += f": As `sw.{name}`."
+    return f"{heading}\n  {facts if kernels != '-' else f'Rule: {rule}.'}"
 
 
 def item(name: str, member: Any, is_method: bool = False) -> str:
     is_function = inspect.isroutine(member)
-    text = description(member) if is_function or inspect.isdatadescriptor(member) else ""
+    has_text = is_function or inspect.isdatadescriptor(member) or (type(member) is type and not is_foreign(member))
+    text = description(member) if has_text else ""
     heading = f"- `{name}{parameters(member, is_method) if is_function else ''}`"
     return "\n".join(f"  {line}".rstrip() for line in f"{heading}{': ' * bool(text)}{text}".split("\n")).lstrip()
 
@@ -73,11 +86,14 @@ def parameters(function: Any, is_method: bool = False) -> str:
         declared = list(inspect.signature(function).parameters.values())
     except ValueError:
         return ""
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in declared[is_method:]]))
+    plain = inspect.Signature([p.replace(annotation=p.empty) for p in declared[is_method:]])
+    return re.sub(r"<.*?>", "...", re.sub(r"<class '(.*?)'>", r"\1", str(plain)))
 
 
 def description(member: Any) -> str:
-    return inspect.cleandoc(member.__doc__ or "")
+    """A paragraph with aligned columns is shown as it is."""
+    paragraphs = inspect.cleandoc(member.__doc__ or "").split("\n\n")
+    return "\n\n".join(f"```text\n{text}\n```" if re.search(r"\S  |^ |\n\w+: ", text) else text for text in paragraphs)
 
 
 def is_foreign(cls: type) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from launching import ROOT, run_python, succeeds
 
 import shardwise as sw
@@ -92,3 +93,39 @@ def test_the_code_of_the_cuda_page():
     setup = "import shardwise as sw\nfrom shardwise import nn\nmesh = sw.init_mesh(dp=-1)\n"
     script = setup + blocks("docs/cuda.md", "python")[0] + "assert model.weight.grad.device == 'cuda'"
     succeeds("-c", script, env={"NUMBA_ENABLE_CUDASIM": "1"})
+
+
+def test_the_tutorial_gets_one_loss_three_ways(tmp_path):
+    steps, (drawing,) = blocks("docs/tutorial.md", "python"), blocks("docs/tutorial.md", "text")
+    output = succeeds("-c", "\n".join(steps), ranks=4, cwd=tmp_path).stdout
+    alone, *together, resumed = map(float, re.findall(r"loss (\S+)", succeeds("-c", steps[0]).stdout + output))
+    assert together == pytest.approx([alone] * 3, abs=2e-4) and resumed < alone < 0.1
+    assert drawing in output and re.search(r"exp +all_reduce +tp", output)
+
+
+def test_the_output_of_the_debugging_page(tmp_path):
+    def timeless(text):
+        return re.sub(r" +(ms|\d+\.\d\d)\b| +waiting", "", text)
+
+    for name, script in zip(("job.py", "centre.py"), blocks("docs/debugging.md", "python"), strict=True):
+        (tmp_path / name).write_text(script)
+    traced, compared = blocks("docs/debugging.md", "text")
+    assert timeless(succeeds("job.py", ranks=4, cwd=tmp_path).stdout) == timeless(traced)
+    assert run_python("-m", "shardwise", "compare", "-n", 3, "centre.py", cwd=tmp_path).stdout == compared
+
+
+def test_the_plan_of_the_planning_page():
+    (command,), (plan,) = blocks("docs/planning.md", "sh"), blocks("docs/planning.md", "text")
+    assert succeeds("-m", *command.replace("\\\n", "").split()).stdout == plan
+
+
+def test_the_reference_is_current():
+    program = "import generate; print(*[p for p, text in generate.pages().items() if open(p).read() != text])"
+    assert succeeds("-c", program, cwd=ROOT / "docs").stdout == "\n", "run `make reference`"
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, heading in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()

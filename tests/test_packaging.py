@@ -1,3 +1,5 @@
+import ast
+import inspect
 import os
 import re
 import shutil
@@ -8,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from launching import ROOT, run_python, succeeds
+
+import shardwise as sw
 
 SOURCE_FOLDERS = ("core", "dist", "kernels", "plugins", "src/shardwise")
 UNOPTIMISED = {"CFLAGS": "-O0"}  # which compiles several times faster
@@ -76,3 +80,23 @@ def test_the_wheel_built_from_the_sdist_runs_the_example_and_has_types(checkout)
     found = run_python("-m", "mypy", "--python-executable", python, "-c", program, cwd=checkout.parent).stdout
     assert re.search(r"tuple\[(builtins.)?int, ...\]", found) and '"Tensor" has no attribute "absent"' in found
     assert "Found 1 error" in found
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "core").glob("*.pyx")))
+def test_a_stub_matches_its_cython_module(name):
+    def compare(declarations, owner):
+        for node in declarations:
+            if isinstance(node, ast.ClassDef):
+                compare(node.body, getattr(owner, node.name))
+            elif isinstance(node, ast.FunctionDef):
+                member = getattr(owner, node.name)
+                if not node.name.startswith("__") and not node.decorator_list:
+                    declared = {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
+                    assert declared == {*inspect.signature(member).parameters}, node.name
+
+    compare(ast.parse((ROOT / "core" / f"{name}.pyi").read_text()).body, getattr(sw.core, name))
+
+
+def test_the_stub_of_tensor_is_complete():
+    declared = re.findall(r"^    (?:def )?(\w+)", (ROOT / "core" / "_tensor.pyi").read_text(), re.MULTILINE)
+    assert {name for name in dir(sw.Tensor) if not name.startswith("_")} <= {*declared}

@@ -157,6 +157,7 @@ def zeros(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """0 everywhere."""
     return created("zeros", filled(0), shape, dtype, mesh, placements, device, requires_grad)
 
 
@@ -169,6 +170,7 @@ def ones(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """1 everywhere."""
     return created("ones", filled(1), shape, dtype, mesh, placements, device, requires_grad)
 
 

@@ -103,7 +103,7 @@ def rehearse(script: Sequence[str], ranks: int, rank: int) -> Rehearsal:
 
 
 def _hollow_kernel(name: str, kernel: Kernel, call: Call, count: Callable[[int], None]) -> Kernel:
-    if any(meta.unknown_dims for _, meta in call.outputs):
+    if any(meta._unknown_dims for _, meta in call.outputs):
         raise ValueError(NEEDS_VALUES)
     is_view, flops = kernel.returns and kernel.strided and kernel.takes_halves, _FLOPS.get(name)
 

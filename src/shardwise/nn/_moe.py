@@ -23,12 +23,18 @@ _CHOICES_OF_GATE = {"topk": None, "switch": 1, "gshard": 2}
 
 
 class MoEStats(NamedTuple):
-    """Replicated tensors that describe one call, over the global batch without its padding."""
+    """Replicated tensors that describe one call, over the global batch without its padding.
 
-    balance_loss: Tensor  # 1 when routing is even; add a small multiple of it to the loss
-    tokens_per_expert: Tensor  # the choices that each expert served
-    dropped: Tensor  # the choices that none served
-    z_loss: Tensor  # the mean of logsumexp(logits) ** 2; a small multiple of it keeps the gate's logits small
+    balance_loss:      1 when routing is even; add a small multiple of it to the loss.
+    tokens_per_expert: the choices that each expert served.
+    dropped:           the choices that none served.
+    z_loss:            the mean of `logsumexp(logits) ** 2`; a small multiple of it keeps the gate's logits small.
+    """
+
+    balance_loss: Tensor
+    tokens_per_expert: Tensor
+    dropped: Tensor
+    z_loss: Tensor
 
 
 class _Decision(NamedTuple):

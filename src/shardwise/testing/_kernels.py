@@ -98,8 +98,8 @@ def _require_as_inferred(outputs: list[Any], wanted: list[Any], device: str) -> 
     if len(outputs) != len(wanted):
         raise Fault("its kernel disagrees with infer-meta", f"it returns {len(outputs)} arrays, not {len(wanted)}")
     for array, (name, meta, shape) in zip(outputs, wanted, strict=True):
-        known = [None if dim in meta.unknown_dims else length for dim, length in enumerate(shape)]
-        found = isinstance(array, kind) and [None if d in meta.unknown_dims else n for d, n in enumerate(array.shape)]
+        known = [None if dim in meta._unknown_dims else length for dim, length in enumerate(shape)]
+        found = isinstance(array, kind) and [None if d in meta._unknown_dims else n for d, n in enumerate(array.shape)]
         if found != known or array.dtype != meta.dtype:
             got = f"{array.dtype}{list(array.shape)}" if isinstance(array, kind) else type(array).__name__
             raise Fault("its kernel disagrees with infer-meta", f"{name} is {got}, not {meta.dtype}{known}")

@@ -77,7 +77,7 @@ def _check(
         }
         for number, index in enumerate(run.results):
             found, tiling = {here: results[number] for here, results in local.items()}, tilings[index]
-            if index >= len(run.inputs) and run.call.outputs[index - len(run.inputs)][1].unknown_dims:
+            if index >= len(run.inputs) and run.call.outputs[index - len(run.inputs)][1]._unknown_dims:
                 tiling = joined(dict(enumerate(array.shape for array in found.values())), tiling.layout)
             for replica in replicas(found, tiling, problem.rule.combine):
                 require_close("its rule is wrong", run.names[index], replica, expected[number])
