@@ -1,7 +1,7 @@
 """The hot path: from an op's arguments, through the plan cache and the kernel, to a result on the tape.
 
-A hit runs no Python code but the kernel, and for small arithmetic not even that. A miss asks the op for a plan, which
-`planning.py` makes.
+A hit that moves nothing runs no Python code but the kernel, and for small arithmetic not even that. A miss asks the op
+for a plan, which `planning.py` makes. Composite and collective ops have no plans, and share only the way in and out.
 """
 
 cimport cython

@@ -110,10 +110,10 @@ cdef class Methods:
         return ops.take(self, indices, axis)
 
     def repeat(self, repeats, axis=None):
-        return ops.repeat(self, repeats, axis)
+        return ops.repeat(self, np.asarray(repeats).tolist(), axis)
 
     def split(self, indices_or_sections, axis=0):
-        return ops.split(self, indices_or_sections, axis)
+        return ops.split(self, np.asarray(indices_or_sections).tolist(), axis)
 
     def unbind(self, axis=0):
         return ops.unbind(self, axis)

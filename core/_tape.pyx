@@ -18,7 +18,7 @@ from shardwise.core import audit, grad_mode
 from shardwise.core._tensor import placeholder
 from shardwise.core.dtypes import BFLOAT16
 from shardwise.core.errors import describe
-from shardwise.core.grad_mode import in_backward, recording, setting
+from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.gradient import gradient_tiling
 from shardwise.core.meta import Spec
 from shardwise.core.observing import gradient_observer
@@ -26,6 +26,7 @@ from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
 from shardwise.core.sparse import SelectedRows, densified, sparse_sum
 from shardwise.dist import sites
+from shardwise.dist.context import setting
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import same_grid
@@ -342,7 +343,7 @@ cdef class Sweep:
             value = aliased(value)
             for tensor, index in zip(listed(value), listed(indices_of(node, output))):
                 attach(tensor, node, index)
-        return value.source if isinstance(value, Tensor) and not (<Tensor>value).is_dense() else value
+        return value._stands_for if isinstance(value, Tensor) and not (<Tensor>value).is_dense() else value
 
     cdef output_gradient(self, Node node, Py_ssize_t output, dict totals):
         if output not in totals:

@@ -16,10 +16,11 @@ import numpy as np
 from shardwise.core._dlpack import exported
 from shardwise.core.dtypes import arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
-from shardwise.core.grad_mode import recording, region, setting
+from shardwise.core.grad_mode import recording, region
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
+from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.lineage import of_contents
@@ -170,7 +171,7 @@ cdef class Tensor(Methods):
 
     cdef bint is_dense(self) except -1:
         """False for the stand-in of a SelectedRows."""
-        return type(self) is Tensor or not hasattr(self, "source")
+        return type(self) is Tensor or not hasattr(self, "_stands_for")
 
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.dtypes import is_float
-from shardwise.core.grad_mode import setting
+from shardwise.dist.context import setting
 from shardwise.dist.guard.ledger import Entry
 from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.mesh import coordinate_of

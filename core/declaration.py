@@ -28,7 +28,9 @@ class Declaration(Dispatcher):
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self.schema.names)})>"
 
-    def when_sparse(self, names: Names) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def when_sparse(
+        self, names: Names, *, override: bool = False
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Declare the op again, in other ops, for when just these parameters are `SelectedRows`.
 
         Unlike a sparse kernel it gets the arguments as they were given, so it may return or update a `SelectedRows`.
@@ -36,6 +38,8 @@ class Declaration(Dispatcher):
         key = tuple(self.schema.names[position] for position in sorted(self.schema.positions(names, "when_sparse")))
 
         def add(function: Callable[..., Any]) -> Callable[..., Any]:
+            if key in self.sparse_forms and not override:
+                raise self.schema.error("when_sparse", "there is one already; pass override=True")
             self.schema.require_parameters("when_sparse", function, self.schema.names)
             self.sparse_forms[key] = function
             return function

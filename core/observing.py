@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from shardwise.core.grad_mode import setting
+from shardwise.dist.context import setting
 
 Observer = Callable[[Any, list[Any], Callable[[], Any]], Any]  # (op, a value for each parameter, the call) -> result
 

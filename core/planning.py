@@ -180,7 +180,7 @@ def _measure(
 
 
 def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:
-    kinds = {(name, hasattr(value, "source")): None for name, value in operands}
+    kinds = {(name, hasattr(value, "_stands_for")): None for name, value in operands}
     if len(kinds) > len(dict(operands)):
         raise TypeError("a list must hold only tensors or only SelectedRows")
     return tuple(name for name, is_sparse in kinds if is_sparse)

@@ -142,11 +142,15 @@ class Op(Differentiable):
         self.plans.clear()
         return rule
 
-    def when_split(self, function: Function) -> Function:
+    def when_split(self, function: Any = None, *, override: bool = False) -> Any:
         """Declare the op again, in other ops, for when its first tensor is split where the rule needs it whole.
 
         That is how a softmax over a split dimension exchanges two numbers a row, and not the row.
         """
+        if function is None:
+            return functools.partial(self.when_split, override=override)
+        if self.split_form is not None and not override:
+            raise self.schema.error("when_split", "there is one already; pass override=True")
         self.schema.require_parameters("when_split", function, self.schema.names)
         self.split_form = function
         self.plans.clear()

@@ -31,7 +31,7 @@ class Plugin:
 
 
 class Ops:
-    """The registered ops, as attributes. Names with a leading underscore are their plugin's own business."""
+    """The registered ops, as attributes. Names with a leading underscore are private to their package."""
 
     def __getattr__(self, name: str) -> Any:
         # Only reached on a miss: once all plugins have loaded, each op is an ordinary instance attribute.

@@ -146,13 +146,13 @@ class SparseOperand(Tensor):
     """Stands for a SelectedRows in the dispatcher, which sees a replicated tensor that can be sliced."""
 
     def __init__(self, source: SelectedRows, local: Any, tiling: Tiling) -> None:
-        self.source, self._local = source, local
+        self._stands_for, self._local = source, local
         given = local and local._replace(rows=to_device(local.rows, source.device))
         self._hold(Piece(given, tiling, source.dtype, source.value._lineage, source.device))
 
     def _moved(self, tiling: Tiling) -> Tensor:
         here = coordinate_of(tiling.layout.mesh, get_rank())
         if here is None:
-            return SparseOperand(self.source, None, tiling)
+            return SparseOperand(self._stands_for, None, tiling)
         keep = all(here[axis] == 0 for axis in tiling.layout.partial)
-        return SparseOperand(self.source, self._local.within(tiling.box(here), keep), tiling)
+        return SparseOperand(self._stands_for, self._local.within(tiling.box(here), keep), tiling)

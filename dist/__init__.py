@@ -4,7 +4,7 @@ What is exported here is all that a plugin's collective op uses, built in or not
 """
 
 from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
-from shardwise.dist.devices import device_of, late_checks, to_device
+from shardwise.dist.devices import after_each_wait, device_of, to_device
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
@@ -23,6 +23,7 @@ __all__ = [
     "ProcessMesh",
     "Shard",
     "Tiling",
+    "after_each_wait",
     "all_gather",
     "all_reduce",
     "all_to_all",
@@ -33,7 +34,6 @@ __all__ = [
     "get_world_size",
     "group_along",
     "joined",
-    "late_checks",
     "next_leaf",
     "per_axis",
     "reduce_scatter",

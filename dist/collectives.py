@@ -1,4 +1,4 @@
-"""Collectives over raw buffers: the one door to the transport, so that the guard and a trace see all communication.
+"""Collectives over raw buffers: the one door to the transport, so that the guard and a trace see all data that moves.
 
 Every rank of `group` must make the call. `subject` is the value that the collective is about, and `purpose` a few
 words on what becomes of it; the ranks must agree on both, though not on its array or its cuts.

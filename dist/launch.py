@@ -1,22 +1,16 @@
-"""Joining the job that a launcher started, and ending all of it when one rank fails."""
+"""Joining the job that a launcher started, and taking a share of the cores."""
 
-import atexit
 import faulthandler
-import functools
 import importlib
 import multiprocessing
 import os
-import reprlib
-import sys
 import threading
-from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from shardwise.dist.guard.report import Status
+from shardwise.dist.guard.exits import watch_the_end
 from shardwise.dist.guard.settings import LEVEL, TIMEOUT_SECONDS
-from shardwise.dist.sites import user_line
 from shardwise.dist.transport import Alone, Transport
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -37,7 +31,7 @@ def connect() -> Transport:
     os.environ[_PROCESS_VARIABLE] = str(os.getpid())
     _require_matching_launcher(transport.size)
     if transport.size > 1:
-        _watch_the_end(transport)
+        watch_the_end(transport)
         _require_same_level(transport)
         sharers = transport.ranks_sharing(usable_cores())
         transport.watch.spins = sharers <= len(usable_cores())
@@ -93,44 +87,6 @@ def _require_matching_launcher(size: int) -> None:
 def _require_same_level(transport: Transport) -> None:
     if len(levels := {*transport.gather_json(LEVEL, tuple(range(transport.size)))}) > 1:
         raise RuntimeError(f"the ranks' SHARDWISE_CHECK differs ({', '.join(sorted(levels))}); set the same on all")
-
-
-def _watch_the_end(transport: Any) -> None:
-    """An uncaught exception stops the job, and so does an exit while other ranks wait for this one."""
-    show, exit_normally, exit_at_once, process = sys.excepthook, sys.exit, os._exit, os.getpid()
-    parting, has_failed = Status("has exited"), False
-
-    def stop_the_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if os.getpid() != process:
-            return show(kind, error, traceback)
-        transport.watch.fail(error, lambda: show(kind, error, traceback))
-
-    def leave() -> None:
-        if os.getpid() == process:  # a forked child is no rank
-            transport.leave(parting)
-
-    def note(call: str, status: Any) -> None:  # by the time of `atexit`, the caller is no longer known
-        nonlocal parting, has_failed
-        parting = Status(f"has exited, by {call}({'' if status is None else reprlib.repr(status)})", user_line())
-        has_failed = bool(status) and threading.current_thread() is threading.main_thread()
-
-    @functools.wraps(exit_normally)
-    def note_and_exit(status: Any = None, /) -> NoReturn:
-        note("sys.exit", status)
-        exit_normally(status)
-
-    @functools.wraps(exit_at_once)
-    def leave_and_exit(status: int) -> NoReturn:
-        if status == 0:  # for which a launcher would kill the other ranks, and then report success
-            note("os._exit", status)
-            leave()
-        exit_at_once(status)
-
-    sys.excepthook, sys.exit, os._exit = stop_the_job, note_and_exit, leave_and_exit
-    atexit.register(leave)
-    transport.before_finalizing(leave)
-    # `atexit` runs only after the other threads have ended, which a failure should not wait for.
-    threading._register_atexit(lambda: leave() if has_failed else None)  # type: ignore[attr-defined]
 
 
 def _share_cores(sharers: int) -> None:

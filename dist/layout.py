@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.dist.interning import Interned
-from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of, same_grid
+from shardwise.dist.mesh import Axes, Coordinate, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
 
 MAX_DIMS = 32
@@ -67,6 +67,10 @@ class Box(NamedTuple):
     start: Shape
     shape: Shape
     global_shape: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape, shape)
 
     def overlap(self, other: "Box") -> "Box":
         start = tuple(map(max, self.start, other.start))
@@ -140,6 +144,10 @@ class Tiling(NamedTuple):
                 edges = self.edges(dim)
                 start[dim], shape[dim] = edges[index], edges[index + 1] - edges[index]
         return Box(tuple(start), tuple(shape), self.shape)
+
+    def term_of(self, rank: int) -> int:
+        """Which term of the pending sum `rank` holds."""
+        return group_along(self.layout.mesh, self.layout.partial, rank).index(rank)
 
     @lru_cache(maxsize=1024)  # noqa: B019  (tilings are small values)
     def box_of(self, rank: int) -> Box | None:

@@ -54,6 +54,8 @@ class ProcessMesh:
     def contains(self, rank: int) -> bool:
         return rank in self._coordinates
 
+    __contains__ = contains
+
     def get_dim_size(self, dim: str | int) -> int:
         """The length of an axis, given by name or number."""
         return self.shape[axis_number(self, dim)]

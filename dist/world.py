@@ -1,14 +1,13 @@
 """The job that this process belongs to, and this process's rank in it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
 
 from shardwise.dist import devices
 from shardwise.dist import mesh as meshes
+from shardwise.dist.context import setting
 from shardwise.dist.launch import connect
 from shardwise.dist.mesh import Group, ProcessMesh
 from shardwise.dist.transport import Transport
@@ -17,14 +16,9 @@ _process_transport = connect()
 current_transport: ContextVar[Transport] = ContextVar("transport", default=_process_transport)
 
 
-@contextmanager
-def use_transport(transport: Transport) -> Iterator[None]:
+def use_transport(transport: Transport) -> setting:
     """Act as a rank of another job, in this thread only. This is how ranks are simulated."""
-    token = current_transport.set(transport)
-    try:
-        yield
-    finally:
-        current_transport.reset(token)
+    return setting(current_transport, transport)
 
 
 def get_rank() -> int:

@@ -173,3 +173,14 @@ def test_a_kernel_that_returns_the_wrong_array_never_makes_a_tensor():
     op.kernel("cpu", returns=True)(lambda x, y, alpha: x[1:])
     with pytest.raises(ValueError, match=r"blend.*returned.*\(2,\).*infer-meta.*\(3,\)"):
         op(sw.ones(3))
+
+
+def test_split_and_sparse_forms_are_replaced_only_on_request():
+    blend = declare()
+    for add in (blend.when_split, blend.when_sparse("x")):
+        add(lambda x, y, alpha: x)
+        with pytest.raises(TypeError, match="there is one already; pass override=True"):
+            add(lambda x, y, alpha: y)
+    blend.when_split(override=True)(form := lambda x, y, alpha: y)
+    blend.when_sparse("x", override=True)(form)
+    assert blend.split_form is blend.sparse_forms["x",] is form

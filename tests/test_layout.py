@@ -78,3 +78,7 @@ def test_plans(mesh, source, target, steps):
 def test_a_step_prints():
     (step,) = plan(tiling(LINE, [S0]), tiling(LINE, [R]))
     assert str(step) == "all_gather along [0]: [Shard(dim=0)] -> [Replicate()]"
+
+
+def test_a_rank_is_in_its_mesh():
+    assert [rank in ProcessMesh([[0, 2], [3, 5]]) for rank in range(4)] == [True, False, True, True]

@@ -100,3 +100,16 @@ def test_a_shard_function_may_change_the_dtype_and_keep_the_parameter():
     sw.shard_layer(layer, sw.init_mesh(x=-1), as_doubles)
     optimizer.step()
     assert layer.weight is weight and weight.dtype == np.float64
+
+
+def test_a_parameter_may_carry_the_users_attributes():
+    weight = nn.Parameter(sw.ones(3))
+    weight.source = "a checkpoint"
+    (weight * weight).sum().backward()
+    assert weight.grad.tolist() == [2, 2, 2]
+
+
+def test_a_module_list_holds_only_modules():
+    layers = nn.ModuleList([nn.ReLU()])
+    with pytest.raises(TypeError, match="holds only Modules, got list"):
+        layers[0] = [nn.Linear(1, 1)]

@@ -120,3 +120,9 @@ def test_lone_numbers_follow_the_default_dtype():
     for dtype in (np.float32, np.float64):
         sw.set_default_dtype(dtype)
         assert sw.exp(1.0).dtype == sw.where([True], 0, -1e9).dtype == dtype
+
+
+def test_methods_take_arrays_of_counts():
+    x, counts = np.arange(3), np.array([1, 0, 2])
+    assert sw.tensor(x).repeat(counts).tolist() == x.repeat(counts).tolist()
+    assert [part.tolist() for part in sw.tensor(x).split(np.array([1]))] == [[0], [1, 2]]

@@ -17,7 +17,7 @@ from shardwise.dist.layout import Array, Shape
 DEVICES = CPU, CUDA = "cpu", "cuda"
 
 place_on_node: Callable[[], int] = int  # this rank's number among those of its machine; the layer above supplies it
-late_checks: list[Callable[[], None]] = []  # raise what kernels have found since the host last waited for them
+_late_checks: list[Callable[[], None]] = []
 
 
 @cache
@@ -74,5 +74,10 @@ def to_device(array: Array, device: str) -> Array:
 def synchronize() -> None:
     """Wait for this rank's GPU, and raise what its kernels have found."""
     cuda().synchronize()
-    for check in late_checks:
+    for check in _late_checks:
         check()
+
+
+def after_each_wait(check: Callable[[], None]) -> None:
+    """Run `check` whenever the host has waited for the GPU, to raise what kernels have found since."""
+    _late_checks.append(check)

@@ -1,4 +1,4 @@
-"""CPU kernels: loops that LLVM vectorises, and BLAS for matrix products. Outputs arrive allocated and contiguous."""
+"""CPU kernels: loops that LLVM vectorises, and matrix products. Outputs arrive allocated and contiguous."""
 
 from shardwise.kernels.lazy import submodules_of
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.dist import late_checks
+from shardwise.dist import after_each_wait
 from shardwise.kernels import cuda
 from shardwise.plugins.basic import (
     arithmetic,
@@ -27,7 +27,7 @@ from shardwise.plugins.basic import (
     sparse,
 )
 
-late_checks.append(lambda: cuda.indices.raise_if_any_was_bad())
+after_each_wait(lambda: cuda.indices.raise_if_any_was_bad())
 
 
 @hookimpl

@@ -94,17 +94,17 @@ def _(x: Array, dtype: Any) -> Array:
 astype.grad(lambda grad: grad)
 
 
-@op(spmd=Factors("..., -> ..."), constant="like value", samples=[((5, 3), 2.5)])
-def full_like(like: Meta, value: Meta) -> Meta:
-    """`value` everywhere, with the shape, dtype and layout of `like`."""
-    if value.ndim:
-        raise ValueError("value must be a single number")
-    return like
+@op(spmd=Factors("..., -> ..."), constant="x fill_value", samples=[((5, 3), 2.5)])
+def full_like(x: Meta, fill_value: Meta) -> Meta:
+    """`fill_value` everywhere, with the shape, dtype and layout of `x`."""
+    if fill_value.ndim:
+        raise ValueError("fill_value must be a single number")
+    return x
 
 
 @full_like.kernel(BOTH, strided=True)
-def _(like: Array, value: Array, out: Array) -> None:
-    out[...] = value[()]
+def _(x: Array, fill_value: Array, out: Array) -> None:
+    out[...] = fill_value[()]
 
 
 OPS = [

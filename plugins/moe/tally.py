@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.dist import Array, Group, Piece, Tiling, all_gather, device_of, get_rank, to_device, ways
+from shardwise.dist import Array, Box, Group, Piece, Tiling, all_gather, device_of, get_rank, to_device, ways
 from shardwise.kernels.cpu import quotas
 from shardwise.kernels.devices import on
 from shardwise.kernels.shapes import contiguous
@@ -62,7 +62,7 @@ def _stretches(tiling: Tiling, group: Group, in_order: bool) -> tuple[list[int],
     pieces = ways(layout, layout.splits[last])
     cuts = [*map(tiling.edges, range(last)), tuple(range(pieces + 1))]
     grid = Tiling.of(layout.mesh, (*tiling.shape[:last], pieces), layout.splits[: last + 1], cuts=cuts)
-    every, whole = np.arange(math.prod(grid.shape)).reshape(grid.shape), Tiling.of(None, grid.shape).box(())
+    every, whole = np.arange(math.prod(grid.shape)).reshape(grid.shape), Box.whole(grid.shape)
     for peer in group:
         box: Any = grid.box_of(peer)
         numbers.append(every[box.within(whole)].ravel())

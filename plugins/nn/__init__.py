@@ -3,10 +3,10 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.nn import activations, attention, classification, embedding, losses, normalization
+from shardwise.plugins.nn import activations, attention, classification, embedding, losses, normalization, softmax
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    modules = (activations, attention, classification, embedding, losses, normalization)
+    modules = (activations, attention, classification, embedding, losses, normalization, softmax)
     return [op for module in modules for op in module.OPS]

@@ -1,13 +1,11 @@
-"""Activation functions, softmax among them."""
+"""Activation functions."""
 
 import math
 from typing import Literal
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
 from shardwise.kernels import scalar
-from shardwise.kernels import softmax as softmax_kernels
 from shardwise.kernels.devices import BOTH
-from shardwise.plugins.axes import along, one_axis
 from shardwise.plugins.basic.pointwise import binary_kernel, unary_kernel
 
 Approximation = Literal["none", "tanh"]
@@ -91,50 +89,4 @@ def silu(x: Tensor) -> Tensor:
     return x * ops.sigmoid(x)
 
 
-@op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 1)])
-def softmax(x: Meta, axis: int = -1) -> Meta:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
-    one_axis(axis, x.ndim)
-    return x
-
-
-@op(spmd=lambda upstream, probabilities, axis: along(upstream, axis, 2), samples=[((5, 3), (5, 3), 0)])
-def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
-    return upstream
-
-
-softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
-_softmax_grad.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
-
-
-@softmax.grad
-def _(grad: Tensor, axis: int, out: Tensor) -> Tensor:
-    return out * (grad - (grad * out).sum(axis, True)) if is_grad_enabled() else _softmax_grad(grad, out, axis)
-
-
-@softmax.when_split
-@widening
-def _(x: Tensor, axis: int) -> Tensor:
-    powers = (x - x.detach().max(axis, True)).exp()
-    return powers / powers.sum(axis, True)
-
-
-@op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 0)])
-def log_softmax(x: Meta, axis: int = -1) -> Meta:
-    """The logarithm of `softmax`, without its underflow."""
-    one_axis(axis, x.ndim)
-    return x
-
-
-log_softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
-log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
-
-
-@log_softmax.when_split
-@widening
-def _(x: Tensor, axis: int) -> Tensor:
-    shifted = x - x.detach().max(axis, True)
-    return shifted - shifted.exp().sum(axis, True).log()
-
-
-OPS = [relu, leaky_relu, elu, softplus, gelu, silu, softmax, log_softmax, _where_positive, _gelu_grad, _softmax_grad]
+OPS = [relu, leaky_relu, elu, softplus, gelu, silu, _where_positive, _gelu_grad]

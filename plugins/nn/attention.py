@@ -47,7 +47,10 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     dropout_key: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i."""
+    """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i.
+
+    `dropout_key` is opaque: for dropout, call the function in `nn.functional`, which draws one.
+    """
     if q.ndim == k.ndim == v.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] and not q.shape[-3] % k.shape[-3]:
         k, v = (x.repeat(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
     if scale is None and attn_mask is None and not dropout_p:

@@ -3,22 +3,7 @@
 from shardwise import nn, optim, testing
 from shardwise._checkpoint.load import load_state_dict
 from shardwise._checkpoint.save import save_state_dict
-from shardwise._creation import (
-    arange,
-    dtensor_from_fn,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    reshard,
-    shard_tensor,
-    tensor,
-    zeros,
-    zeros_like,
-)
+from shardwise._creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
 from shardwise._data import shard_dataloader
 from shardwise._insight.drawing import visualize
 from shardwise._insight.trace import trace
@@ -140,6 +125,7 @@ from shardwise._math.shapes import (
     unbind,
 )
 from shardwise._pipeline.pipeline import Pipeline
+from shardwise._placing import dtensor_from_fn, from_dlpack, reshard, shard_tensor, tensor
 from shardwise._random import Generator, default_generator, manual_seed, rand, rand_like, randint, randn, randn_like
 from shardwise._recompute import recompute
 from shardwise._shard_layer import shard_layer

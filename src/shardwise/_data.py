@@ -13,7 +13,7 @@ from shardwise.core.errors import naming
 from shardwise.dist.collectives import broadcast
 from shardwise.dist.devices import checked_device
 from shardwise.dist.guard.meeting import fingerprint
-from shardwise.dist.layout import Array, Piece, Tiling
+from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import Placements, Replicate, Shard, per_axis
@@ -156,7 +156,7 @@ class ShardedLoader:
         box, block = tiling.box_of(get_rank()), None
         if box is not None:
             block = np.empty(box.shape, dtype)
-            within = box.within(Tiling.of(None, tiling.shape).box(()))[1:]
+            within = box.within(Box.whole(tiling.shape))[1:]
             for row, array in enumerate(arrays):
                 block[row] = array[within]
         self._fields += 1

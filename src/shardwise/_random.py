@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise._agreement import agree_on
-from shardwise._creation import Lengths, created, like
+from shardwise._creation import created, like
+from shardwise._math.operands import Lengths
 from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import INTEGERS
 from shardwise.core.errors import naming
-from shardwise.core.grad_mode import setting
 from shardwise.core.parameter import Initializer
 from shardwise.core.registry import ops
+from shardwise.dist.context import setting
 from shardwise.dist.guard import meeting
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import ProcessMesh

@@ -13,7 +13,8 @@ import numpy as np
 
 from shardwise._random import Generator, key_source
 from shardwise.core._tensor import Tensor, piece_of
-from shardwise.core.grad_mode import in_backward, recording, region, setting
+from shardwise.core.grad_mode import in_backward, recording, region
+from shardwise.dist.context import setting
 from shardwise.dist.layout import Array
 
 Arguments = ParamSpec("Arguments")

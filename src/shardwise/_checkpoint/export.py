@@ -7,7 +7,7 @@ from shardwise._checkpoint import manifest
 from shardwise._checkpoint.files import Block, replace_atomically, safetensors_bytes
 from shardwise._checkpoint.manifest import StoredTensor
 from shardwise._checkpoint.reader import Reader
-from shardwise.dist.layout import Tiling
+from shardwise.dist.layout import Box
 
 
 def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
@@ -26,9 +26,7 @@ def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
             raise ValueError(f"{str(checkpoint)!r} has no tensor{under and f' under {under!r}'}; its keys are {tops}")
         reader.verify(tensors)
         blocks = {
-            key.removeprefix(prefix): Block(
-                x.shape, x.dtype, partial(reader.block, key, x, Tiling.of(None, x.shape).box(()))
-            )
+            key.removeprefix(prefix): Block(x.shape, x.dtype, partial(reader.block, key, x, Box.whole(x.shape)))
             for key, x in tensors.items()
         }
         replace_atomically(output, safetensors_bytes(blocks))

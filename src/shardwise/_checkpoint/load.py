@@ -15,11 +15,10 @@ from shardwise._checkpoint.leaves import Leaf, key_of, leaves_of
 from shardwise._checkpoint.manifest import Stored, StoredTensor, StoredValue
 from shardwise._checkpoint.phases import Phases
 from shardwise._checkpoint.reader import Reader
-from shardwise._checkpoint.save import term_of
 from shardwise.core._tensor import Tensor, piece_on
 from shardwise.core.dtypes import DType, is_float
 from shardwise.core.rank_rows import RankRows
-from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
+from shardwise.dist.layout import Array, Box, Piece, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.world import current_transport, get_rank, get_world_size
 
@@ -98,7 +97,7 @@ class _Load:
                 elif piece is not None and piece.tobytes() != earlier.tobytes():
                     raise ValueError(f"{other!r} and {key!r} are one tensor here, but were saved unlike; leave one out")
             else:
-                whole = self.reader.block(key, stored, Tiling.of(None, stored.shape).box(()))
+                whole = self.reader.block(key, stored, Box.whole(stored.shape))
                 self.changes.append(partial(np.copyto, target, _converted(key, whole, target.dtype)))
 
     def _own(self, key: str) -> Stored:
@@ -135,7 +134,9 @@ class _Load:
             for index in range(stored.shape[0] if array.size else 0):
                 array += self.reader.block(key, stored, Box((index, *row), box.shape, stored.shape)) / stored.shape[0]
         else:
-            array = self.reader.block(key, stored, box, term_of(tiling), ways(tiling.layout, tiling.layout.partial))
+            array = self.reader.block(
+                key, stored, box, tiling.term_of(get_rank()), ways(tiling.layout, tiling.layout.partial)
+            )
         return _converted(key, array, target.dtype)
 
 

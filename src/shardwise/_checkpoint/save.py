@@ -16,7 +16,7 @@ from shardwise._checkpoint.phases import Phases
 from shardwise.core._tensor import Tensor, host_piece, piece_of
 from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard.meeting import fingerprint
-from shardwise.dist.layout import Piece, Tiling, ways
+from shardwise.dist.layout import Piece, ways
 from shardwise.dist.mesh import group_along
 from shardwise.dist.naming import of_name
 from shardwise.dist.world import current_transport, get_rank, get_world_size
@@ -166,10 +166,5 @@ def _tensor_entry(key: str, piece: Piece, file: str, by_rank: bool) -> dict[str,
     if box is not None and all(box.shape):
         replicas = group_along(layout.mesh, layout.replicated_axes, rank) if layout.mesh else range(get_world_size())
         if by_rank or replicas[of_name(key) % len(replicas)] == rank:
-            pieces.append({"file": file, "start": box.start, "shape": box.shape, "term": term_of(tiling)})
+            pieces.append({"file": file, "start": box.start, "shape": box.shape, "term": tiling.term_of(rank)})
     return {"dtype": piece.dtype.name, "shape": tiling.shape, "terms": ways(layout, layout.partial), "pieces": pieces}
-
-
-def term_of(tiling: Tiling) -> int:
-    """Which term of the pending sum this rank holds."""
-    return group_along(tiling.layout.mesh, tiling.layout.partial, get_rank()).index(get_rank())

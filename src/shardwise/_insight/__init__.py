@@ -1,1 +1,1 @@
-"""Seeing what a job does, or would do: traces, drawings, and the commands compare, plan and doctor."""
+"""Seeing what a job does, or would do: traces, drawings, and what the `shardwise` command reports."""

@@ -16,10 +16,11 @@ import numpy as np
 from shardwise._insight.scripts import run_script
 from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.dtypes import is_float
-from shardwise.core.grad_mode import setting
 from shardwise.core.observing import gradient_observer, observing
 from shardwise.dist import sites
+from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, to_device
+from shardwise.dist.layout import ways
 from shardwise.dist.mesh import coordinate_of
 from shardwise.dist.naming import of_name
 from shardwise.dist.world import get_rank
@@ -86,9 +87,8 @@ class Recorder:
         layout, here = tiling.layout, coordinate_of(tiling.layout.mesh, get_rank())
         if array is None or here is None or layout.per_rank:
             return
-        box, sizes = tiling.box(here), layout.sizes(layout.partial)
-        term = int(np.ravel_multi_index([here[axis] for axis in layout.partial], sizes)) if sizes else 0
-        where = {"term": term, "terms": int(np.prod(sizes)), "start": box.start, "lengths": box.shape}
+        box, term = tiling.box(here), tiling.term_of(get_rank())
+        where = {"term": term, "terms": ways(layout, layout.partial), "start": box.start, "lengths": box.shape}
         entry = Entry(what=what, shape=x.shape, dtype=x.dtype.name, offset=self._values.tell(), **where, **known)  # type: ignore[arg-type]
         self._values.write(to_device(array, CPU).tobytes())
         self._values.flush()  # the job may be aborted

@@ -12,9 +12,9 @@ from shardwise._insight.scripts import run_script
 from shardwise._insight.trace import trace
 from shardwise.core import primitive
 from shardwise.core._tape import regrouped
-from shardwise.core.grad_mode import setting
 from shardwise.core.kernel import Kernel
 from shardwise.core.planning import Call
+from shardwise.dist.context import setting
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import Group
 from shardwise.dist.tracing import Collective

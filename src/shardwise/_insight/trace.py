@@ -15,10 +15,10 @@ from typing import Any
 from shardwise._checkpoint.phases import Phases
 from shardwise._insight.tables import placed, size, table
 from shardwise.core._tensor import Tensor
-from shardwise.core.grad_mode import setting
 from shardwise.core.observing import observing
 from shardwise.dist import sites
 from shardwise.dist.collectives import all_gather_json, barrier
+from shardwise.dist.context import setting
 from shardwise.dist.tracing import Collective, listeners
 from shardwise.dist.world import get_rank
 

@@ -1,1 +1,1 @@
-"""NumPy's functions, on tensors. Each takes numbers and arrays too, and is the registered op of the same name."""
+"""NumPy's functions, on tensors. They take numbers and arrays too, and most only call the op of the same name."""

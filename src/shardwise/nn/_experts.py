@@ -9,7 +9,7 @@ import numpy as np
 from shardwise._random import branch, next_key
 from shardwise.core._tensor import Tensor, from_piece
 from shardwise.core.parameter import Parameter, convert
-from shardwise.dist.layout import Piece, Tiling
+from shardwise.dist.layout import Box, Piece, Tiling
 from shardwise.dist.world import get_rank
 from shardwise.nn._layers import for_inputs, parameter
 from shardwise.nn._module import Module
@@ -88,7 +88,7 @@ def _stack(column: Sequence[Parameter]) -> Parameter:
     def values(template: Tensor) -> Tensor:
         box, array = template._tiling.box_of(get_rank()), None
         if box is not None:
-            array, within = np.empty(box.shape, template.dtype), box.within(Tiling.of(None, template.shape).box(()))
+            array, within = np.empty(box.shape, template.dtype), box.within(Box.whole(template.shape))
             for row, source in enumerate(sources[within[0]]):
                 array[row] = source.numpy()[within[1:]]
         return from_piece(Piece(array, template._tiling, template.dtype))

@@ -117,9 +117,7 @@ class ModuleList(Module):
         self.extend(modules)
 
     def append(self, module: Module) -> Self:
-        if not isinstance(module, Module):
-            raise TypeError(f"{type(self).__name__} holds only Modules, got {type(module).__name__}")
-        setattr(self, str(self._length), module)
+        self._put(self._length, module)
         self._length += 1
         return self
 
@@ -139,7 +137,12 @@ class ModuleList(Module):
         return self._holding(chosen) if isinstance(chosen, list) else chosen
 
     def __setitem__(self, index: int, module: Module) -> None:
-        setattr(self, str(range(self._length)[index]), module)
+        self._put(range(self._length)[index], module)
+
+    def _put(self, position: int, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"{type(self).__name__} holds only Modules, got {type(module).__name__}")
+        setattr(self, str(position), module)
 
     def _holding(self, modules: list[Module]) -> "ModuleList":
         return ModuleList(modules)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._creation import tensor
+from shardwise._placing import tensor
 from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
 from shardwise.core.buckets import gather_parameters, reduce_gradients
 from shardwise.core.dtypes import HALVES, arithmetic_dtype
@@ -190,3 +190,15 @@ def require_within(name: str, value: Any, low: float, high: float) -> None:
 
 def flat(nested: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {f"{outer}.{inner}": value for outer, entry in nested.items() for inner, value in entry.items()}
+
+
+def arguments(slots: Slots, group: Group) -> dict[str, Any]:
+    return {**slots, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in slots}
+
+
+def require_options(group: Group, numbers: str, flags: str = "") -> None:
+    for name in numbers.split():
+        require_within(name, group[name], 0, math.inf)
+    for name in flags.split():
+        if not isinstance(group.get(name, False), bool):
+            raise ValueError(f"{name} must be True or False, got {group[name]!r}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import reduce
 from numbers import Real
 
-from shardwise._creation import tensor
+from shardwise._placing import tensor
 from shardwise.core._tensor import Tensor, placeholder
 from shardwise.core.buckets import reduce_gradients
 from shardwise.core.dtypes import FLOATS, is_float, result_type

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise._creation import tensor
+from shardwise._placing import tensor
 from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
 from shardwise.core.dtypes import FLOATS
 from shardwise.core.rank_rows import RankRows
@@ -20,8 +20,17 @@ from shardwise.dist.collectives import all_gather
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.world import get_rank, get_world_size
-from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, flat, require_within
-from shardwise.optim._optimizers import arguments, require_options
+from shardwise.optim._base import (
+    Gradient,
+    Group,
+    Optimizer,
+    Params,
+    Slots,
+    arguments,
+    flat,
+    require_options,
+    require_within,
+)
 
 SMALLEST_COMPRESSED = 16384
 

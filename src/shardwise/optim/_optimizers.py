@@ -1,6 +1,5 @@
 """The optimizers: thin layers over the in-place update ops, whose arguments their slots are named after."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.registry import ops
 from shardwise.core.sparse import densified
-from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, require_within
+from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, arguments, require_options, require_within
 
 
 class SGD(Optimizer):
@@ -131,18 +130,6 @@ class Adamax(_WithBetas):
         grad = _decayed(densified(grad, parameter._tiling), parameter, slots, group)
         ops.adamax_(parameter, grad, **self._arguments(slots, group))
         slots["beta1_pow"].assign(slots["beta1_pow"] * group["betas"][0])
-
-
-def arguments(slots: Slots, group: Group) -> dict[str, Any]:
-    return {**slots, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in slots}
-
-
-def require_options(group: Group, numbers: str, flags: str = "") -> None:
-    for name in numbers.split():
-        require_within(name, group[name], 0, math.inf)
-    for name in flags.split():
-        if not isinstance(group.get(name, False), bool):
-            raise ValueError(f"{name} must be True or False, got {group[name]!r}")
 
 
 def _decayed(grad: Gradient, parameter: Tensor, slots: Slots, group: Group) -> Gradient:

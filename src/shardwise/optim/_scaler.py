@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._creation import tensor
+from shardwise._placing import tensor
 from shardwise.core._tensor import Tensor, piece_of, piece_on, placeholder
 from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.core.errors import naming

@@ -11,12 +11,13 @@ import numpy as np
 
 from shardwise.core.declaration import Declaration
 from shardwise.core.dtypes import FLOATS, HALVES, as_dtype
-from shardwise.core.grad_mode import recording, setting
+from shardwise.core.grad_mode import recording
 from shardwise.core.kernel import summary
 from shardwise.core.primitive import Op
 from shardwise.core.registry import registry
 from shardwise.core.samples import Sample, sample_values
 from shardwise.core.schema import DeclarationError
+from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, CUDA, checked_device
 from shardwise.testing._case import TOLERANCES, Case, CheckError, Draw, Fault, require_close, require_defined, under
 from shardwise.testing._gradients import check_gradients

@@ -14,7 +14,7 @@ from shardwise.core.kernel import select
 from shardwise.core.primitive import Op
 from shardwise.core.sparse import LocalRows, SelectedRows
 from shardwise.dist.devices import CPU, cuda, to_device
-from shardwise.dist.layout import Array, Box, Shape, Tiling
+from shardwise.dist.layout import Array, Box, Shape
 from shardwise.testing._case import Case, Fault, require_close, show, under
 
 _MARGIN = 512  # bytes on either side of each array, so that a small overrun is seen and not suffered
@@ -40,7 +40,7 @@ class KernelCall:
 
     @property
     def whole_boxes(self) -> list[Box]:
-        return [Tiling.of(None, shape).box(()) for shape in self.call.shapes]
+        return [Box.whole(shape) for shape in self.call.shapes]
 
     def whole(self) -> list[Array]:
         """The results on unsplit arrays."""

@@ -1,0 +1,51 @@
+"""Ending the whole job when one rank raises or leaves."""
+
+import atexit
+import functools
+import os
+import reprlib
+import sys
+import threading
+from types import TracebackType
+from typing import Any, NoReturn
+
+from shardwise.dist.guard.report import Status
+from shardwise.dist.sites import user_line
+
+
+def watch_the_end(transport: Any) -> None:
+    """An uncaught exception stops the job, and so does an exit while other ranks wait for this one."""
+    show, exit_normally, exit_at_once, process = sys.excepthook, sys.exit, os._exit, os.getpid()
+    parting, has_failed = Status("has exited"), False
+
+    def stop_the_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if os.getpid() != process:
+            return show(kind, error, traceback)
+        transport.watch.fail(error, lambda: show(kind, error, traceback))
+
+    def leave() -> None:
+        if os.getpid() == process:  # a forked child is no rank
+            transport.leave(parting)
+
+    def note(call: str, status: Any) -> None:  # by the time of `atexit`, the caller is no longer known
+        nonlocal parting, has_failed
+        parting = Status(f"has exited, by {call}({'' if status is None else reprlib.repr(status)})", user_line())
+        has_failed = bool(status) and threading.current_thread() is threading.main_thread()
+
+    @functools.wraps(exit_normally)
+    def note_and_exit(status: Any = None, /) -> NoReturn:
+        note("sys.exit", status)
+        exit_normally(status)
+
+    @functools.wraps(exit_at_once)
+    def leave_and_exit(status: int) -> NoReturn:
+        if status == 0:  # for which a launcher would kill the other ranks, and then report success
+            note("os._exit", status)
+            leave()
+        exit_at_once(status)
+
+    sys.excepthook, sys.exit, os._exit = stop_the_job, note_and_exit, leave_and_exit
+    atexit.register(leave)
+    transport.before_finalizing(leave)
+    # `atexit` runs only after the other threads have ended, which a failure should not wait for.
+    threading._register_atexit(lambda: leave() if has_failed else None)  # type: ignore[attr-defined]
