@@ -10,6 +10,7 @@ Observer = Callable[[Any, list[Any], Callable[[], Any]], Any]  # (op, a value fo
 
 observer: ContextVar[Any] = ContextVar("observer", default=None)  # (op, values) -> result
 gradient_observer: ContextVar[Any] = ContextVar("gradient observer", default=None)  # (node, parameter's name, term)
+stage: ContextVar[int | None] = ContextVar("stage", default=None)  # of a pipeline, whose forward pass is running
 
 
 def observing(function: Observer) -> setting:

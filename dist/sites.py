@@ -27,6 +27,7 @@ def user_line(raised: TracebackType | None = None) -> str:
     if site is not None and raised is None:
         code, offset = site
         return f"{code.co_filename}:{next(line for start, end, line in code.co_lines() if start <= offset < end)}"
-    frames = [*reversed(list(traceback.walk_tb(raised))), *traceback.walk_stack(sys._getframe())]
+    # Without this very frame, which would then hold itself, and keep every caller's tensors until a collection.
+    frames = [*reversed(list(traceback.walk_tb(raised))), *traceback.walk_stack(sys._getframe(1))]
     outside = (pair for pair in frames if not is_own_module[pair[0].f_globals.get("__name__")])
     return next((f"{frame.f_code.co_filename}:{line}" for frame, line in outside), "")

@@ -31,6 +31,7 @@ class Transport(ABC):
 
     reads_cuda = True  # whether it takes CUDA buffers as they are
     is_real = True  # unless the job is only being planned, when no tensor has values
+    collapses_meshes = False  # whether `init_mesh` makes every axis 1, so that any script runs on one rank
     place_on_node = 0
 
     def __init__(self, rank: int, size: int) -> None:

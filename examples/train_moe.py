@@ -368,7 +368,7 @@ def parse_arguments() -> argparse.Namespace:
         "--log", type=Path, metavar="FILE", help="JSON lines: each step's loss and drops, then val_loss"
     )
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw the loss and the experts' load: PNG, SVG or PDF"
+        "--plot", type=Path, metavar="FILE", help="draw this run's losses and the experts' load: PNG, SVG or PDF"
     )
     parser.add_argument("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp (default: %(default)s)")
     parser.add_argument(

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from launching import run_python
+from launching import run_python, started
 
 START = """\
 import numpy as np, shardwise as sw
@@ -38,6 +38,24 @@ def test_sums_logging_on_one_rank_and_local_work_are_no_difference(compare):
         (total(doubled - doubled.mean(0)) / 0.1).sum().backward()
         """)
     assert status == 0 and "agree between 1 rank and 3" in text, text
+
+
+def test_the_stages_of_a_pipeline_are_told_apart(compare):
+    status, text = compare("""
+        stages = [sw.shard_layer(sw.nn.Linear(4, 4), mesh[i % mesh.size :][:1]) for i in range(3)]
+        pipeline = sw.Pipeline(stages, sw.nn.functional.mse_loss, micro_batches=2)
+        pipeline.step(*np.random.default_rng(0).random((2, 5, 4), "f"))
+        sw.optim.SGD(pipeline.parameters(), 0.1).step()
+        """)
+    assert status == 0 and int(text.split()[1]) > 25 and "counterpart" not in text, text
+
+
+def test_a_hang_shows_and_ends_with_the_command(tmp_path):
+    (script := tmp_path / "script.py").write_text(START + "import time; time.sleep(200 * sw.get_rank()); x.numpy()")
+    with started("-m", "shardwise", "compare", "-n", 2, script, timeout=100, env={"TMPDIR": str(tmp_path)}) as process:
+        assert "for rank 1, in all_gather" in process.stderr.readline()
+        process.terminate()
+        assert process.wait(60) == 128 + 15 and not [*tmp_path.glob("shardwise-*")]
 
 
 def test_it_names_the_line_of_a_local_mean(compare):
@@ -77,7 +95,17 @@ def test_a_wrong_gradient_of_a_plugin(compare):
         ("sw.zeros(sw.get_world_size())", (), 1, "1 rank gives float32[1], and 3 ranks give float32[3]"),
         ("x * (1 + 1e-6 * sw.get_world_size())", (), 1, "multiply"),
         ("x * (1 + 1e-6 * sw.get_world_size())", ("--tolerance", 1e-4), 0, "agree"),
-        ("x + 1 if sw.get_world_size() == 1 else 0; -x", (), 0, "1 had no counterpart, the first add at"),
+        ("x + 1 if sw.get_world_size() == 1 else 0; -x", (), 0, "1 on 1 rank had no counterpart, the first add at"),
+        (
+            "y = x if sw.get_world_size() == 1 else x / 3; -y",
+            (),
+            1,
+            "1 on 3 ranks had no counterpart, the first divide",
+        ),
+        ("sw.nn.functional.softmax(x + sw.triu(x * 0 - 1e12, 1), int(sw.get_world_size() > 1))", (), 1, "softmax is"),
+        ("x.sum().backward(); sw.optim.SGD([x], 1e-12 * sw.get_world_size()).step()", (), 1, "learning_rate is 1e-12"),
+        ("x.sum().backward(); sw.get_world_size() > 1 or sw.optim.SGD([x], 1).step()", (), 1, "in only one run"),
+        ("-sw.ones(4, mesh=sw.init_mesh(dp=-1, tp=3)); sw.ones(2) * (sw.get_rank() + 2)", (), 0, "agree"),
         ("-x; assert sw.get_world_size() == 1, 'oops'", (), 2, "AssertionError: oops"),
         ("1 / 0", (), 2, "on one rank the script fails"),
         ("", (), 2, "nothing was compared"),

@@ -81,4 +81,4 @@ def test_a_step_prints():
 
 
 def test_a_rank_is_in_its_mesh():
-    assert [rank in ProcessMesh([[0, 2], [3, 5]]) for rank in range(4)] == [True, False, True, True]
+    assert [rank in sw.ProcessMesh([[0, 2], [3, 5]]) for rank in range(4)] == [True, False, True, True]

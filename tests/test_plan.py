@@ -7,7 +7,7 @@ import pytest
 from launching import run_python, succeeds
 
 DENSE = """
-import json, sys, tracemalloc
+import contextlib, json, sys, tracemalloc
 import numpy as np, shardwise as sw
 from shardwise import nn, optim
 from shardwise.nn import functional as F
@@ -22,7 +22,7 @@ class Block(nn.Module):
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 2, 1, 3).reshape(x.shape))
         return x + F.dropout(self.down(F.gelu(self.up(x))), 0.1)
 
-def train(width, batch):
+def train(width, batch, watching):
     model = nn.Sequential(nn.Embedding(99, width), *(Block(width) for _ in range(3)), nn.Linear(width, 99))
     by_column, by_row = {"tp": sw.Shard(1)}, {"tp": sw.Shard(0)}
     sw.shard_layer(model, mesh, {"*.[qu]*.weight": by_column, "*.[qu]*.bias": by_row, "*.[od]*.weight": by_row})
@@ -30,7 +30,7 @@ def train(width, batch):
     if stage:
         sw.shard_optimizer(optimizer, getattr(sw, f"ShardingStage{stage}")("dp"))
     for _ in range(2):
-        with sw.trace() as trace:
+        with watching() as trace:
             ids = sw.shard_tensor(np.arange(batch * 64).reshape(batch, 64) % 99, mesh, {"dp": sw.Shard(0)})
             F.cross_entropy(model(ids), ids).backward()
             optim.clip_grad_norm_(model.parameters(), 1.0)
@@ -39,10 +39,9 @@ def train(width, batch):
     return trace
 
 mesh, stage, batch = sw.init_mesh(dp=-1, tp=int(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3])
-if "measure" in sys.argv:
-    train(256, batch)  # loads the kernels
-    tracemalloc.start()
-trace, axes = train(256, batch), {}
+trace, axes = train(256, batch, sw.trace), {}  # also loads the kernels
+tracemalloc.start()
+train(256, batch, contextlib.nullcontext)
 for entry in trace.collectives:
     axes["+".join(entry.axes)] = axes.get("+".join(entry.axes), 0) + entry.nbytes
 if sw.get_rank() == 0:
@@ -57,7 +56,7 @@ def plan(ranks, *arguments, **options):
 @pytest.mark.parametrize(("tp", "stage", "batch"), [(1, 0, 8), (2, 0, 31), (2, 1, 8), (1, 2, 8), (1, 3, 16)])
 def test_bytes_equal_a_real_trace_and_memory_is_near(tmp_path, tp, stage, batch):
     (script := tmp_path / "dense.py").write_text(DENSE)
-    axes, peak = json.loads(succeeds(script, tp, stage, batch, "measure", ranks=4).stdout)
+    axes, peak = json.loads(succeeds(script, tp, stage, batch, ranks=4).stdout)
     found = plan(4, script, tp, stage, batch)
     assert {axis: row["bytes"] for axis, row in found["axes"].items()} == axes
     assert found["peak_bytes"] == pytest.approx(peak, rel=0.15)
@@ -103,6 +102,7 @@ def test_a_checkpoint_is_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
+        ("1 / x.sum().item()", "every value reads as 0"),
         ("x[x > 0]", "depends on values, which a plan does not have"),
         (
             "stages = [sw.shard_layer(sw.nn.Linear(4, 4), sw.ProcessMesh([rank])) for rank in (0, 1)]\n"

@@ -1,7 +1,9 @@
 """What a trace says of each collective, its table and timeline, and strict mode."""
 
+import gc
 import json
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -97,6 +99,8 @@ def test_the_timeline_has_all_ranks_on_one_clock(shared_folder):
         lambda x, w: sw.reshard(x, line(), [Partial()]).exp(),
         lambda x, w: sw.reshard(x, line(), [Partial()]).var(0),
         lambda x, w: F.scaled_dot_product_attention(x, x, x),
+        lambda x, w: sw.split(x, 2),
+        lambda x, w: sw.roll(x, 1, 0),
     ],
 )
 def test_strict_refuses_an_implicit_reshard_and_loses_nothing(work):
@@ -125,3 +129,18 @@ def test_only_rank_0_draws(capsys):
     with sw.trace() as trace:
         sw.visualize(x)
     assert bool(capsys.readouterr().out) == (RANK == 0) and not trace.collectives
+
+
+def test_a_trace_keeps_no_tensor_alive():
+    def work():
+        x = split(6, 0)
+        x.sum()
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        with sw.trace():
+            work()  # a first call also makes plans
+            assert work()() is None
+    finally:
+        gc.enable()

@@ -47,7 +47,7 @@ class Drawing:
         tiling, layout = x._tiling, x._spec.layout
         self._holders: dict[tuple[Span, ...], list[int]] = {}
         empty: list[int] = []
-        for rank in ranks_of(layout.mesh):
+        for rank in [get_rank()] if layout.per_rank else ranks_of(layout.mesh):
             box: Any = tiling.box_of(rank)
             spans = tuple((start, start + length) for start, length in zip(box.start, box.shape, strict=True))
             (empty if 0 in box.shape else self._holders.setdefault(spans, [])).append(rank)

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwise.dist.layout import Array
 
-NEEDS_VALUES = "the shape of its result depends on values, which a plan does not have; use where() instead"
+NEEDS_VALUES = "the shape of its result depends on values, which a plan does not have; plan the script without this op"
 _LARGEST_TABLE = 2**22  # of integers that a collective op makes, which are its counts and must stay real
 
 
@@ -72,7 +72,7 @@ class Hollow(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.empty, np.zeros):
             return _new(*args, **kwargs)
-        if function in (np.nonzero, np.flatnonzero, np.argwhere):
+        if function in (np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero):
             raise ValueError(NEEDS_VALUES)
         if function is np.empty_like:
             return self.copy()

@@ -16,17 +16,18 @@ import numpy as np
 from shardwise._insight.scripts import run_script
 from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.dtypes import is_float
-from shardwise.core.observing import gradient_observer, observing
+from shardwise.core.observing import gradient_observer, observing, stage
 from shardwise.dist import sites
 from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, to_device
-from shardwise.dist.layout import ways
+from shardwise.dist.layout import Array, ways
 from shardwise.dist.mesh import coordinate_of
 from shardwise.dist.naming import of_name
-from shardwise.dist.world import get_rank
+from shardwise.dist.world import current_transport, get_rank, get_world_size
 
 # The ops that these run for themselves depend on the layout.
 _UNRECORDED = ("shardwise.optim", "shardwise._agreement", "shardwise._checkpoint", "shardwise._data")
+_MASKED = -1e4
 _LEAST_COST = 4096  # bytes that a value counts for, so that many small ones reach the limit too
 
 
@@ -44,7 +45,9 @@ class Entry(NamedTuple):
     start: list[int]
     lengths: list[int]
     offset: int  # in the rank's file of values
-    scale: float  # the largest finite magnitude among the operands, on one rank
+    is_placed: bool
+    scale: float  # the operands' `magnitude`, on one rank
+    numbers: dict[str, float]  # the Python floats that the op was given
 
 
 class Recorder:
@@ -56,21 +59,23 @@ class Recorder:
         self._calls: dict[int, dict[str, Any]] = {}  # by the order of their nodes on the tape
 
     def on_op(self, op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
-        frames = [
-            (frame.f_globals.get("__name__"), frame, line) for frame, line in traceback.walk_stack(sys._getframe())
-        ]
-        is_internal = any(str(module).startswith(_UNRECORDED) for module, *_ in frames)
+        callers = traceback.walk_stack(sys._getframe(1))
+        frames = [(frame.f_globals.get("__name__"), frame.f_code.co_filename, line) for frame, line in callers]
+        unrecorded = _UNRECORDED + ("shardwise._pipeline",) * (stage.get() is None)
+        is_internal = any(str(module).startswith(unrecorded) for module, *_ in frames)
         if sites.sweep.get() is not None or (is_internal and not op.schema.updated):
             return call()
-        stack = [(frame.f_code.co_filename, line) for module, frame, line in frames if not sites.is_own_module[module]]
-        operands, place = list(_tensors(values)), f"{of_name(ascii(stack))} {op.name}"
+        stack = [(file, line) for module, file, line in frames if not sites.is_own_module[module]]
+        operands, place = list(_tensors(values)), f"{of_name(ascii(stack))} {stage.get()} {op.name}"
         shown = ", ".join(str(x._spec) for x in operands)
         result = call()
         self._seen[place] += 1
-        scale = max(map(_magnitude, operands), default=0)
+        floats = (piece_of(x).array for x in operands if is_float(x.dtype))
+        scale = max((magnitude(to_device(array, CPU)) for array in floats if array is not None), default=0)
+        numbers = {name: value for name, value in zip(op.schema.names, values, strict=True) if isinstance(value, float)}
         known = {"key": f"{place} {self._seen[place]}", "source": sites.user_line(), "operands": shown, "scale": scale}
         for position, x in enumerate(_tensors([result])):
-            self._write(x, op.name, **known | {"key": f"{known['key']} {position}"})
+            self._write(x, op.name, numbers=numbers, **known | {"key": f"{known['key']} {position}"})
             if getattr(x._origin, "op", None) is op:
                 self._calls[x._origin.order] = known | {"scale": 0}
         return result
@@ -80,16 +85,17 @@ class Recorder:
             self._seen[place := f"{known['key']} {name}"] += 1
             for position, x in enumerate(_tensors([term])):
                 key = f"{place} {self._seen[place]} {position}"
-                self._write(x, f"the gradient for {name} of {node.op.name}", **known | {"key": key})
+                self._write(x, f"the gradient for {name} of {node.op.name}", numbers={}, **known | {"key": key})
 
     def _write(self, x: Tensor, what: str, **known: Any) -> None:
         array, tiling, *_ = piece_of(x)
         layout, here = tiling.layout, coordinate_of(tiling.layout.mesh, get_rank())
         if array is None or here is None or layout.per_rank:
             return
-        box, term = tiling.box(here), tiling.term_of(get_rank())
-        where = {"term": term, "terms": ways(layout, layout.partial), "start": box.start, "lengths": box.shape}
-        entry = Entry(what=what, shape=x.shape, dtype=x.dtype.name, offset=self._values.tell(), **where, **known)  # type: ignore[arg-type]
+        box, offset = tiling.box(here), self._values.tell()
+        known |= {"term": tiling.term_of(get_rank()), "terms": ways(layout, layout.partial), "is_placed": x.is_dist()}
+        known |= {"shape": x.shape, "start": box.start, "lengths": box.shape}
+        entry = Entry(what=what, dtype=x.dtype.name, offset=offset, **known)
         self._values.write(to_device(array, CPU).tobytes())
         self._values.flush()  # the job may be aborted
         print(json.dumps(entry), file=self._index)
@@ -107,15 +113,16 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _magnitude(x: Tensor) -> float:
-    array = piece_of(x).array if is_float(x.dtype) else None
-    if array is None:
-        return 0
-    magnitudes = np.abs(to_device(array, CPU).astype(np.float64))
-    return float(np.max(magnitudes, where=np.isfinite(magnitudes), initial=0))
+def magnitude(array: Array) -> float:
+    """The largest that is finite, leaving out what looks like a mask: a lowest value, such as -1e9, far below 0."""
+    values = np.asarray(array, np.float64)
+    values = values[np.isfinite(values)]
+    lowest = values.min(initial=0)
+    return float(np.abs(values[values > 0.99 * lowest] if lowest <= _MASKED else values).max(initial=0))
 
 
 def record(folder: str, most_bytes: str, script: str, *arguments: str) -> None:
+    current_transport.get().collapses_meshes = get_world_size() == 1
     recorder = Recorder(Path(folder), int(most_bytes))
     with observing(recorder.on_op), setting(gradient_observer, recorder.on_gradient):
         run_script(script, arguments)

@@ -97,6 +97,9 @@ def rehearse(script: Sequence[str], ranks: int, rank: int) -> Rehearsal:
         except SystemExit as parting:
             if parting.code:
                 raise
+        except Exception as error:
+            error.add_note("(under `shardwise plan`, where every value reads as 0)")
+            raise
         if not stepped:
             close(steps[0])
     return steps[0]

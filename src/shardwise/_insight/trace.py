@@ -82,8 +82,9 @@ def trace(*, strict: bool = False) -> Iterator[Trace]:
         entry.op = _cause()
         if strict and _is_avoidable(entry):
             raise ValueError(
-                f"it would move a {entry.dtype}{list(entry.shape)} from {entry.before} to {entry.after} by an "
-                f"{entry.kind}, and this trace is strict; reshard the operand first"
+                f"it would move a {entry.dtype}{list(entry.shape)} from {entry.before}"
+                f"{f' to {entry.after}' * bool(entry.after)} by an {entry.kind}, and this trace is strict; "
+                f"reshard the operand first"
             )
         opened.collectives.append(entry)
 
@@ -103,7 +104,7 @@ def _cause() -> str:
     if (sweep := sites.sweep.get()) is not None:
         return "backward" if sweep.op is None else f"backward of {sweep.op.name.lstrip('_')}"
     entered = None  # the function of Shardwise that the program called
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if not sites.is_own_module[frame.f_globals.get("__name__")]:
             break
         entered = frame if frame.f_globals["__name__"] != "contextlib" else entered
@@ -115,9 +116,12 @@ def _cause() -> str:
 
 
 def _is_avoidable(entry: Collective) -> bool:
-    if not entry.implicit or sites.sweep.get() is not None or _running.get() is None:
+    if sites.sweep.get() is not None or _running.get() is None:
         return False
     op, values = _running.get()
+    if not entry.implicit:  # as when `concat` cuts a split dimension anew
+        package, _, module = op.schema.module.rpartition(".")
+        return entry.kind == "all_to_all" and package == "shardwise.plugins.basic" and module != "placing"
     given = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
     tensors = [x for x in given if isinstance(x, Tensor)]
     # What an op exchanges for itself is statistics of its first operand, which are smaller than that.

@@ -8,12 +8,14 @@ from shardwise._pipeline import tying
 from shardwise._pipeline.schedule import Event, events
 from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
+from shardwise.core import observing
 from shardwise.core._tape import backward
 from shardwise.core._tensor import Tensor, as_tensor, from_piece, host_piece, placed_copy
 from shardwise.core.audit import expecting_nan
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad, recording
+from shardwise.dist.context import setting
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh, same_grid
 from shardwise.dist.world import get_rank, ranks_of
@@ -64,7 +66,7 @@ class Run:
     def _forward(self, stage: int, index: int) -> None:
         inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
         # Each pass has random streams of its own, so that they depend neither on the schedule nor on who runs it.
-        with tying.using(self._loans[stage]), branch(self._key, stage, index):
+        with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(observing.stage, stage):
             result = self._stages[stage](*inputs)
             if stage == self._last:
                 with expecting_nan(not self._weights[index]):
@@ -124,7 +126,7 @@ def predict(stages: list[Module], meshes: list[ProcessMesh | None], values: list
     for number, (stage, mesh) in enumerate(zip(stages, meshes, strict=True)):
         if number and rank in ranks_of(meshes[number - 1], mesh):
             values = transfer(values, meshes[number - 1], mesh)
-        with tying.using(tying.borrow([stage], mesh)), branch(key, number):
+        with tying.using(tying.borrow([stage], mesh)), branch(key, number), setting(observing.stage, number):
             result = stage(*values) if rank in ranks_of(mesh) else ()
         values, is_single = _checked(result, number, mesh), isinstance(result, Tensor)
     outputs = announce(values, meshes[-1], *meshes)
