@@ -1,5 +1,6 @@
 """Builds the Cython modules; everything else about the package is in pyproject.toml."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ package.mkdir(parents=True, exist_ok=True)
 for header in Path("core").glob("*.pxd"):
     shutil.copy2(header, package)
 
+optimization = [] if "-O" in os.environ.get("CFLAGS", "") else ["-O2"]  # Python's own -O3 only builds slower
 extensions = [
     Extension(
         f"shardwise.core.{source.stem}",
@@ -23,9 +25,12 @@ extensions = [
             ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
         ],
-        extra_compile_args=["-O2", "-g0", "-fno-plt"],
+        extra_compile_args=[*optimization, "-g0", "-fno-plt"],
     )
     for source in sorted(Path("core").glob("*.pyx"))
 ]
 
-setup(ext_modules=cythonize(extensions, build_dir="build", include_path=[str(declarations)], language_level=3))
+setup(
+    ext_modules=cythonize(extensions, build_dir="build", include_path=[str(declarations)], language_level=3),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
