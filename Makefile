@@ -7,13 +7,16 @@ SOURCES := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: train test test-gpu lint bench reference wheel clean
+.PHONY: train test test-slow test-gpu lint bench reference wheel clean
 
 train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
 
 test: .venv/with-dev .venv/with-cuda-compiler
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-slow: .venv/with-dev .venv/with-cuda-compiler
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # PyTorch is compared with if a build for CUDA is installed. The ranks share a GPU if there are too few.
 test-gpu: .venv/with-dev .venv/with-$(CUDA)
