@@ -22,6 +22,7 @@ NO_GRADIENT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", dir(sw.ops))
 def test_built_in_op(name):
     report = check_op(name)

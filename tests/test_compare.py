@@ -22,6 +22,7 @@ def compare(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_example_agrees_with_itself():
     arguments = "examples/train_moe.py", "--steps", 3, "--mesh", "tp=-1,ep=1", "--zero", 1
     result = run_python("-m", "shardwise", "compare", "-n", 3, "--most-mib", 150, *arguments)
@@ -50,6 +51,7 @@ def test_the_stages_of_a_pipeline_are_told_apart(compare):
     assert status == 0 and int(text.split()[1]) > 25 and "counterpart" not in text, text
 
 
+@pytest.mark.slow
 def test_a_hang_shows_and_ends_with_the_command(tmp_path):
     (script := tmp_path / "script.py").write_text(START + "import time; time.sleep(200 * sw.get_rank()); x.numpy()")
     with started("-m", "shardwise", "compare", "-n", 2, script, timeout=100, env={"TMPDIR": str(tmp_path)}) as process:
@@ -89,6 +91,7 @@ def test_a_wrong_gradient_of_a_plugin(compare):
     assert status == 1 and "script.py:9: the gradient for x of double is the first" in text, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "status", "words"),
     [

@@ -35,6 +35,7 @@ def test_panels_equal_numpy_and_write_nothing_else(dtype):
     check_products(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [16, 32, 64])
 def test_panels_for_each_size_of_vector(size, tmp_path):
     program = f"""

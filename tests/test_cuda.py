@@ -35,6 +35,7 @@ def test_every_op_has_cuda_kernels_for_all_that_it_has_on_the_cpu():
     assert listed.count("cpu cuda") > 100
 
 
+@pytest.mark.slow
 def test_the_checker_holds_every_op_to_its_cpu_twin():
     names = [line.split()[0] for line in succeeds("-m", "shardwise", "ops").stdout.splitlines()[1:]]
     commands = [("-m", "shardwise", "check", "--device", "cuda", *names[share::2]) for share in range(2)]
@@ -50,6 +51,7 @@ def test_one_process():
     assert "skipped" not in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "aware"), [(2, "1"), (3, "0")])
 def test_ranks_with_and_without_staging(ranks, aware):
     files = [f"tests/cuda/test_cuda_{name}.py" for name in ("tensors", "training")]
@@ -57,6 +59,7 @@ def test_ranks_with_and_without_staging(ranks, aware):
     assert result.stdout.count(" passed") == ranks and "skipped" not in result.stdout
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     (tmp_path / "text").write_bytes("".join(topics.values()).encode()[:60])
     runs = []
@@ -68,6 +71,7 @@ def test_the_example(tmp_path):
     np.testing.assert_allclose(*runs, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_compiler, reason="needs the `cuda-compiler` extra")
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     outputs = side_by_side([("tests/compile_cuda.py", share, 2) for share in range(2)])

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from launching import succeeds
 
+pytestmark = pytest.mark.slow
+
 
 def test_nothing_piles_up_over_5000_steps():
     """Objects are counted, which unlike resident memory is exact; benchmarks/endurance.py measures that."""
@@ -39,7 +41,6 @@ if sw.get_rank() == 0:
     assert later_blocks - blocks < 1000  # a leak of one object a step would be 3000
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 12 GiB")
 def test_a_reshard_of_more_than_2_to_the_31_elements():
     program = """

@@ -33,6 +33,7 @@ def test_any_number_of_ranks_gives_the_same_losses(text):
     assert runs[0][-1] < 4 < 5 < runs[0][0]
 
 
+@pytest.mark.slow
 def test_any_mesh_and_any_zero_stage_give_the_same_losses(text):
     runs = [
         [entry.get("loss") or entry["val_loss"] for entry in train(text, ranks, "--steps", 4, *options.split())[1]]
@@ -89,6 +90,7 @@ def test_the_log_cannot_overwrite_the_text(text):
     assert text.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["switch", "gshard"])
 def test_gates_and_drops_do_not_depend_on_the_mesh(text, gate):
     options = ("--steps", 3, "--gate", gate, "--capacity-factor", 0.8)

@@ -62,6 +62,7 @@ def run(folder, ranks, *options):
     return result.stdout, [json.loads(entry) for entry in log.read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "experts"), [(None, 0), (2, 0), (3, 0), (None, 1), (2, 3), (3, 2)])
 def test_the_greedy_continuation(folder, ranks, experts):
     printed, (found,) = run(folder, ranks, "--experts", experts)
@@ -78,6 +79,7 @@ def test_the_greedy_continuation(folder, ranks, experts):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experts", [0, 3])
 def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, experts):
     (folder / "text.txt").write_text("b a d c a f e g " * 20)

@@ -141,6 +141,7 @@ for z in (a, b) if rank in (0, 3) else (b, a): z.sum()
     assert "wait for each other" in report and "among ranks 0, 2 at job.py:7" in report and "among ranks 2-3" in report
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_reported_and_then_ends(job):
     report = report_of(job("if rank == 1: time.sleep(99)\nx.sum()"), ranks=2, SHARDWISE_TIMEOUT="11")
     assert re.search(r"rank 0 has waited 1\d s for rank 1, in all_reduce .* at job.py:6", report)
@@ -170,6 +171,7 @@ def test_ctrl_c(job, target):
     assert 'job.py", line' in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["off", "on", "full"])
 def test_what_is_no_fault(job, level):
     body = """
@@ -221,6 +223,7 @@ FULL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "pattern"), FULL.values(), ids=FULL)
 def test_the_full_check(job, body, pattern):
     report = report_of(job(body), SHARDWISE_CHECK="full")

@@ -153,12 +153,14 @@ def test_the_example_packages_are_listed_and_pass_the_checker(examples):
     assert "first and second derivatives" in succeeds(command, "check", "custom_relu", env=examples).stdout
 
 
+@pytest.mark.slow
 def test_the_example_packages_cuda_kernels_equal_their_twins(examples):
     for plugin, count in (("custom_relu", 3), ("add_rms_norm", 2)):
         command = ("-m", "shardwise", "check", "--device", "cuda", "--plugin", plugin)
         assert succeeds(*command, env=examples | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout.count("CUDA kernels") == count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2, 3, 4])
 def test_the_example_packages_pass_their_own_tests(examples, ranks):
     result = succeeds("-m", "pytest", "-q", "examples/plugins", ranks=ranks, env=examples)

@@ -64,11 +64,13 @@ def install_and_train(requirement, checkout):
     return python
 
 
+@pytest.mark.slow
 def test_installed_from_git_the_example_runs(checkout):
     # The pip that comes with Python 3.11 rejects a file URL that names no host.
     install_and_train(f"shardwise[mpich,examples] @ git+file://localhost{checkout}", checkout)
 
 
+@pytest.mark.slow
 def test_the_wheel_built_from_the_sdist_runs_the_example_and_has_types(checkout):
     command = ["make", "wheel", "--old-file=.venv/with-dev", f"BIN={Path(sys.executable).parent}"]
     subprocess.run(command, cwd=checkout, env=os.environ | UNOPTIMISED, check=True, timeout=1200)

@@ -53,6 +53,7 @@ def plan(ranks, *arguments, **options):
     return json.loads(succeeds("-m", "shardwise", "plan", "-n", ranks, "--json", *arguments, **options).stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "stage", "batch"), [(1, 0, 8), (2, 0, 31), (2, 1, 8), (1, 2, 8), (1, 3, 16)])
 def test_bytes_equal_a_real_trace_and_memory_is_near(tmp_path, tp, stage, batch):
     (script := tmp_path / "dense.py").write_text(DENSE)

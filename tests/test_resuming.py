@@ -102,6 +102,7 @@ show(*state["x"].tolist())
     assert shown(program, tmp_path, "load", 2) == [*range(6)]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments():
     outcomes = kill_repeatedly(8)
     assert outcomes["the old one loaded"] + outcomes["the new one loaded"] == 8
@@ -172,12 +173,14 @@ def example(tmp_path_factory):
     return example
 
 
+@pytest.mark.slow
 def test_the_example_killed_and_resumed_is_bitwise_the_same(example):
     assert example.signalled("killed", signal.SIGKILL, "--save-every", 3)[0] == -signal.SIGKILL
     succeeds(*example.command("killed", "--resume"), ranks=2)
     assert example.losses("killed") == example.losses("whole")
 
 
+@pytest.mark.slow
 def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example):
     status, output = example.signalled("stopped", signal.SIGTERM)
     done = len(example.losses("stopped"))

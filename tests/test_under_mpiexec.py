@@ -4,22 +4,25 @@ import pytest
 from launching import run_python, succeeds
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks(ranks):
     result = succeeds("-m", "pytest", "-q", "tests/ranks", ranks=ranks, timeout=1500)
     assert result.stdout.count(" passed") == ranks
 
 
+@pytest.mark.slow
 def test_the_full_check_raises_no_false_alarm_under_any_style():
     files = [f"tests/ranks/test_{name}.py" for name in ("styles", "pipeline", "dgc")]
     succeeds("-m", "pytest", "-q", *files, ranks=4, timeout=1500, env={"SHARDWISE_CHECK": "full"})
 
 
+@pytest.mark.slow
 def test_float64_losses_on_five_ranks():
     result = succeeds("-m", "pytest", "-q", "tests/ranks/test_training.py", "-k", "float64_losses", ranks=5)
     assert result.stdout.count("1 passed") == 5
 
 
+@pytest.mark.slow
 def test_three_axes_of_two_ranks_each():
     result = succeeds("-m", "pytest", "-q", "tests/ranks/test_styles.py", "-k", "three_axes", ranks=8)
     assert result.stdout.count("5 passed") == 8
