@@ -18,13 +18,14 @@ _suspects: ContextVar[list[str] | None] = ContextVar("suspects", default=None)  
 
 def note(op: str, lineage: int, named: Iterable[tuple[str, Tensor]]) -> None:
     """Ranks that hold the same block of an operand, as all do of a number, must hold the same values."""
-    transport, site = current_transport.get(), user_line()
+    transport, site, named = current_transport.get(), user_line(), list(named)
+    meshes = [tensor._spec.layout.mesh for _, tensor in named]  # a number has none, and is shared by the others' ranks
     for position, (name, tensor) in enumerate(named):
         array: Any
         array, tiling, *_ = piece_of(tensor)
         if _is_array(array) and not tiling.layout.per_rank:
             here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
-            block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], tiling.layout.mesh
+            block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], meshes
             checksum = fingerprint(array)
             shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec}, checksum {checksum:08x})"
             transport.ledger.add(Entry(f"{lineage} {position} {block}", checksum, f"{op} with {name} {shown}", site))

@@ -230,6 +230,11 @@ def test_the_full_check(job, body, pattern):
     assert re.search(pattern, report, re.DOTALL), report
 
 
+def test_numbers_may_differ_between_meshes_under_the_full_check(job):
+    script = job("sw.zeros(2, mesh=sw.init_mesh(stage=-1, x=1)['x']) + rank")
+    assert "finished" in succeeds(script, ranks=3, timeout=120, env={"SHARDWISE_CHECK": "full"}).stdout
+
+
 def test_without_the_guard_swapped_sums_go_unnoticed(job):
     script = job(DISAGREEMENTS["opposite order on one line"][0])
     assert "finished" in succeeds(script, ranks=2, timeout=60, env={"SHARDWISE_CHECK": "off"}).stdout
@@ -247,3 +252,8 @@ def test_a_misspelt_setting(name):
 def test_ledgers_may_differ_only_by_extra_entries(first, second, differ):
     ledgers = [[Entry("key", checksum, "", "") for checksum in own] for own in (first, second)]
     assert (first_difference(ledgers) is not None) == differ
+
+
+def test_a_difference_is_reported_at_its_own_turn_when_values_repeat():
+    ledgers = [[Entry("key", checksum, "", "") for checksum in own] for own in ([1, 2], [1, 1])]
+    assert [entry.checksum for entry in first_difference(ledgers)] == [2, 1]

@@ -47,7 +47,7 @@ def first_difference(ledgers: Sequence[Sequence[Entry]]) -> list[Entry | None] |
         for entries in found:
             # A rank may have run the same op more often than another, but not on other values.
             remaining = iter(entry.checksum for entry in longest)
-            if stray := next((entry for entry in entries if entry.checksum not in remaining), None):
-                turn = entries.index(stray)
-                return [own[min(turn, len(own) - 1)] if own else None for own in found]
+            for turn, entry in enumerate(entries):
+                if entry.checksum not in remaining:
+                    return [own[min(turn, len(own) - 1)] if own else None for own in found]
     return None
