@@ -10,6 +10,7 @@ from shardwise.dist.layout import Cuts, Shape, Tiling
 MAX_PLANS_PER_OP: int
 
 def plan_misses() -> int: ...
+def is_moderate(number: float) -> bool: ...
 
 class Binding:
     def __init__(

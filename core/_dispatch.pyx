@@ -7,6 +7,7 @@ for a plan, which `planning.py` makes. Composite and collective ops have no plan
 cimport cython
 cimport numpy as cnp
 from cpython.contextvars cimport get_value
+from libc.math cimport fabs
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
@@ -29,8 +30,9 @@ from shardwise.core.sparse import SelectedRows
 from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Piece, common_mesh
-from shardwise.dist.lineage import next_leaf, of_contents
+from shardwise.dist.lineage import next_leaf
 from shardwise.dist.naming import of_name
+from shardwise.dist.precision import stored_dtype
 from shardwise.dist.reshard import resolve
 from shardwise.dist.tracing import fitting
 from shardwise.dist.world import current_transport
@@ -54,6 +56,13 @@ ctypedef void (*PairLoop)(void *, void *, void *, Py_ssize_t, Py_ssize_t, Py_ssi
 def plan_misses():
     """How many plans this process has had to make."""
     return plans_made
+
+
+cpdef bint is_moderate(number) except -1:
+    """Whether the terms of a sum can be multiplied or divided by it one at a time, with no overflow to fear."""
+    if type(number) is float:
+        return 2.0**-32 <= fabs(<double>number) <= 2.0**32
+    return 0 < abs(number) <= 2**32
 
 
 @cython.final
@@ -99,7 +108,7 @@ cdef class Plan:
             self.loop_address = getattr(kernel.function, "_loop_address", None)
         self.operand_specs, self.output_specs = operand_specs, output_specs
         self.distributed = any([spec.layout.mesh is not None for spec in operand_specs])
-        self.output_dtypes = tuple([spec.dtype for spec in output_specs])
+        self.output_dtypes = tuple([spec.stored_dtype for spec in output_specs])
         self.lengths, self.reductions, self.bind = lengths, reductions, bind
         self.unknown_dims, self.measure = unknown_dims, measure
 
@@ -187,7 +196,11 @@ cdef class Dispatcher:
             result = audit.as_one_op(self.name, self.schema.call, form, values)
         else:
             result = self.schema.call(form, values)
-        return result if self.result_type is None else self.packed(list(result))
+        return self.unrecorded(result if self.result_type is None else self.packed(list(result)))
+
+    cdef unrecorded(self, result):
+        """A formula may return an operand as it is, through which no gradient must flow under `no_grad`."""
+        return result if is_recording() or self.name.endswith("_") else detached(result)
 
     cdef sparse_form(self, list values):
         for value in values:
@@ -223,7 +236,8 @@ cdef class Dispatcher:
             if self.sparse_forms and (form := self.sparse_form(values)) is not None:
                 return self.schema.call(form, values)
             given, operands = self.with_tensors(values, gathers)
-            return audit.as_one_op(self.name, self._run, given, operands) if AUDITING else self._run(given, operands)
+            result = audit.as_one_op(self.name, self._run, given, operands) if AUDITING else self._run(given, operands)
+            return self.unrecorded(result)
         except INPUT_ERRORS as error:
             raise named(error, self.name, zip(self.names, values)) from None
 
@@ -286,7 +300,8 @@ cdef class Dispatcher:
                 array = np.array(value, spec.dtype)
                 if plan.gpu is not None:
                     array = devices.to_device(array, spec.device)
-                operands[index] = new_tensor(array, spec, None, 0)
+                operands[index] = operand = new_tensor(array, spec, None, 0)
+                operand._is_moderate = is_moderate(value)
                 plain = mixed(plain, id_of_number(value))
                 continue
             operand = <Tensor>value
@@ -294,7 +309,7 @@ cdef class Dispatcher:
             if operand._lineage:
                 lineage = mixed(lineage, operand._lineage)
             elif distributed and operand.is_dense() and operand._spec.layout.mesh is None:
-                plain = mixed(plain, of_contents(piece_of(operand)))
+                plain = mixed(plain, operand._identity())
         if distributed and AUDITING:
             audit.note(self.name, lineage, zip([name for name, _ in self.schema.operands(values)], operands))
         lineage = mixed(lineage, plain) if distributed else 0
@@ -314,7 +329,7 @@ cdef class Dispatcher:
             if self.result_type is None and is_recording():
                 self.pass_recipe(values, operands[0], outputs, plan.lengths)
         if needs_grad and is_recording():
-            record(self, self.grouped(values, placed), outputs, plan.lengths)
+            record(self, self.grouped(values, placed), outputs, plan.lengths, plan.returns and len(operands) == 1)
         return self.packed(outputs if plan.lengths is None else regrouped(outputs, plan.lengths))
 
     cdef pass_recipe(self, list values, Tensor operand, list outputs, tuple lengths):
@@ -348,7 +363,7 @@ cdef class Dispatcher:
         cdef list outputs = self.launch(plan, binding, values, placed, lineage)
         for index, (original, working) in enumerate(zip(originals, copies)):
             if working is not original:
-                original._hold(piece_of(working, original._tiling))
+                original._hold(piece_of(working, original._tiling, rounded=False))
             if original._lineage:
                 original._lineage = mixed(original._lineage, lineage + index)
 
@@ -358,7 +373,7 @@ cdef class Dispatcher:
                 original._requires_grad, original._origin, original._index = False, None, 0
             lengths = [length_of(list(value) if type(value) is tuple else value) for value in results]
             lengths += plan.lengths or [None] * len(outputs)
-            record(self, self.grouped(values, before), originals + outputs, tuple(lengths))
+            record(self, self.grouped(values, before), originals + outputs, tuple(lengths), False)
         return self.packed(results + regrouped(outputs, plan.lengths))
 
     cdef list unaliased(self, list values, list placed, list originals, list copies):
@@ -457,7 +472,7 @@ cdef class Dispatcher:
         """One rank alone may place a plain tensor; but pieces are joined, and so numbered, by all together."""
         if any([(<Tensor>operand)._spec.layout.per_rank for operand in operands]):
             return next_leaf(mesh)
-        return mixed(self.lineage, hash(tuple([of_contents(piece_of(operand)) for operand in operands])) % 2**64)
+        return mixed(self.lineage, hash(tuple([(<Tensor>operand)._identity() for operand in operands])) % 2**64)
 
     def _run_collective(self, list values, list operands):
         cdef Tensor operand
@@ -487,6 +502,9 @@ cdef class Dispatcher:
         for operand in operands:
             if operand._lineage:
                 lineage, distributed = mixed(lineage, operand._lineage), True
+        for operand in operands if distributed else ():
+            if operand._spec.layout.mesh is None and not operand._spec.layout.per_rank:
+                lineage = mixed(lineage, operand._identity())
         cdef list outputs = [from_piece(piece) for piece in pieces]
         for index, operand in enumerate(outputs):
             mesh = operand._spec.layout.mesh
@@ -501,7 +519,7 @@ cdef class Dispatcher:
             if AUDITING and mesh is not None:
                 audit.note(self.name, operand._lineage, [("its result", operand)])
         if is_recording() and any([operand._requires_grad for operand in operands]):
-            record(self, self.grouped(values, operands), outputs, lengths)
+            record(self, self.grouped(values, operands), outputs, lengths, len(operands) == 1)
         return self.packed(regrouped(outputs, lengths))
 
 
@@ -559,11 +577,11 @@ cdef object spelled(value):
 
 
 cdef object add_operand(value, list values, list operands, bint only_read):
-    """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
+    """Append an operand, and return its part of the key. Of a number, that holds only whether it is moderate."""
     kind = type(value)
     if kind is float or kind is int or kind is bool:
         operands.append(value)
-        return (kind, default_dtype[0]) if kind is float else kind
+        return kind, is_moderate(value), default_dtype[0] if kind is float else None
     if not isinstance(value, Tensor):
         if isinstance(value, SPARSE):
             operands.append(value._as_operand())
@@ -574,7 +592,15 @@ cdef object add_operand(value, list values, list operands, bint only_read):
     elif (<Tensor>value)._resolved is not None and only_read:
         value = (<Tensor>value).settled()
     operands.append(value)
-    return (<Tensor>value)._spec
+    return (True, (<Tensor>value)._spec) if (<Tensor>value)._is_moderate else (<Tensor>value)._spec
+
+
+cdef detached(value):
+    if isinstance(value, Tensor):
+        return (<Tensor>value).alias() if (<Tensor>value)._requires_grad else value
+    if isinstance(value, (list, tuple)):
+        return getattr(value, "_make", type(value))([detached(item) for item in value])
+    return value
 
 
 cdef Tensor converted(value, list values):
@@ -637,7 +663,7 @@ cdef checked_piece(str name, piece, device):
     if box is not None and is_array_of(array, box.shape, dtype):
         return piece
     found = None if array is None else (array.shape, array.dtype)
-    if found != (box and (box.shape, dtype)):
+    if found not in (box and (box.shape, dtype), box and (box.shape, stored_dtype(dtype, tiling.layout))):
         raise ValueError(f"its piece of {name} holds {found}, where its tiling and dtype give {box}, {dtype}")
     return piece if own_device or found else piece._replace(device=device)
 
@@ -651,4 +677,4 @@ cdef Tensor reduced(Tensor output, how):
     # A scalar is resolved so that one rank may read it; backward leaves that to the gradient buckets.
     if how is None or (how == "sum" and in_backward.get()):
         return output
-    return from_piece(resolve(piece_of(output), how))
+    return from_piece(resolve(piece_of(output, rounded=False), how))

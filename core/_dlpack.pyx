@@ -3,6 +3,8 @@
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
 
+import weakref
+
 import numpy as np
 from ml_dtypes import bfloat16
 
@@ -32,8 +34,28 @@ cdef struct Versioned:
     Description description
 
 
+# By id, the arrays whose memory another library may write to.
+cdef object shared = weakref.WeakValueDictionary()
+
+
+def share(array):
+    owner = owner_of(array)
+    shared[id(owner)] = owner
+
+
+def is_shared(array):
+    return bool(shared) and id(owner_of(array)) in shared
+
+
+cdef owner_of(array):
+    while type(array.base) is type(array):
+        array = array.base
+    return array
+
+
 def exported(array, options):
     """A capsule that shares the memory of `array`."""
+    share(array)
     if array.dtype != bfloat16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
@@ -45,6 +67,7 @@ def imported(source):
     """An array that shares the memory of `source`, on its device."""
     disguise = Disguise(source)
     array = (devices.cuda() if source.__dlpack_device__()[0] == CUDA_DEVICE else np).from_dlpack(disguise)
+    share(array)
     return array.view(bfloat16) if disguise.was_bfloat16 else array
 
 

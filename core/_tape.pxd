@@ -1,2 +1,2 @@
-cdef record(op, list arguments, list outputs, tuple lengths)
+cdef record(op, list arguments, list outputs, tuple lengths, bint is_view)
 cpdef list regrouped(list flat, tuple lengths)

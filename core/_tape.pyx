@@ -3,6 +3,9 @@
 An edge is (origin, index): a node and one of its outputs, or a leaf tensor and 0. An implicit reshard makes no node,
 since a moved tensor is the same value and sends its gradient along the same edge. There the contributions of equal
 layout are added, and only then moved to where `gradient_tiling` says.
+
+The gradient of a 16-bit leaf is a sum over samples, ranks and passes, so it is computed and kept in float32 and never
+rounded. The same goes for a cast or a view of a leaf, such as a tied weight's transpose.
 """
 
 cimport cython
@@ -16,11 +19,11 @@ from heapq import heappop, heappush
 
 from shardwise.core import audit, grad_mode
 from shardwise.core._tensor import placeholder
-from shardwise.core.dtypes import BFLOAT16
+from shardwise.core.dtypes import BFLOAT16, FLOATS, HALVES
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.gradient import gradient_tiling
-from shardwise.core.meta import Spec
+from shardwise.core.meta import Meta, Spec
 from shardwise.core.observing import gradient_observer
 from shardwise.core.registry import ops
 from shardwise.core.schema import ABSENT
@@ -63,6 +66,7 @@ cdef class Node:
     cdef list saved
     cdef object versions  # (tensor, its version then) for each argument that was saved, if any was
     cdef tuple site  # of the user's call, for reports
+    cdef bint is_view_of_leaf
     cdef object restore  # within `recompute`, what gives back `saved` and `versions`
 
     def backward(self, Tensor root, Tensor seed, bint retain_graph):
@@ -79,7 +83,7 @@ def backward(list roots, list seeds, bint retain_graph=False):
         sweep.start(roots, seeds)
         for leaf in sweep.leaves:
             if isinstance(leaf._grad, Tensor):
-                sweep.receive(leaf, 0, leaf._grad)
+                sweep.receive(leaf, 0, as_dtype(leaf._grad, gradient_spec(leaf, 0).dtype))
             elif leaf._grad is not None:
                 sweep.receive_rows(leaf, 0, leaf._grad)
             if id(leaf) in sweep.sparse_terms:
@@ -95,8 +99,11 @@ def backward(list roots, list seeds, bint retain_graph=False):
             handed_out.add(id(total._buffer))
 
 
-cdef record(op, list arguments, list outputs, tuple lengths):
-    """Put a call on the tape. `arguments` is taken over, and left holding only what backward will read."""
+cdef record(op, list arguments, list outputs, tuple lengths, bint is_view):
+    """Put a call on the tape. `arguments` is taken over, and left holding only what backward will read.
+
+    `is_view` says that it only rearranges, moves or converts its one operand.
+    """
     global nodes_made
     cdef Py_ssize_t position, count = len(arguments)
     cdef uint64_t differentiable, is_tensor, saving = 0
@@ -118,6 +125,7 @@ cdef record(op, list arguments, list outputs, tuple lengths):
     node.op, node.order, node.edges, node.lengths = op, nodes_made, edges, lengths
     node.versions = [] if saving else ()
     node.site = user_site()
+    node.is_view_of_leaf = is_view and type(edges[0]) is tuple and is_leaf_or_view(edges[0][0])
     node.outputs = [(output._spec, output._cuts) for output in outputs]
     for position in range(count):
         if is_tensor >> position & 1:
@@ -163,8 +171,21 @@ def grad(output, inputs, bint create_graph=False):
     cdef Sweep sweep = Sweep(edges, create_graph)
     with setting(recording, create_graph), setting(in_backward, True), setting(sites.sweep, sweep):
         sweep.start([output], [None])
-        totals = [sweep.total(origin, index) for origin, index in edges]
+        totals = [as_dtype(sweep.total(edge[0], edge[1]), tensor.dtype) for edge, tensor in zip(edges, wanted)]
     return tuple([total._moved(total._tiling if total.ndim else total._tiling.with_partial(())) for total in totals])
+
+
+def reaches(Tensor output not None, list inputs):
+    """For each of `inputs`, which are results of recorded ops, whether backward from `output` would come to it."""
+    cdef list wanted = [(<Tensor>tensor)._origin for tensor in inputs], stack = [output._origin]
+    cdef uint64_t earliest = min([(<Node?>origin).order for origin in wanted])
+    cdef set seen = set()
+    while stack:
+        origin = stack.pop()
+        if type(origin) is Node and (<Node>origin).order >= earliest and id(origin) not in seen:
+            seen.add(id(origin))
+            stack += [edge[0] for edges in (<Node>origin).edges for edge in listed(edges) if edge is not None]
+    return [id(origin) in seen for origin in wanted]
 
 
 @cython.final
@@ -194,7 +215,10 @@ cdef class Sweep:
             self.find_paths([edge_to(root)[0] for root in roots])
         for root, seed in zip(roots, seeds):
             origin, index = edge_to(root)
-            self.receive(origin, index, filled(root._spec, root._cuts, 1, root._lineage) if seed is None else seed)
+            spec = gradient_spec(origin, index)
+            if seed is None:
+                seed = filled(root._spec, root._cuts, 1, root._lineage)
+            self.receive(origin, index, as_dtype(seed, spec.dtype))
         while self.queue:  # latest first: the order is the tape's, and so the same on every rank
             self.run(heappop(self.queue)[1])
         self.site = self.op = None
@@ -205,7 +229,9 @@ cdef class Sweep:
             term = term._moved(gradient_tiling(term._spec.layout, (<Tensor>origin)._sharding.split, True))
         cdef list terms = self.terms.setdefault((id(origin), index), [])
         for position, earlier in enumerate(terms):
-            if earlier._spec is term._spec and earlier._cuts == term._cuts:
+            if earlier._spec.layout is term._spec.layout and earlier._cuts == term._cuts:
+                if earlier._spec.stored_dtype in HALVES:  # `total` rounds the sum, once
+                    earlier = earlier.astype(FLOATS[0])
                 terms[position] = ops.add(earlier, term)
                 return
         terms.append(term)
@@ -230,7 +256,7 @@ cdef class Sweep:
 
     cdef Tensor total(self, origin, int index):
         """The sum of all that an edge has received, laid out as a gradient of its value."""
-        spec, cuts = described(origin, index)
+        spec, cuts = gradient_spec(origin, index), described(origin, index)[1]
         if is_scattered(origin):
             split = (<Tensor>origin)._sharding.split
             spec, cuts = Spec(split.layout, split.shape, spec.dtype, spec.device), split.cuts
@@ -238,7 +264,7 @@ cdef class Sweep:
         cdef Tensor term, total = None
         for term in self.terms.pop(key, ()):
             if term._spec is not spec or term._cuts != cuts or spec.layout.partial:
-                primal = Tiling(spec.layout, spec.shape, cuts)
+                term, primal = as_dtype(term, spec.dtype), Tiling(spec.layout, spec.shape, cuts)
                 target = gradient_tiling(term._spec.layout, primal, type(origin) is not Node)
                 if target.layout is not term._spec.layout or target.cuts != term._cuts:
                     term = term._moved(target)
@@ -289,6 +315,8 @@ cdef class Sweep:
         for function, of, mask, sources in node.op.gradients:
             if wanted & <uint64_t>mask:
                 arguments = [self.argument(node, source, totals) for source in sources]
+                if needs_float32(node, of):
+                    arguments = widened(arguments, node.op.schema.result_type)
                 if AUDITING:
                     results = audit.as_one_op(f"the gradient of {node.op.name}", function, *arguments)
                 else:
@@ -314,12 +342,12 @@ cdef class Sweep:
                     self.send(node, edge, item)
             return
         origin, index = edges
+        spec = gradient_spec(origin, index)
         if not isinstance(result, Tensor):
-            spec = described(origin, index)[0]
             if not isinstance(result, SelectedRows) or result.shape != spec.shape:
                 raise TypeError(f"op {node.op.name}: its gradient must return tensors, got {describe(result)}")
-            return self.receive_rows(origin, index, result if result.dtype == spec.dtype else result.astype(spec.dtype))
-        spec, found = described(origin, index)[0], (<Tensor>result)._spec
+            return self.receive_rows(origin, index, as_dtype(result, spec.dtype))
+        found = (<Tensor>result)._spec
         if found is not spec and (found.shape != spec.shape or found.dtype is not spec.dtype):
             result = unbroadcast(result, spec, node.op.name)
         if found.device != spec.device:
@@ -425,6 +453,41 @@ cdef tuple described(origin, int index):
     return (<Tensor>origin)._spec, (<Tensor>origin)._cuts
 
 
+cdef inline bint is_leaf_or_view(origin) noexcept:
+    return type(origin) is not Node or (<Node>origin).is_view_of_leaf
+
+
+cdef gradient_spec(origin, int index):
+    """The spec of an edge's value, in the dtype of its gradient."""
+    spec = (<Node>origin).outputs[index][0] if type(origin) is Node else (<Tensor>origin)._spec
+    return spec.widened or spec if is_leaf_or_view(origin) else spec
+
+
+cdef bint needs_float32(Node node, tuple positions) except -1:
+    """Whether the gradient function for these parameters feeds a 16-bit leaf, and its op can do so in float32."""
+    for position in positions:
+        for edge in listed(node.edges[position]):
+            if edge is not None and is_leaf_or_view(edge[0]) and described(edge[0], edge[1])[0].widened is not None:
+                kernels = getattr(node.op, "kernels", None)
+                return not kernels or any([key.dtype == FLOATS[0] for key in kernels])
+    return False
+
+
+cdef widened(value, result_type):
+    """A gradient function's argument, with float32 for each 16-bit float."""
+    if isinstance(value, Tensor):
+        return value if (<Tensor>value)._spec.widened is None else value.astype(FLOATS[0])
+    if type(value) is Meta:
+        return Meta(value.shape, FLOATS[0]) if value.dtype in HALVES else value
+    if type(value) is list:
+        return [widened(item, result_type) for item in value]
+    return value._make(widened(list(value), None)) if type(value) is result_type else value
+
+
+cdef as_dtype(value, dtype):
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
 cdef aliased(result):
     if type(result) is list:
         return [aliased(item) for item in result]
@@ -470,11 +533,13 @@ cdef Tensor unbroadcast(term, spec, str op):
     cdef Py_ssize_t extra = term.ndim - len(spec.shape)
     if extra < 0 or any([length not in (1, found) for length, found in zip(spec.shape, term.shape[extra:])]):
         raise ValueError(f"op {op}: its gradient returned {term._spec} for an operand of shape {spec.shape}")
+    if term._spec.widened is not None and spec.widened is None:
+        term = term.astype(spec.dtype)  # before it is summed
     if extra:
         term = ops.sum(term, tuple(range(extra)))
     if term.shape != spec.shape:
         term = ops.sum(term, [dim for dim, length in enumerate(spec.shape) if length != term.shape[dim]], True)
-    return term if term.dtype == spec.dtype else term.astype(spec.dtype)
+    return as_dtype(term, spec.dtype)
 
 
 cdef check_runnable(Node node, uint64_t wanted):

@@ -12,6 +12,8 @@ cdef class Tensor(Methods):
     cdef readonly uint64_t _version  # counts mutations
     cdef bint _requires_grad
     cdef bint _from_indexing
+    cdef readonly bint _is_moderate  # whether it stands for a Python number that `is_moderate`
+    cdef uint64_t _hashed  # the fingerprint of this version of the buffer; 0 until it is asked for
     cdef readonly object _origin  # where gradients go: a tape node, or the leaf that this is a moved copy of
     cdef readonly int _index  # which of the node's outputs this is
     cdef object _grad  # a Tensor or a SelectedRows
@@ -29,6 +31,8 @@ cdef class Tensor(Methods):
     cdef Tensor settled(self)
     cdef Tensor moved_once(self, tiling)
     cdef prepare_write(self)
+    cpdef uint64_t _fingerprint(self) except 0
+    cpdef uint64_t _identity(self) except 0
     cpdef Tensor _moved(self, tiling)
     cpdef _hold(self, piece)
 

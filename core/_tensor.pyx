@@ -13,8 +13,8 @@ from operator import methodcaller
 
 import numpy as np
 
-from shardwise.core._dlpack import exported
-from shardwise.core.dtypes import arithmetic_dtype, as_array, is_float
+from shardwise.core._dlpack import exported, is_shared, share
+from shardwise.core.dtypes import BFLOAT16, arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
 from shardwise.core.grad_mode import recording, region
 from shardwise.core.meta import Spec
@@ -22,8 +22,11 @@ from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
 from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
+from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Piece, Tiling, ways
 from shardwise.dist.lineage import of_contents
+from shardwise.dist.precision import converted
+from shardwise.dist.replicas import is_guarded
 from shardwise.dist.reshard import move
 from shardwise.dist.world import get_rank
 
@@ -60,14 +63,19 @@ def from_piece(piece):
     return tensor
 
 
-def piece_of(Tensor tensor not None, tiling=None):
-    """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`."""
+def piece_of(Tensor tensor not None, tiling=None, *, bint rounded=True):
+    """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`.
+
+    A term of a 16-bit pending sum is held in float32. Unless `rounded`, the array is that term as it is.
+    """
     fields = tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage, tensor._spec.device
     piece = tuple.__new__(Piece, fields)
-    if tiling is None:
-        return piece
-    with pooled():
-        return move(piece, tiling)
+    if tiling is not None:
+        with pooled():
+            piece = move(piece, tiling)
+    if rounded and tensor._spec.stored_dtype is not tensor._spec.dtype and tensor.is_dense():
+        return piece._replace(array=converted(piece.array, piece.dtype))
+    return piece
 
 
 def tiling_of(Tensor tensor not None):
@@ -166,7 +174,8 @@ cdef class Tensor(Methods):
         if self._initializer is not None:
             spec = self._spec
             values = self._initializer(placeholder(self._tiling.with_partial(()), spec.dtype, 0, spec.device))
-            self._buffer, self._initializer = piece_on(piece_of(values, self._tiling), spec.device).array, None
+            array = piece_on(piece_of(values, self._tiling), spec.device).array
+            self._buffer, self._initializer = converted(array, spec.stored_dtype), None
         return self._buffer
 
     cdef bint is_dense(self) except -1:
@@ -178,14 +187,16 @@ cdef class Tensor(Methods):
         array, (layout, shape, cuts), dtype, lineage, device = piece
         device = (device or CPU) if array is None else CPU if cnp.PyArray_CheckExact(array) else device_of(array)
         self._spec, self._cuts = Spec(layout, shape, dtype, device), cuts
+        if self._spec.widened is not None and self.is_dense():
+            array = converted(array, self._spec.stored_dtype)
         self._buffer, self._lineage, self._initializer, self._copies = array, lineage, None, None
         self._recipe = self._resolved = None
-        self._version += 1
+        self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
 
     cdef prepare_write(self):
         """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
         self._copies = self._recipe = self._resolved = None
-        self._version += 1
+        self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
         self.local()
         if self._buffer is None:
             return
@@ -194,11 +205,27 @@ cdef class Tensor(Methods):
             self._buffer = self._buffer.copy()
 
     cdef Tensor alias(self):
-        return new_tensor(self.local(), self._spec, self._cuts, self._lineage)
+        cdef Tensor alias = new_tensor(self.local(), self._spec, self._cuts, self._lineage)
+        alias._hashed = self._hashed
+        return alias
+
+    cpdef uint64_t _fingerprint(self) except 0:
+        """Of this rank's piece. It is taken once for each version, unless another library may write to the buffer."""
+        if self.local() is None:
+            return 1
+        if not self._hashed or is_shared(self._buffer):
+            self._hashed = fingerprint(self._buffer) | 1
+        return self._hashed
+
+    cpdef uint64_t _identity(self) except 0:
+        """What it adds to the lineage of a distributed result. See `of_contents`."""
+        if self._lineage or self._spec.device != CPU or not is_guarded():
+            return self._lineage or 1
+        return self._fingerprint()
 
     cpdef Tensor _moved(self, tiling):
         """The same value under another tiling. Its gradient goes straight to where this tensor's goes."""
-        cdef Tensor moved = from_piece(piece_of(self, tiling))
+        cdef Tensor moved = from_piece(piece_of(self, tiling, rounded=False))
         if self._requires_grad:
             moved._requires_grad, moved._index = True, self._index
             moved._origin = self if self._origin is None else self._origin
@@ -248,7 +275,7 @@ cdef class Tensor(Methods):
             if self._origin is not None:
                 raise ValueError("this tensor was computed from others that require gradients; detach it first")
             if isinstance(value, Tensor):
-                piece = piece_of(value.detach().astype(self.dtype))
+                piece = piece_of(value.detach().astype(self.dtype), rounded=False)
             else:
                 piece = host_piece(value, self.dtype)
             if piece.tiling == Tiling.of(None, ()):
@@ -345,6 +372,8 @@ cdef class Tensor(Methods):
             raise BufferError(f"{protocol}: no gradient would reach this {self._spec}; detach() it first")
         if self.local() is None or ways(layout, layout.split_axes + layout.partial) > 1:
             raise BufferError(f"{protocol}: this rank lacks part of this {self._spec}; use to_local(), or reshard it")
+        if self._spec.stored_dtype is not self._spec.dtype:
+            return piece_of(self).array
         if 0 in self._buffer.strides:  # in a broadcast, one write would change many elements
             self._buffer = self._buffer.copy()
         return self._buffer
@@ -359,7 +388,10 @@ cdef class Tensor(Methods):
     def __cuda_array_interface__(self):
         if self.device == CPU:
             raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
+        if self.dtype == BFLOAT16:
+            raise BufferError("__cuda_array_interface__ cannot describe bfloat16; use DLPack, or convert with astype()")
         buffer = self._shared("__cuda_array_interface__")
+        share(buffer)
         # The consumer keeps only this tensor alive, which may be overwritten, and let go of the buffer.
         self._lent = {**(self._lent or {}), id(buffer): buffer}
         return buffer.__cuda_array_interface__
@@ -383,7 +415,7 @@ cdef class Tensor(Methods):
 
     def __reduce__(self):
         # Copying keeps this rank's piece as it is. Writes copy a shared buffer first, so sharing is safe.
-        return _rebuild, (type(self), piece_of(self), self._requires_grad, get_rank())
+        return _rebuild, (type(self), piece_of(self, rounded=False), self._requires_grad, get_rank())
 
     def __deepcopy__(self, memo):
         return _rebuild(*self.__reduce__()[1])
@@ -414,7 +446,7 @@ cdef class Tensor(Methods):
     def grad(self):
         """What `backward` has accumulated. It may hold a pending sum, which reading it does not reduce.
 
-        From a sparse embedding it is a `SelectedRows`. For a 16-bit tensor it may be float32, as after unscaling.
+        From a sparse embedding it is a `SelectedRows`. For a 16-bit tensor it is float32.
         """
         return self._grad
 
@@ -459,7 +491,9 @@ cdef class Tensor(Methods):
             if not isinstance(device, str) or "float" in device or "int" in device:
                 raise TypeError("it takes a device; to change the dtype, use astype()")
             checked_device(device)
-        return self if device == self.device else ops._to_device(self, device)
+        if device != self.device:
+            return ops._to_device(self, device)
+        return self if recording.get() or not self._requires_grad else self.alias()
 
     def __getitem__(self, index):
         cdef Tensor part = ops.getitem(self, index)
@@ -473,7 +507,7 @@ cdef class Tensor(Methods):
         return map(self.__getitem__, range(len(self)))
 
     def __pos__(self):
-        return self._moved(self._tiling)
+        return self._moved(self._tiling) if recording.get() else self.alias()
 
 
 def _rebuild(kind, piece, requires_grad, rank):

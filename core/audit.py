@@ -7,8 +7,8 @@ from typing import Any
 from shardwise.core._tensor import Tensor, piece_of
 from shardwise.core.dtypes import is_float
 from shardwise.dist.context import setting
+from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.guard.ledger import Entry
-from shardwise.dist.guard.meeting import fingerprint
 from shardwise.dist.mesh import coordinate_of
 from shardwise.dist.sites import user_line
 from shardwise.dist.world import current_transport
@@ -27,7 +27,7 @@ def note(op: str, lineage: int, named: Iterable[tuple[str, Tensor]]) -> None:
             here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
             block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], meshes
             checksum = fingerprint(array)
-            shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec}, checksum {checksum:08x})"
+            shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec}, checksum {checksum % 2**32:08x})"
             transport.ledger.add(Entry(f"{lineage} {position} {block}", checksum, f"{op} with {name} {shown}", site))
 
 

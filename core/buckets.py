@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwise.core._pool import pooled
 from shardwise.core._tensor import Tensor, from_piece, piece_of
+from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.dist.collectives import all_gather, reduce_scatter
 from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.mesh import Group, group_along
@@ -71,7 +72,7 @@ def _buckets(leaves: Sequence[Tensor], kind: Callable[[Any], Hashable]) -> Itera
         for leaf in group:
             # Ranks must agree on where buckets end, so this counts an even share and not the local piece.
             layout = leaf._spec.layout
-            nbytes = leaf.size * leaf.dtype.itemsize // ways(layout, layout.split_axes)
+            nbytes = leaf.size * arithmetic_dtype(leaf.dtype).itemsize // ways(layout, layout.split_axes)
             if bucket and filled + nbytes > BUCKET_BYTES:
                 yield bucket
                 bucket, filled = [], 0

@@ -1,13 +1,13 @@
 """The 16-bit floats are storage only: arithmetic on them runs in float32, and is rounded once at the end."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import FLOATS, HALVES, is_float, result_type
+from shardwise.core.dtypes import FLOATS, HALVES, DType, arithmetic_dtype, is_float, result_type
 from shardwise.core.kernel import Kernel
 from shardwise.core.planning import Call
 from shardwise.core.sparse import LocalRows
@@ -30,44 +30,46 @@ def widening(function: Function) -> Function:
     return cast(Function, run)
 
 
-def adapted(kernel: Kernel, call: Call) -> Kernel:
-    """`kernel`, made to serve a call with 16-bit operands or outputs."""
-    if kernel.takes_halves or not any(value.dtype in HALVES for _, value in call.operands + call.outputs):
+def adapted(kernel: Kernel, call: Call, stored: Sequence[DType] | None = None) -> Kernel:
+    """`kernel`, made to serve a call with 16-bit operands or outputs.
+
+    `stored` has the dtypes of their buffers, in which the terms of a 16-bit pending sum are float32.
+    """
+    dtypes = [value.dtype for _, value in call.operands + call.outputs]
+    stored = dtypes if stored is None else stored
+    if not any(dtype in HALVES for dtype in dtypes) or (kernel.takes_halves and stored == dtypes):
         return kernel
-    schema, dtypes = call.schema, [meta.dtype for _, meta in call.outputs]
-    first_output = len(schema.names)
-    written = [*schema.updated, *range(first_output, first_output + len(schema.outputs) * (not kernel.returns))]
+    schema, taken = call.schema, dtypes if kernel.takes_halves else [*map(arithmetic_dtype, dtypes)]
+    outputs = range(len(schema.names), len(schema.names) + len(schema.outputs) * (not kernel.returns))
+    tensors = [*schema.positions(schema.tensors, "tensors"), *outputs]
 
     def run(*arguments: Any) -> Any:
-        wide = [_wide(value, read=position < first_output) for position, value in enumerate(arguments)]
-        returned = kernel.function(*wide)
+        given, wanted = list(arguments), iter(taken)
         with np.errstate(all="ignore"):
-            for position in written:
-                for target, source in zip(_listed(arguments[position]), _listed(wide[position]), strict=True):
+            for position in tensors:
+                given[position] = _as(arguments[position], wanted, read=position not in outputs)
+        returned = kernel.function(*given)
+        with np.errstate(all="ignore"):
+            for position in (*schema.updated, *outputs):
+                for target, source in zip(_listed(arguments[position]), _listed(given[position]), strict=True):
                     if target is not source:
                         target[...] = source
-            return _narrowed(returned, iter(dtypes)) if kernel.returns else None
+            return _as(returned, iter(stored[len(call.operands) :])) if kernel.returns else None
 
     return kernel._replace(function=run)
 
 
-def _wide(value: Any, read: bool) -> Any:
+def _as(value: Any, dtypes: Iterator[DType], read: bool = True) -> Any:
+    """Each array takes the next of `dtypes`, if that only widens or rounds it. One that is not `read` comes empty."""
     if isinstance(value, LocalRows):
-        return value._replace(value=_wide(value.value, read))
-    if isinstance(value, list):
-        return [_wide(item, read) for item in value]
-    if not hasattr(value, "strides") or isinstance(value, np.generic) or value.dtype not in HALVES:
+        return value._replace(value=_as(value.value, dtypes))
+    if isinstance(value, list | tuple):
+        items = [_as(item, dtypes, read) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    dtype = next(dtypes, None) if hasattr(value, "strides") else None
+    if dtype is None or value.dtype == dtype or not (dtype in HALVES or value.dtype in HALVES):
         return value
-    return value.astype(np.float32, order="C") if read else np.empty(value.shape, np.float32, like=value)
-
-
-def _narrowed(returned: Any, dtypes: Any) -> Any:
-    if isinstance(returned, list | tuple):
-        items = [_narrowed(item, dtypes) for item in returned]
-        return items if isinstance(returned, list) else tuple(items)
-    if hasattr(returned, "strides") and (dtype := next(dtypes, None)) in HALVES:
-        return returned.astype(dtype)
-    return returned
+    return value.astype(dtype, order="C") if read else np.empty(value.shape, dtype, like=value)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardwise.core.dtypes import DType, as_dtype
+from shardwise.core.dtypes import DType, arithmetic_dtype, as_dtype
 from shardwise.dist.interning import Interned
 from shardwise.dist.layout import MAX_DIMS, Layout, Shape, Tiling
+from shardwise.dist.precision import stored_dtype
 
 MAX_ELEMENTS = 2**60  # so that a size in bytes fits in 64 bits
 
@@ -75,6 +76,17 @@ class Spec(Interned):
     def tiling(self) -> Tiling:
         """Unless the layout is ragged, when the tensor has the cuts."""
         return Tiling(self.layout, self.shape)
+
+    @cached_property
+    def stored_dtype(self) -> DType:
+        """Of its buffer."""
+        return stored_dtype(self.dtype, self.layout)
+
+    @cached_property
+    def widened(self) -> "Spec | None":
+        """The same in float32, if it is a 16-bit float."""
+        wide = arithmetic_dtype(self.dtype)
+        return None if wide == self.dtype else Spec(self.layout, self.shape, wide, self.device)
 
     def __str__(self) -> str:
         value = str(self.meta) if self.device == "cpu" else f"{self.meta} on {self.device}"

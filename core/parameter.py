@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from shardwise.core._tensor import Tensor, as_tensor, piece_of, placed_copy
-from shardwise.core.dtypes import DType
+from shardwise.core.dtypes import DType, arithmetic_dtype
 from shardwise.core.errors import naming
 from shardwise.core.sharding import Sharding
 from shardwise.core.sparse import densified
@@ -43,12 +43,14 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None
         tensor._sharding = Sharding.of(tiling, tensor._sharding.stage, tensor._sharding.axis_name)
         tiling = tensor._sharding.stored
     if source._initializer is None:
-        tensor._hold(placed_copy(piece_of(source), tiling, device))
+        lineage = 0 if tiling.layout.mesh is None else source._identity()
+        tensor._hold(placed_copy(piece_of(source, rounded=False)._replace(lineage=lineage), tiling, device))
     else:
         tensor._lineage = source._lineage
         _hold_lazily(tensor, tiling, source.dtype, device or source.device, source._initializer)
     if tensor.grad is not None:
-        grad = densified(tensor.grad, Tiling.of(None, tensor.shape)).astype(tensor.dtype).to(tensor.device)
+        grad = densified(tensor.grad, Tiling.of(None, tensor.shape))
+        grad = grad.astype(arithmetic_dtype(tensor.dtype)).to(tensor.device)
         tensor.grad = grad._moved(tiling.with_partial(()))
 
 
@@ -64,7 +66,7 @@ def convert(parameter: Tensor, dtype: DType, device: str) -> None:
         parameter._hold(piece_of(parameter.detach().astype(dtype).to(device), tiling))
     else:
         _hold_lazily(parameter, tiling, dtype, device, lambda like: initializer(like.astype(original)).astype(dtype))
-    parameter.grad = None if grad is None else grad.astype(dtype).to(device)
+    parameter.grad = None if grad is None else grad.astype(arithmetic_dtype(dtype)).to(device)
 
 
 def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, device: str, initializer: Initializer) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core._dispatch import Plan
+from shardwise.core._dispatch import Plan, is_moderate
 from shardwise.core._tensor import Tensor
 from shardwise.core.binding import Anchor, Place, anchors_of, bind
-from shardwise.core.dtypes import INTEGERS, arithmetic_dtype, as_dtype, get_default_dtype, is_float, result_type
+from shardwise.core.dtypes import INTEGERS, DType, arithmetic_dtype, as_dtype, get_default_dtype, is_float, result_type
 from shardwise.core.factors import Dim, Factors, declared_name
 from shardwise.core.kernel import Kernel
 from shardwise.core.meta import Meta, Spec
@@ -19,6 +19,8 @@ from shardwise.dist.devices import CPU, common_device
 from shardwise.dist.joining import gather_shapes, joined
 from shardwise.dist.layout import Array, Cuts, Shape, Tiling, common_mesh, ways
 from shardwise.dist.world import get_rank, get_world_size
+
+KernelFor = Callable[[list[DType]], Kernel]  # from the dtypes of the buffers: the operands' and then the outputs'
 
 _NARROW_INTEGERS = [dtype for dtype in INTEGERS if dtype.itemsize < 8]
 
@@ -36,6 +38,7 @@ class Call:
         if not self.operands:
             raise ValueError("it needs at least one tensor")
         self.sparse = _sparse_names(list(schema.operands(values)))
+        self.moderate = _moderate_names(list(schema.operands(values)))
         self._infer(infer, values)
         self._widen_integers(infer, values)
         for name, meta in self.outputs:
@@ -111,20 +114,25 @@ def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
     )
 
 
-def make_plan(call: Call, kernel: Kernel, rule: Factors | None) -> Plan:
-    """Without a rule, every operand is replicated."""
+def make_plan(call: Call, rule: Factors | None, multipliers: Collection[str], kernel_for: KernelFor) -> Plan:
+    """Without a rule, every operand is replicated. See `Problem` for `multipliers`."""
     if call.mesh is None or rule is None:
         per_rank = any(spec.layout.per_rank for _, spec in call.operands)
         tilings = [Tiling.of(call.mesh, shape, per_rank=per_rank) for shape in call.shapes]
-        return _plan_under(call, kernel, tilings, [[] for _ in tilings], {}, "sum")
-    problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
+        return _plan_under(call, kernel_for, tilings, [[] for _ in tilings], {}, "sum")
+    problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs, multipliers)
     strategy = problem.solve()
     dims = [slot.dims for slot in problem.slots]
-    return _plan_under(call, kernel, strategy.tilings, dims, anchors_of(problem, strategy), rule.combine)
+    return _plan_under(call, kernel_for, strategy.tilings, dims, anchors_of(problem, strategy), rule.combine)
 
 
 def _plan_under(
-    call: Call, kernel: Kernel, tilings: list[Tiling], dims: list[list[Dim]], anchors: dict[str, Anchor], combine: str
+    call: Call,
+    kernel_for: KernelFor,
+    tilings: list[Tiling],
+    dims: list[list[Dim]],
+    anchors: dict[str, Anchor],
+    combine: str,
 ) -> Plan:
     places = [
         Place(
@@ -138,7 +146,7 @@ def _plan_under(
         for (name, value), tiling, own_dims in zip(call.operands + call.outputs, tilings, dims, strict=True)
     ]
     operands, outputs = places[: len(call.operands)], places[len(call.operands) :]
-    specs = tuple(place.spec for place in outputs)
+    specs, kernel = tuple(place.spec for place in outputs), kernel_for([place.spec.stored_dtype for place in places])
     # Only a sum can stay pending, and not even that in a scalar, which one rank may want to read alone.
     reductions = tuple(combine if s.layout.partial and (combine != "sum" or not s.shape) else None for s in specs)
     unknown_dims = tuple(meta._unknown_dims for _, meta in call.outputs)
@@ -177,6 +185,12 @@ def _measure(
             measured.append(joined(gather_shapes(buffer, layout.mesh), layout))
     pairs = zip(measured, specs, strict=True)
     return tuple(Spec(t.layout, t.shape, s.dtype, s.device) for t, s in pairs), tuple(t.cuts for t in measured)
+
+
+def _moderate_names(operands: list[tuple[str, Any]]) -> set[str]:
+    """The parameters that are given only Python numbers, of a size that `is_moderate`."""
+    others = {name for name, x in operands if not (x._is_moderate if isinstance(x, Tensor) else is_moderate(x))}
+    return {name for name, _ in operands} - others
 
 
 def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.core._dispatch import Plan
 from shardwise.core.declaration import Declaration, Differentiable
-from shardwise.core.dtypes import ALL_DTYPES, FLOATS, HALVES
+from shardwise.core.dtypes import ALL_DTYPES, FLOATS, HALVES, DType
 from shardwise.core.errors import INPUT_ERRORS
 from shardwise.core.factors import Factors
 from shardwise.core.halves import adapted
@@ -28,8 +28,9 @@ from shardwise.dist.mesh import ProcessMesh
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rule = Factors | Callable[..., Factors]
 
-# While a job is only being planned: (op, its kernel, the call) -> the kernel to run instead.
-stand_in: ContextVar[Callable[["Op", Kernel, Call], Kernel] | None] = ContextVar("stand-in", default=None)
+# While a job is only being planned: (op, its kernel, the call, its buffers' dtypes) -> the kernel to run instead.
+stand_in: ContextVar[Callable[["Op", Kernel, Call, list[DType]], Kernel] | None]
+stand_in = ContextVar("stand-in", default=None)
 
 
 def op(
@@ -218,5 +219,16 @@ class Op(Differentiable):
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
         if self.split_form and rule and not call.sparse and splits_a_whole_dimension(call, rule):
             return self.split_form
-        replace = stand_in.get()
-        return make_plan(call, replace(self, kernel, call) if replace else adapted(kernel, call), rule)
+        multipliers = {self.schema.names[position] for position in self.variables} - call.moderate
+        return make_plan(call, rule, multipliers, functools.partial(self._fitted, kernel, call, rule))
+
+    def _fitted(self, kernel: Kernel, call: Call, rule: Factors | None, stored: list[DType]) -> Kernel:
+        """`kernel`, for buffers of the dtypes `stored`."""
+        if replace := stand_in.get():
+            return replace(self, kernel, call, stored)
+        widened = [dtype != value.dtype for dtype, (_, value) in zip(stored, call.operands + call.outputs, strict=True)]
+        # A 16-bit kernel would round the terms of a pending sum. It may make only exact ones, as a look-up does.
+        if kernel.takes_halves and (any(widened[: len(call.operands)]) or (any(widened) and rule and rule.summed)):
+            wide = self.kernels.get(self.kernel_key(call)._replace(dtype=FLOATS[0]))
+            kernel = kernel if wide is None else wide._replace(takes_halves=False)
+        return adapted(kernel, call, stored)

@@ -6,10 +6,10 @@ The solver sees only global shapes and counts in integers, so every rank reaches
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwise.core.dtypes import arithmetic_dtype
+from shardwise.core.dtypes import HALVES, is_float
 from shardwise.core.factors import Dim, Factors, Scaled, Term, Window, declared_name, dims_of
 from shardwise.core.meta import Meta, Spec
 from shardwise.core.schema import Schema
@@ -43,7 +43,10 @@ class Strategy(NamedTuple):
 
 
 class Problem:
-    """One call of an op on a mesh."""
+    """One call of an op on a mesh.
+
+    `multipliers` names the parameters that may scale a linear one by anything at all, infinity and zero included.
+    """
 
     def __init__(
         self,
@@ -52,8 +55,9 @@ class Problem:
         mesh: ProcessMesh,
         operands: Sequence[tuple[str, Spec]],
         outputs: Sequence[tuple[str, Meta]],
+        multipliers: Collection[str] = (),
     ) -> None:
-        self.rule, self.mesh = rule, mesh
+        self.rule, self.mesh, self._multipliers = rule, mesh, multipliers
         self.layouts = [spec.layout for _, spec in operands]
         self._updated = {schema.names[position] for position in schema.updated}
         terms = rule._terms_for(schema)
@@ -90,7 +94,8 @@ class Problem:
             sums = choice.carries or any(pending) or any(self._is_pending(slot, choice) for slot in accumulators)
             pending_operands = [bool(sums) and s.name in (*choice.carries, *self.rule.added) for s in self.operands]
             for index, (slot, layout) in enumerate(zip(self.operands, self.layouts, strict=True)):
-                if slot.name in self.rule.termwise and axis in layout.partial:
+                # Only the total of 16-bit terms is rounded, so no term shows whether that overflows.
+                if slot.name in self.rule.termwise and axis in layout.partial and slot.meta.dtype not in HALVES:
                     pending_operands[index], pending = True, [True] * len(pending)
             for axes, is_pending in zip(partial, pending_operands + pending, strict=True):
                 axes += [axis] * is_pending
@@ -132,10 +137,12 @@ class Problem:
             if slot.name in (*group, *self.rule.added)
         ]
         # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
-        # Terms of 16 bits are added in float32 anyway, so a cast weight's gradient may stay pending.
         pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
-        results = pending | {*map(arithmetic_dtype, pending)}
-        return len(pending) == 1 and all(slot.meta.dtype in results for slot in self.outputs)
+        if len(pending) != 1 or any(slot.meta.dtype not in pending for slot in self.outputs):
+            return False
+        # Nor do floats distribute: (3 - 1) / 0 is infinity, and 3 / 0 - 1 / 0 is NaN.
+        others = {slot.name for slot in self.operands} - {slot.name for slot, _ in members}
+        return not is_float(*pending) or others.isdisjoint(self._multipliers)
 
     def _factors(self) -> list[str]:
         return list(dict.fromkeys(dim.factor for slot in self.operands for dim in slot.dims if dim))

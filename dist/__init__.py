@@ -10,6 +10,7 @@ from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
 from shardwise.dist.placements import Partial, Shard, per_axis
+from shardwise.dist.replicas import require_equal_replicas
 from shardwise.dist.reshard import resolve
 from shardwise.dist.world import get_rank, get_world_size, require_usable
 
@@ -37,6 +38,7 @@ __all__ = [
     "next_leaf",
     "per_axis",
     "reduce_scatter",
+    "require_equal_replicas",
     "require_usable",
     "resolve",
     "to_device",

@@ -86,9 +86,11 @@ def all_gather_json(value: Any, purpose: str) -> list[Any]:
     return _begin(meeting, len(json.dumps(value))).gather_json(value, everyone)
 
 
-def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", data: int = 0) -> int:
+def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", data: int = 0, replicas: int = 0) -> int:
     """Only the guard's part of a collective. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
-    return current_transport.get().meet(Meeting(call, group, subject or _NOTHING, purpose, data=data))
+    return current_transport.get().meet(
+        Meeting(call, group, subject or _NOTHING, purpose, data=data, replicas=replicas)
+    )
 
 
 def _begin(meeting: Meeting, nbytes: int, buffer: Array | None = None) -> Any:

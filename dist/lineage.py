@@ -6,11 +6,11 @@
 
 import numpy as np
 
-from shardwise.dist.guard.meeting import fingerprint
-from shardwise.dist.guard.settings import ENABLED
+from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Piece
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.naming import of_name
+from shardwise.dist.replicas import is_guarded
 from shardwise.dist.world import current_transport
 
 
@@ -33,6 +33,6 @@ def of_contents(piece: Piece) -> int:
 
     That is not taken on a GPU, which would have to be waited for.
     """
-    if piece.lineage or not isinstance(piece.array, np.ndarray) or not ENABLED:
+    if piece.lineage or not isinstance(piece.array, np.ndarray) or not is_guarded():
         return piece.lineage or 1
-    return 2 * fingerprint(piece.array) + 1
+    return fingerprint(piece.array) | 1

@@ -14,6 +14,7 @@ from shardwise.dist.devices import CPU, empty
 from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.planner import Step, plan
+from shardwise.dist.precision import FLOAT32, converted, stored_dtype
 from shardwise.dist.tracing import current_step
 from shardwise.dist.world import current_transport, get_rank, ranks_of
 
@@ -23,6 +24,10 @@ Action = Callable[[Any, Piece], Array | None]
 
 def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
+    if stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
+        wide = piece._replace(array=converted(piece.array, FLOAT32), dtype=FLOAT32)
+        moved = move(wide, target, general=general)
+        return moved._replace(array=converted(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)
     array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
     if origin is not destination and origin is not None and destination is not None:
         piece = _handed_over(piece, target, origin, destination)
@@ -40,7 +45,7 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
         array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
-    return Piece(array, piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
+    return Piece(converted(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
 
 
 def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:

@@ -13,6 +13,7 @@ from shardwise.dist.guard.ledger import Ledger
 from shardwise.dist.guard.meeting import Meeting
 from shardwise.dist.layout import Array, default_edges
 from shardwise.dist.mesh import Group, ProcessMesh
+from shardwise.dist.precision import is_half
 
 Messages = Sequence[tuple[int, Array]]  # (peer's rank, buffer)
 
@@ -116,11 +117,6 @@ def exchange_any(
     exchange(packed, landing)
     for target, arrived in strided:
         target[...] = arrived
-
-
-def is_half(array: Array) -> bool:
-    """Whether it holds 16-bit floats, which travel as plain bits and are added up in float32."""
-    return array.itemsize == 2 and array.dtype.kind not in "iu"
 
 
 def _by_peer(whole: Array, counts: Sequence[int], group: Group) -> Messages:

@@ -53,8 +53,8 @@ def test_the_result_is_the_float32_one_rounded(function, dtype):
     found.backward(weights)
     expected.backward(weights)
     slopes = wide.grad.numpy()
-    assert narrow.grad.dtype == dtype
-    np.testing.assert_allclose(narrow.grad.numpy().astype(np.float32), slopes, atol=0.04 * np.abs(slopes).max())
+    assert narrow.grad.dtype == np.float32
+    np.testing.assert_allclose(narrow.grad.numpy(), slopes, atol=0.04 * np.abs(slopes).max())
 
 
 def test_a_long_sum_does_not_stall(dtype):

@@ -78,3 +78,12 @@ def test_an_array_argument_may_be_reused():
     y = sw.recompute(sw.multiply, weight, batch)
     batch[:] = 0
     assert sw.grad(y.sum(), weight)[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("value", [1.0, 0.0], ids=["in the result", "only in the gradient"])
+def test_one_changed_entry_is_an_error(value):
+    x, mask = sw.full(100_000, value, requires_grad=True), np.ones(100_000, np.float32)
+    y = sw.recompute(lambda x: x * mask, x)
+    mask[12_345] = np.nextafter(np.float32(1), 2)
+    with pytest.raises(RuntimeError, match="other values"):
+        y.sum().backward()

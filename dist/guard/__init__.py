@@ -1,8 +1,9 @@
 """The guard: ranks meet before each collective and compare what it is, and any failure ends the job with one report.
 
-settings   how much is checked, and for how long a rank waits
-meeting    what the ranks compare
-ledger     what they also compare under SHARDWISE_CHECK=full
-watch      meeting, waiting and stopping, over MPI
-report     what is printed
+settings     how much is checked, and for how long a rank waits
+meeting      what the ranks compare
+fingerprint  how values are hashed for that
+ledger       what they also compare under SHARDWISE_CHECK=full
+watch        meeting, waiting and stopping, over MPI
+report       what is printed
 """

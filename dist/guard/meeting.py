@@ -1,29 +1,25 @@
 """What ranks compare before a collective. Source lines are no part of it: they only go into reports."""
 
-import zlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.dist.devices import CPU, device_of, to_device
-from shardwise.dist.guard.settings import FULL
-from shardwise.dist.layout import Array, Layout, Piece, Shape
+from shardwise.dist.layout import Layout, Piece, Shape
 from shardwise.dist.mesh import Group
 from shardwise.dist.naming import of_name
-
-FINGERPRINTED_ELEMENTS = 16384
 
 default_stream: Callable[[], tuple[int, int]] = lambda: (0, 0)  # noqa: E731  (the layer above supplies seed and draws)
 
 
 class Header(NamedTuple):
-    """Five 64-bit numbers, which must be equal on all ranks of the group."""
+    """Six 64-bit numbers, which must be equal on all ranks of the group."""
 
     form: int  # the kind, the group, and the value's shape, dtype and placements
     lineage: int  # 0 if this rank cannot know it, being outside the value's mesh
     data: int
+    replicas: int
     seed: int
     draws: int
 
@@ -35,11 +31,12 @@ class Meeting(NamedTuple):
     purpose: str = ""  # such as "to [Replicate()]"
     sizes: Any = None  # of the buffers, where all ranks must pass the same
     data: int = 0  # a fingerprint of what all ranks must pass alike
+    replicas: int = 0  # a fingerprint of the blocks that all ranks must hold alike
 
     def header(self) -> tuple[int, ...]:
         _, tiling, dtype, lineage, _ = self.subject
         form = _form(self.kind, self.group, tiling.layout, tiling.shape, dtype, self.purpose, self.sizes)
-        return form, lineage, self.data, *default_stream()
+        return form, lineage, self.data, self.replicas, *default_stream()
 
     def __str__(self) -> str:
         _, tiling, dtype, *_ = self.subject
@@ -53,18 +50,3 @@ class Meeting(NamedTuple):
 def _form(kind: str, group: Group, layout: Layout, shape: Shape, dtype: np.dtype[Any], purpose: str, sizes: Any) -> int:
     numbers = [*map(int, shape), -1, *map(int, np.ravel(() if sizes is None else sizes))]
     return of_name(repr((kind, group, layout.splits, layout.partial, dtype.name, purpose, numbers)))
-
-
-def fingerprint(array: Array, whole: bool = FULL) -> int:
-    """A checksum of the values, whatever their strides. Of a large array it reads a fixed, scattered sample."""
-    if not whole and array.size > FINGERPRINTED_ELEMENTS:
-        places, device = _scattered(array.size), device_of(array)
-        array = array.flat[places] if device == CPU else array.ravel()[to_device(places, device)]
-    return zlib.crc32(np.ascontiguousarray(to_device(array, CPU)).reshape(-1).view(np.uint8).data)
-
-
-@lru_cache(maxsize=64)
-def _scattered(size: int) -> Array:
-    """Both ends, and steps of the golden ratio, which unlike an even stride never fall into one column."""
-    fractions = np.arange(FINGERPRINTED_ELEMENTS // 4) * (5**0.5 - 1) / 2 % 1
-    return np.sort(np.append((fractions * size).astype(np.int64), size - 1))

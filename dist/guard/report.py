@@ -19,6 +19,10 @@ class Status(NamedTuple):
 
 
 _ALIKE = "Every rank of a mesh must make the same calls, in the same order."
+_OWN_BATCHES = (
+    "A tensor with no mesh counts as replicated, so it must be the same on every rank. If each rank has a batch of its "
+    "own, join them with dtensor_from_local(batch, mesh, [Shard(0)])."
+)
 _CAUSES = {
     "mismatch": ("the ranks disagree", _ALIKE),
     "cycle": ("the ranks wait for each other", _ALIKE),
@@ -37,7 +41,10 @@ _CAUSES = {
 }
 _REMEDIES: dict[str | None, str] = {
     "lineage": "The values are alike in form, but were computed differently, or from different numbers, or their "
-    f"collectives come in another order. {_ALIKE} SHARDWISE_CHECK=full names an operand that differs.",
+    f"collectives come in another order. {_ALIKE} {_OWN_BATCHES} SHARDWISE_CHECK=full names an operand that differs.",
+    "replicas": f"The ranks hold different values of a tensor that is placed as Replicate(). {_OWN_BATCHES} Ranks that "
+    "repeat a computation must also round alike, so give them one kind of processor and as many threads. "
+    "SHARDWISE_CHECK=full names the first operand that differs.",
     "data": "The ranks passed different data, or drew it with different seeds. Each must pass the same whole value; "
     "to join the ranks' own pieces, use dtensor_from_local.",
     "seed": "The ranks have different seeds. Give manual_seed the same on all; a rank's own draws need a Generator.",
@@ -71,7 +78,7 @@ def report(cause: str, reporter: int, statuses: Mapping[int, Status], size: int)
 def _differing_field(own: Status, statuses: Iterable[Status]) -> str | None:
     """Among the ranks that are in collectives together with the reporter, the most telling difference."""
     headers = [Header(*status.header) for status in statuses if status.header and {*status.group} & {*own.group}]
-    for field in ("form", "seed", "draws", "data", "lineage"):
+    for field in ("form", "seed", "draws", "data", "replicas", "lineage"):
         if len({getattr(header, field) for header in headers} - ({0} if field == "lineage" else set())) > 1:
             return field
     return None
@@ -85,7 +92,7 @@ def _line(status: Status, size: int, differing: str | None, with_error: bool) ->
         words.append(f"at {status.site}")
     if status.header and differing in ("seed", "draws"):
         words.append("(seed {}, {} draws)".format(*status.header[-2:]))
-    elif status.header and differing in ("data", "lineage"):
+    elif status.header and differing in ("data", "replicas", "lineage"):
         words.append(f"({differing} {getattr(Header(*status.header), differing) % 2**32:08x})")
     return " ".join(words) + (f": {status.error}" if with_error and status.error else "")
 

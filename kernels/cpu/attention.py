@@ -1,6 +1,7 @@
 """Attention by blocks of queries. Only one block's scores exist at a time, and backward computes them again.
 
-Under a causal mask a block stops at the last key that it sees, which saves nearly half of the work.
+Under a causal mask a block stops at the last key that it sees, which saves nearly half of the work. But a hidden key's
+weight of 0 times an infinity is NaN, so where one may arise no key is skipped, and blocks and layouts cannot matter.
 """
 
 import math
@@ -33,9 +34,23 @@ def _by_head(*arrays: Array) -> list[Array]:
 
 
 @outlined
-def _weights(q: Array, k: Array, first_sees: int, scale: Any, zeros: Array, panel: Array, space: Array) -> Array:
-    """[queries, the keys that the last of them sees], in `space`."""
-    keys = min(first_sees + len(q) - 1, len(k))
+def _is_bounded(x: Array, zeros: Array, panel: Array) -> bool:
+    """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
+    large = np.full((1, len(x)), 256 * math.sqrt(np.finfo(x.dtype).max), x.dtype)
+    sums = np.empty((1, x.shape[1]), x.dtype)
+    panels.multiply(large, x, zeros, sums, panel)
+    total = 0.0
+    for value in sums[0]:
+        total += value
+    return math.isfinite(total)
+
+
+@outlined
+def _weights(
+    q: Array, k: Array, first_sees: int, skips: bool, scale: Any, zeros: Array, panel: Array, space: Array
+) -> Array:
+    """[queries, keys], in `space`. If it `skips`, only the keys that the last query sees."""
+    keys = min(first_sees + len(q) - 1, len(k)) if skips else len(k)
     scores = space[: len(q) * keys].reshape(len(q), keys)
     panels.multiply(q, k[:keys].T, zeros, scores, panel)
     hidden = scores.dtype.type(-np.inf)
@@ -52,9 +67,10 @@ def _forward(q: Array, k: Array, v: Array, out: Array, first_sees: int, scale: A
     panel, space = panels.new_panel(q), np.empty(_BLOCK * k.shape[2], q.dtype)
     zeros = np.zeros((1, max(k.shape[2], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
+        skips = first_sees < k.shape[2] and _is_bounded(v[head], zeros, panel)
         for first in range(0, q.shape[2], _BLOCK):
             block = slice(first, first + _BLOCK)
-            weights = _weights(q[head][block], k[head], first_sees + first, scale, zeros, panel, space)
+            weights = _weights(q[head][block], k[head], first_sees + first, skips, scale, zeros, panel, space)
             panels.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], panel)
 
 
@@ -62,12 +78,15 @@ def _backward(
     upstream: Array, q: Array, k: Array, v: Array, dq: Array, dk: Array, dv: Array, first_sees: int, scale: Any
 ) -> None:
     panel, space = panels.new_panel(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
-    zeros = np.zeros((1, max(k.shape[2], k.shape[3])), q.dtype)
+    zeros = np.zeros((1, max(k.shape[2], k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
+        skips = first_sees < k.shape[2]
+        for operand in (upstream, q, k, v):
+            skips = skips and _is_bounded(operand[head], zeros, panel)
         for first in range(0, q.shape[2], _BLOCK):
             block = slice(first, first + _BLOCK)
             queries, given = q[head][block], upstream[head][block]
-            weights = _weights(queries, k[head], first_sees + first, scale, zeros, panel, space[0])
+            weights = _weights(queries, k[head], first_sees + first, skips, scale, zeros, panel, space[0])
             seen, weights_grad = slice(0, weights.shape[1]), space[1][: weights.size].reshape(weights.shape)
             scores_grad = space[2][: weights.size].reshape(weights.shape)
             panels.multiply(given, v[head][seen].T, zeros, weights_grad, panel)

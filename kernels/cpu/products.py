@@ -28,7 +28,8 @@ def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
             out,
         )
         return
-    np.matmul(x, y, out)
+    with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
+        np.matmul(x, y, out)
     if bias is not None:
         _add_to_rows(out, contiguous(bias))
 

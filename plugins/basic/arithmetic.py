@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Factors, Meta, Tensor, as_dtype, op, ops, widening
+from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, as_dtype, op, ops, widening
 from shardwise.kernels import scalar
 from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array, Function
@@ -89,6 +89,13 @@ def astype(x: Meta, dtype: Any) -> Meta:
 def _(x: Array, dtype: Any) -> Array:
     with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
         return x.astype(as_dtype(dtype), copy=False)
+
+
+@astype.kernel(BOTH, dtypes=FLOATS[:1], strided=True, returns=True, override=True)
+def _(x: Array, dtype: Any) -> Array:
+    # The engine rounds to 16 bits, unless these are the terms of a pending sum.
+    with np.errstate(all="ignore"):
+        return x.astype(arithmetic_dtype(as_dtype(dtype)), copy=False)
 
 
 astype.grad(lambda grad: grad)

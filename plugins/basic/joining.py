@@ -92,13 +92,13 @@ def _(x: Tensor, indices_or_sections: int | Sequence[int], axis: int) -> list[Te
 @collective()
 def _split_across(x: Tensor, edges: Sequence[int], axis: int) -> list[Piece]:
     """Each part is spread over all the ranks again, or the queries of a fused product would all lie on the first."""
-    piece, parts, start = piece_of(x), [], 0
+    piece, parts, start = piece_of(x, rounded=False), [], 0
     for window in _windows(piece.tiling, axis, edges):
         box, block = window.box_of(get_rank()), None
         if piece.array is not None and box is not None:
             block = piece.array[*[slice(None)] * axis, start : (start := start + box.shape[axis])]
         part = from_piece(Piece(block, window, x.dtype, piece.lineage))
-        parts.append(piece_of(part, window.with_dim(axis, window.layout.splits[axis])))
+        parts.append(piece_of(part, window.with_dim(axis, window.layout.splits[axis]), rounded=False))
     return parts
 
 

@@ -4,7 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Tensor, collective, composite, is_float, ops, piece_of, piece_on, tiling_of
+from shardwise.core import (
+    Factors,
+    Meta,
+    Tensor,
+    collective,
+    composite,
+    is_float,
+    op,
+    ops,
+    piece_of,
+    piece_on,
+    placeholder,
+    tiling_of,
+)
 from shardwise.dist import (
     Partial,
     Piece,
@@ -17,6 +30,7 @@ from shardwise.dist import (
     joined,
     next_leaf,
     per_axis,
+    require_equal_replicas,
     require_usable,
     resolve,
     ways,
@@ -28,7 +42,7 @@ def reshard(x: Tensor, mesh: ProcessMesh, placements: Any) -> Piece:
     """The same global value under new placements. Every rank of the old mesh and the new must call it."""
     if tiling_of(x).layout.per_rank:
         raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
-    return piece_of(x, Tiling.placed(require_usable(mesh), x.shape, placements, x.dtype))
+    return piece_of(x, Tiling.placed(require_usable(mesh), x.shape, placements, x.dtype), rounded=False)
 
 
 reshard.grad(lambda grad: grad)  # the engine takes each gradient to the layout of its value
@@ -37,7 +51,7 @@ reshard.grad(lambda grad: grad)  # the engine takes each gradient to the layout 
 @collective()
 def _retile(x: Tensor, tiling: Tiling) -> Piece:
     """`reshard`, to a tiling that placements may be unable to spell."""
-    return piece_of(x, tiling)
+    return piece_of(x, tiling, rounded=False)
 
 
 _retile.grad(lambda grad: grad)
@@ -45,7 +59,7 @@ _retile.grad(lambda grad: grad)
 
 @collective(samples=[((5, 3), "cpu")])
 def _to_device(x: Tensor, device: str) -> Piece:
-    return piece_on(piece_of(x), device)
+    return piece_on(piece_of(x, rounded=False), device)
 
 
 _to_device.grad(lambda grad: grad)  # the engine takes each gradient to the device of its value, too
@@ -89,6 +103,8 @@ def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Any) -> Pie
     for axis, placement in enumerate(placements):
         if isinstance(placement, Partial) and placement.reduce_type() != "sum":
             piece = _resolved(piece, axis, placement.reduce_type(), local.requires_grad)
+    declared = [axis for axis, placement in enumerate(placements) if isinstance(placement, Partial)]
+    require_equal_replicas("dtensor_from_local", [piece._replace(tiling=piece.tiling.with_partial(declared))])
     return piece
 
 
@@ -113,7 +129,9 @@ def _resolved(piece: Piece, axis: int, how: str, requires_grad: bool) -> Piece:
 
 @collective()
 def _as_piece(local: Tensor, tiling: Tiling) -> Piece:
-    return Piece(piece_of(local).array, tiling, local.dtype)
+    piece = Piece(piece_of(local).array, tiling, local.dtype, next_leaf(tiling.layout.mesh))
+    require_equal_replicas("the gradient of to_local", [piece])
+    return piece
 
 
 _as_piece.grad(lambda grad, tiling: _gradient_of_piece(grad, tiling))
@@ -124,6 +142,21 @@ def _gradient_of_piece(grad: Tensor, tiling: Tiling) -> Tensor:
     local = to_local(_retile(grad, tiling.with_partial(())))
     here = coordinate_of(tiling.layout.mesh, get_rank()) or ()
     return ops.where(all(here[axis] == 0 for axis in tiling.layout.replicated_axes), local, 0)
+
+
+@op(spmd=Factors("..., * -> ..."), samples=[((5, 3), [(4,), (2, 2)])])
+def _depend(x: Meta, unused: list[Meta]) -> Meta:
+    """`x`, from which backward also reaches each of `unused`, with zeros."""
+    return x
+
+
+_depend.view(lambda x, unused: x)
+_depend.grad(lambda grad: grad, of="x")
+
+
+@_depend.grad(of="unused")
+def _(grad: Tensor, unused: list[Tiling]) -> list[Tensor]:
+    return [placeholder(tiling.with_partial(()), grad.dtype, device=grad.device) for tiling in unused]
 
 
 @composite(samples=[((5, 3),), ((),)])
@@ -144,4 +177,4 @@ def _through_pieces(x: Tensor) -> Tensor:
 reshard.checked_through = _resharded
 to_local.checked_through = dtensor_from_local.checked_through = _through_pieces
 
-OPS = [reshard, to_local, dtensor_from_local, _unshard, _to_device]
+OPS = [reshard, to_local, dtensor_from_local, _unshard, _to_device, _depend]

@@ -98,12 +98,15 @@ def _(x: Tensor, axis: Axis) -> Tensor:
 @collective()
 def _mirror(x: Tensor, dim: int) -> Piece:
     """Each rank reverses its block, and swaps it with the rank as far from the other end."""
-    piece, tiling = piece_of(x), tiling_of(x)
+    piece, tiling = piece_of(x, rounded=False), tiling_of(x)
     axes, edges = tiling.layout.splits[dim], tuple(x.shape[dim] - edge for edge in reversed(tiling.edges(dim)))
     target = tiling if edges == tiling.edges(dim) else tiling.with_dim(dim, axes, edges)
     if piece.array is None or (box := target.box_of(get_rank())) is None:
         return Piece(None, target, x.dtype)
-    group, array = group_along(x.process_mesh, axes, get_rank()), np.empty(box.shape, x.dtype, like=piece.array)
+    group, array = (
+        group_along(x.process_mesh, axes, get_rank()),
+        np.empty(box.shape, piece.array.dtype, like=piece.array),
+    )
     peer = group[-1 - group.index(get_rank())]
     all_to_all([(peer, _flipped(piece.array, dim))], [(peer, array)], group, piece)
     return Piece(array, target, x.dtype)

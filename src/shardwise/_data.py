@@ -12,12 +12,15 @@ from shardwise.core.dtypes import as_array, as_dtype
 from shardwise.core.errors import naming
 from shardwise.dist.collectives import broadcast
 from shardwise.dist.devices import checked_device
-from shardwise.dist.guard.meeting import fingerprint
+from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Array, Box, Piece, Tiling
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import Placements, Replicate, Shard, per_axis
+from shardwise.dist.replicas import is_guarded, require_equal_replicas
 from shardwise.dist.world import get_rank, require_usable
+
+_MOST_HASHED_BYTES = 2**28  # of a data set, which may be a file that is mapped, or windows that overlap
 
 
 def shard_dataloader(
@@ -50,11 +53,18 @@ def shard_dataloader(
         chosen = per_axis(require_usable(mesh), [Shard(0)] if placements is None else placements)
         if any(p.is_partial() or (isinstance(p, Shard) and p.dim < 0) for p in chosen):
             raise ValueError("each placement must be Replicate(), or Shard(dim) with dim counted from the front")
-        # Any other data set would have to be read, which may be costly, or random on purpose.
-        is_plain = isinstance(dataset, np.ndarray) and not dataset.dtype.hasobject
         options = [len(dataset), int(batch_size), bool(shuffle), int(seed), bool(drop_last)]
-        agree_on("shard_dataloader", mesh, [], [*options, fingerprint(dataset) if is_plain else 0])
+        agree_on("shard_dataloader", mesh, [], [*options, _fingerprint_of(dataset) if is_guarded() else 0])
         return ShardedLoader(dataset, mesh, chosen, int(batch_size), bool(shuffle), int(seed), bool(drop_last), device)
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Any other data set would have to be read, which may be costly, or random on purpose."""
+    return isinstance(dataset, np.ndarray) and not dataset.dtype.hasobject
+
+
+def _fingerprint_of(dataset: Any) -> int:
+    return fingerprint(dataset[:: 1 + dataset.nbytes // _MOST_HASHED_BYTES]) if _is_plain(dataset) else 0
 
 
 class ShardedLoader:
@@ -75,7 +85,8 @@ class ShardedLoader:
         self._batch_size, self._shuffle, self._seed, self._drop_last = batch_size, shuffle, seed, drop_last
         self._device, self._epoch, self._position = device, 0, 0
         self._form: Any = None
-        self._lineage, self._fields = next_leaf(mesh), 0
+        self._lineage = next_leaf(mesh)
+        self._fields: list[Piece] = []  # of the batch that is being made, on the host
 
     @property
     def epoch(self) -> int:
@@ -143,8 +154,12 @@ class ShardedLoader:
                     f"shard_dataloader: sample {index} is {_shown(_form_of(sample))}, but the first was "
                     f"{_shown(self._form)}; give all samples the same fields, shapes and dtypes"
                 )
-        self._fields = 0
-        return _collated(self._form, samples, lambda form, arrays: self._tensor(form, arrays, len(indices)))
+        self._fields = []
+        batch = _collated(self._form, samples, lambda form, arrays: self._tensor(form, arrays, len(indices)))
+        if not _is_plain(self._dataset) or self._dataset.nbytes >= _MOST_HASHED_BYTES:
+            require_equal_replicas("a batch of shard_dataloader", self._fields)
+        self._fields = []
+        return batch
 
     def _read(self, index: int) -> Any:
         sample = self._dataset[index]
@@ -159,9 +174,9 @@ class ShardedLoader:
             within = box.within(Box.whole(tiling.shape))[1:]
             for row, array in enumerate(arrays):
                 block[row] = array[within]
-        self._fields += 1
-        lineage = hash((self._lineage, self._epoch, self._position, self._fields)) % 2**64 | 1
-        return from_piece(piece_on(Piece(block, tiling, dtype, lineage), self._device))
+        lineage = hash((self._lineage, self._epoch, self._position, len(self._fields))) % 2**64 | 1
+        self._fields.append(Piece(block, tiling, dtype, lineage))
+        return from_piece(piece_on(self._fields[-1], self._device))
 
 
 def _as_arrays(sample: Any) -> Any:

@@ -2,15 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardwise._random import salted
+from shardwise.core._tape import reaches
 from shardwise.core._tensor import Tensor
 from shardwise.core.errors import describe, naming
 from shardwise.core.registry import ops
+from shardwise.dist.collectives import all_reduce
+from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import Placement, Placements, per_axis
 from shardwise.dist.world import get_rank
@@ -48,9 +52,9 @@ def local_map(
             if len(args) != len(inputs):
                 raise ValueError("in_placements needs an entry for each positional argument; None passes one as it is")
             home = mesh or next((x.process_mesh for x in args if isinstance(x, Tensor) and x.is_dist()), None)
-            pieces = args if home is None else [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
+            pieces = [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
         if home is None:
-            return fn(*args, **kwargs)
+            return fn(*pieces, **kwargs)
         # Ranks that hold different pieces must not draw one dropout mask, and replicas must.
         axes = {
             a for p in inputs if p is not None for a, own in enumerate(per_axis(home, p)) if not own.is_replicated()
@@ -63,10 +67,31 @@ def local_map(
         with naming("local_map", results=results, out_placements=outputs):
             if len(results) != len(outputs):
                 raise ValueError("out_placements needs an entry for each result; None passes one as it is")
+            sources = [x for x, p in zip(pieces, inputs, strict=True) if p is not None and x.requires_grad]
+            results = _reaching_alike(results, outputs, sources, home)
             joined = [x if p is None else dtensor_from_local(x, home, p) for x, p in zip(results, outputs, strict=True)]
         return getattr(result, "_make", type(result))(joined) if several else joined[0]
 
     return mapped
+
+
+def _reaching_alike(results: list[Any], outputs: list[Any], pieces: list[Tensor], mesh: ProcessMesh) -> list[Any]:
+    """`results`, each of which leads backward to every piece that it leads to on any rank. Communicates.
+
+    A rank that leaves a piece unused, as a branch or an empty shard may, still owes zeros to its tensor's gradient.
+    """
+    if not pieces or mesh.size == 1:
+        return results
+    own = np.zeros((len(results), len(pieces)), bool)
+    for row, result, placements in zip(own, results, outputs, strict=True):
+        if placements is not None and isinstance(result, Tensor):
+            row[:] = reaches(result, pieces)
+    subject = Piece(None, Tiling.of(mesh, own.shape), own.dtype)
+    missing = all_reduce(own, tuple(mesh.process_ids), subject, "any") & ~own
+    return [
+        ops._depend(result, list(itertools.compress(pieces, row))) if row.any() else result
+        for result, row in zip(results, missing, strict=True)
+    ]
 
 
 def _entries(given: Any) -> list[Placements | None]:
@@ -77,9 +102,11 @@ def _entries(given: Any) -> list[Placements | None]:
     return [given] if given and all(isinstance(entry, Placement) for entry in given) else list(given)
 
 
-def _piece(value: Any, mesh: ProcessMesh, placements: Placements | None) -> Any:
+def _piece(value: Any, mesh: ProcessMesh | None, placements: Placements | None) -> Any:
     if placements is None:
         return value
+    if mesh is None:
+        return value.to_local() if isinstance(value, Tensor) else value
     if not isinstance(value, Tensor | np.ndarray):
         raise TypeError(f"only tensors and arrays can be placed; give None for {describe(value)}")
     return ops.reshard(value, mesh, placements).to_local()

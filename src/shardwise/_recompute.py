@@ -12,16 +12,17 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from shardwise._random import Generator, key_source
-from shardwise.core._tensor import Tensor, piece_of
+from shardwise.core._tensor import Tensor
 from shardwise.core.grad_mode import in_backward, recording, region
+from shardwise.core.sparse import SparseOperand
 from shardwise.dist.context import setting
+from shardwise.dist.devices import CPU
 from shardwise.dist.layout import Array
+from shardwise.dist.world import current_transport
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Kept = tuple[list[Any], list[tuple[Tensor, int]]]  # a node's saved values, and their versions
-
-_PROBED = 256
 
 
 def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -39,23 +40,26 @@ def _snapshot(argument: Any) -> Any:
     return argument.copy() if isinstance(argument, np.ndarray) else argument
 
 
-def _probes(result: Any) -> list[Array]:
-    """A few of this rank's values from each result, to tell whether the second run computed what the first did."""
+def _fingerprints(result: Any) -> list[int]:
+    """Of this rank's pieces of the tensors in `result`. Not on a GPU, which would have to be waited for."""
     if isinstance(result, dict | list | tuple):
-        return [probe for item in (result.values() if isinstance(result, dict) else result) for probe in _probes(item)]
-    array = piece_of(result).array if isinstance(result, Tensor) else None
-    if not isinstance(array, np.ndarray):  # on a GPU, comparing them would wait for it
-        return []
-    return [array.flat[np.linspace(0, array.size - 1, min(array.size, _PROBED), dtype=int)].astype(np.float64)]
+        return [n for item in (result.values() if isinstance(result, dict) else result) for n in _fingerprints(item)]
+    is_dense = isinstance(result, Tensor) and not isinstance(result, SparseOperand)
+    return [result._fingerprint()] if is_dense and result.device == CPU and current_transport.get().is_real else []
+
+
+def _describe(call: Any, kept: Kept) -> Any:
+    """What the two runs must have in common at a node. A constant can change a gradient without changing a result."""
+    return call, _fingerprints([tensor for tensor, _ in kept[1] if not tensor.requires_grad])
 
 
 class _Region:
     def __init__(self, function: Callable[[], Any]) -> None:
         self.token = object()  # names this run, without keeping it alive
         self._function = function
-        self._calls: list[Any] = []  # each node's op and outputs
+        self._calls: list[Any] = []
         self._keys: list[Array] = []
-        self._probes: list[Array] = []
+        self._results: list[int] = []
         self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._versions: dict[int, int] | None = None  # of what was read, once the first run has ended
         self._twins: dict[int, Kept] | None = None
@@ -71,13 +75,13 @@ class _Region:
         with setting(region, self), setting(key_source, draw_and_note):
             result = self._function()
         self._versions = {key: tensor._version for key, tensor in self._read.items()}
-        self._probes = _probes(result)
+        self._results = _fingerprints(result)
         return result
 
     def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> Callable[[], Kept]:
         """The tape calls this for each node, and keeps the result in place of the node's tensors."""
         self._read.update({id(tensor): tensor for tensor in [*leaves, *(tensor for tensor, _ in kept[1])]})
-        self._calls.append(call)
+        self._calls.append(_describe(call, kept))
         return functools.partial(self._restore, len(self._calls) - 1)
 
     def _restore(self, position: int) -> Kept:
@@ -107,8 +111,8 @@ class _Region:
             setting(recording, True),
             setting(in_backward, False),
         ):
-            probes = _probes(self._function())
-        if second.calls != self._calls or not _alike(probes, self._probes):
+            results = _fingerprints(self._function())
+        if second.calls != self._calls or results != self._results:
             raise _diverged()
         self._function = _diverged  # lets go of the arguments
         return second.kept
@@ -121,14 +125,8 @@ class _SecondRun:
         self.kept: list[Kept] = []
 
     def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> None:
-        self.calls.append(call)
+        self.calls.append(_describe(call, kept))
         self.kept.append(kept)
-
-
-def _alike(first: list[Array], second: list[Array]) -> bool:
-    if [probe.shape for probe in first] != [probe.shape for probe in second]:
-        return False
-    return all(np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True) for a, b in zip(first, second, strict=True))
 
 
 def _diverged() -> RuntimeError:

@@ -120,3 +120,25 @@ def test_moves_between_a_mesh_and_its_lines_are_right_or_refused():
         with pytest.raises(ValueError, match=r"reshard.*different sub-meshes"):
             sw.reshard(sw.shard_tensor(X, source, [S0] * source.ndim), target, [R] * target.ndim)
     assert_close(sw.reshard(sw.shard_tensor(X + 1, mesh[0], [S0]), mesh, [R, R]), X + 1)
+
+
+def test_ranks_may_use_different_arguments_of_local_map():
+    a, b, unused = (sw.zeros(1, mesh=line(), requires_grad=True) for _ in range(3))
+    optimizer = sw.optim.SGD([a, b, unused], lr=1)
+    rows = sw.shard_tensor(np.float32([[1], [10]]), line(), [S0])
+
+    def body(rows, a, b, unused):  # a third rank has no row, and uses nothing
+        return sw.concat([rows[:0]] + [row[None] * (a if row.item() == 1 else b) for row in rows])
+
+    sw.local_map(body, [[S0], [R], [R], [R]], [S0])(rows, a, b, unused).sum().backward()
+    optimizer.step()
+    assert (a.item(), b.item(), unused.grad) == (-1, -10, None)
+
+
+@pytest.mark.parametrize("placement", [R, S0, P])
+def test_one_rank_alone_may_use_an_argument_of_local_map(placement):
+    a, b = (sw.ones(WORLD, mesh=line(), placements=[placement], requires_grad=True) for _ in range(2))
+    body = sw.local_map(lambda a, b: (a + b if RANK == WORLD - 1 else a)[:1], [[R], [R]], [S0])
+    sw.recompute(body, a * 1, b.exp()).sum().backward()
+    assert_close(a.grad, WORLD * np.eye(WORLD)[0])
+    assert_close(b.grad, np.e * np.eye(WORLD)[0], 1e-6)

@@ -15,7 +15,7 @@ from shardwise._checkpoint.leaves import Leaf, as_json, leaves_of
 from shardwise._checkpoint.phases import Phases
 from shardwise.core._tensor import Tensor, host_piece, piece_of
 from shardwise.dist.devices import CPU, to_device
-from shardwise.dist.guard.meeting import fingerprint
+from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Piece, ways
 from shardwise.dist.mesh import group_along
 from shardwise.dist.naming import of_name
@@ -142,7 +142,7 @@ def _checksum(content: Any) -> int:
     if content.tiling.layout.mesh is not None:
         return 0
     array: Any = content.array
-    return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array, whole=True)
+    return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array)
 
 
 def _form(content: Any) -> str:

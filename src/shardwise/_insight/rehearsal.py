@@ -12,6 +12,7 @@ from shardwise._insight.scripts import run_script
 from shardwise._insight.trace import trace
 from shardwise.core import primitive
 from shardwise.core._tape import regrouped
+from shardwise.core.dtypes import DType
 from shardwise.core.kernel import Kernel
 from shardwise.core.planning import Call
 from shardwise.dist.context import setting
@@ -85,8 +86,11 @@ def rehearse(script: Sequence[str], ranks: int, rank: int) -> Rehearsal:
             steps[0].span = "the script up to its only step, during most of which the optimizer has no state yet"
             steps.append(Rehearsal("the second training step"))
 
-    def stand_in(op: Any, kernel: Kernel, call: Call) -> Kernel:
-        return _hollow_kernel(op.name, kernel, call, lambda flops: setattr(steps[-1], "flops", steps[-1].flops + flops))
+    def count(flops: int) -> None:
+        steps[-1].flops += flops
+
+    def stand_in(op: Any, kernel: Kernel, call: Call, stored: list[DType]) -> Kernel:
+        return _hollow_kernel(op.name, kernel, call, stored[len(call.operands) :], count)
 
     hooks = setting(primitive.stand_in, stand_in), setting(optimizers.after_step, after_step)
     with use_transport(_Phantoms(rank, ranks)), hooks[0], hooks[1], trace() as traced:
@@ -105,7 +109,7 @@ def rehearse(script: Sequence[str], ranks: int, rank: int) -> Rehearsal:
     return steps[0]
 
 
-def _hollow_kernel(name: str, kernel: Kernel, call: Call, count: Callable[[int], None]) -> Kernel:
+def _hollow_kernel(name: str, kernel: Kernel, call: Call, dtypes: list[DType], count: Callable[[int], None]) -> Kernel:
     if any(meta._unknown_dims for _, meta in call.outputs):
         raise ValueError(NEEDS_VALUES)
     is_view, flops = kernel.returns and kernel.strided and kernel.takes_halves, _FLOPS.get(name)
@@ -119,8 +123,8 @@ def _hollow_kernel(name: str, kernel: Kernel, call: Call, count: Callable[[int],
             memory.count_real(array)
         own = [box for output in call.schema.outputs for box in _listed(getattr(boxes, output, []))]
         outputs = [
-            hollow(box.shape, meta.dtype, arrays[0] if is_view and arrays[0].dtype == meta.dtype else None)
-            for box, (_, meta) in zip(own, call.outputs, strict=True)
+            hollow(box.shape, dtype, arrays[0] if is_view and arrays[0].dtype == dtype else None)
+            for box, dtype in zip(own, dtypes, strict=True)
         ]
         if flops:
             count(2 * flops(*values, *outputs))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise._agreement import agree_after_step
 from shardwise._placing import tensor
 from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
 from shardwise.core.buckets import gather_parameters, reduce_gradients
@@ -79,6 +80,7 @@ class Optimizer(ABC):
                     )
         with no_grad():
             self._step([(p, group) for p, group in self._grouped() if p.grad is not None])
+        agree_after_step(f"{type(self).__name__}.step", self._parameters)
         if (notify := after_step.get()) is not None:
             notify(self)
 

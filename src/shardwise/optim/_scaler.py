@@ -58,7 +58,7 @@ class GradScaler:
             return loss.astype(arithmetic_dtype(loss.dtype)) * self._scale if self._enabled else loss
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Divide the gradients by the scale, as clipping needs. 16-bit ones become float32, or they would underflow.
+        """Divide the gradients by the scale, as clipping needs.
 
         Pending sums stay pending. Communicates: an all-reduce of one flag.
         """
