@@ -8,6 +8,7 @@ pass a barrier first, since waiting for the slower one is a cost that the collec
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -15,40 +16,50 @@ import measure
 import run_shardwise
 
 import shardwise as sw
-from shardwise import _agreement
+from shardwise.core import _tensor
+from shardwise.dist import lineage
 from shardwise.dist.world import current_transport
+from shardwise.optim import _base
 
 
 def measured() -> measure.Figures:
-    transport, totals = current_transport.get(), {"seconds": 0.0, "meetings": 0}
+    transport, seconds, calls, running = current_transport.get(), Counter(), Counter(), []
 
-    def timed(work: Callable[..., Any], meets: bool) -> Callable[..., Any]:
+    def timed(work: Callable[..., Any], part: str) -> Callable[..., Any]:
+        """Each part is charged its own time, without that of the parts and barriers within it."""
+
         def run(*arguments: Any) -> Any:
-            if meets:
+            entered = time.perf_counter()
+            if part == "meetings":
                 transport.barrier(arguments[0].group)
-            start, result = time.perf_counter(), work(*arguments)
-            totals["seconds"] += time.perf_counter() - start
-            totals["meetings"] += meets
+            running.append(part)
+            start, result, end = time.perf_counter(), work(*arguments), time.perf_counter()
+            seconds[running.pop()] += end - start
+            calls[part] += 1
+            if running:
+                seconds[running[-1]] -= end - entered
             return result
 
         return run
 
     step = run_shardwise.moe_step("small")
     step_seconds = measure.median_seconds(step, 10, sw.barrier)
-    transport.meet = timed(transport.meet, meets=True)
-    _agreement.fingerprint = timed(_agreement.fingerprint, meets=False)
+    transport.meet = timed(transport.meet, "meetings")
+    _base.agree_after_step = timed(_base.agree_after_step, "replicas")
+    for module in (_tensor, lineage):
+        module.fingerprint = timed(module.fingerprint, "inputs")
     for _ in range(steps := 100):
         step()
-    return {
-        "step_ms": 1e3 * step_seconds,
-        "guard_ms": 1e3 * totals["seconds"] / steps,
-        "meetings": totals["meetings"] / steps,
-    }
+    parts = {part: 1e3 * seconds[part] / steps for part in ("meetings", "inputs", "replicas")}
+    return {"step_ms": 1e3 * step_seconds, "count": calls["meetings"] / steps, **parts}
 
 
 if __name__ == "__main__":
     if sw.get_world_size() == 1:
-        step, guard, meetings = measure.output_of(sys.argv[:1], measure.RANKS).values()
-        print(f"{meetings:.0f} meetings take {guard:.2f} ms of a {step:.1f} ms step: {guard / step:.1%}")
+        step, count, meetings, inputs, replicas = measure.output_of(sys.argv[:1], measure.RANKS).values()
+        print(
+            f"{count:.0f} meetings take {meetings:.2f} ms, hashing the inputs {inputs:.2f} and the replicas "
+            f"{replicas:.2f}, of a {step:.1f} ms step: {(meetings + inputs + replicas) / step:.1%}"
+        )
     elif (figures := measured()) and sw.get_rank() == 0:
         measure.emit(figures)

@@ -115,8 +115,8 @@ def test_collectives_of_data_parallelism():
 @parallel
 def test_collectives_of_tensor_parallelism():
     # One each way for each attention, each MLP and the table; forward, three for the loss, of at most a number a
-    # token. The step's is the bucket of the RMSNorm weights, whose gradients are formed before the sum is resolved.
-    assert phases("tp") == [{"all_reduce": 2 * LAYERS + 1 + 3}, {"all_reduce": 2 * LAYERS + 1}, {"all_reduce": 1}]
+    # token.
+    assert phases("tp") == [{"all_reduce": 2 * LAYERS + 1 + 3}, {"all_reduce": 2 * LAYERS + 1}, {}]
 
 
 @parallel
