@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from shardwise.core._tensor import Tensor, as_tensor, piece_of, placed_copy
@@ -14,6 +15,9 @@ from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.lineage import blank_leaf
 
 Initializer = Callable[[Tensor], Tensor]  # from a placeholder to values of its shape, dtype and layout
+
+# Every live module that has members, by id. An optimizer is given bare parameters, and finds their names here.
+live_modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Parameter(Tensor):
@@ -67,6 +71,13 @@ def convert(parameter: Tensor, dtype: DType, device: str) -> None:
     else:
         _hold_lazily(parameter, tiling, dtype, device, lambda like: initializer(like.astype(original)).astype(dtype))
     parameter.grad = None if grad is None else grad.astype(arithmetic_dtype(dtype)).to(device)
+
+
+def restorer(tensor: Tensor) -> Callable[[], None]:
+    """A function that gives `tensor` its present value back. It copies nothing, and a lazy value stays lazy."""
+    if tensor._initializer is None:
+        return partial(tensor._hold, piece_of(tensor))
+    return partial(_hold_lazily, tensor, tensor._tiling, tensor.dtype, tensor.device, tensor._initializer)
 
 
 def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, device: str, initializer: Initializer) -> None:

@@ -113,3 +113,107 @@ def test_a_module_list_holds_only_modules():
     layers = nn.ModuleList([nn.ReLU()])
     with pytest.raises(TypeError, match="holds only Modules, got list"):
         layers[0] = [nn.Linear(1, 1)]
+
+
+def test_walking_the_tree():
+    model, visited = Tied(), []
+    model.again = model.layers
+    assert dict(model.named_children()) == {"layers": model.layers} and [*model.layers.children()] == [*model.layers]
+    assert model.apply(visited.append) is model and visited == [*model.layers, model.layers, model]
+    assert model.get_submodule("again.3") is model.layers[3] and model.get_submodule("") is model
+    with pytest.raises(AttributeError, match=r"Sequential has no module '4'; it has \['0'"):
+        model.get_submodule("layers.4")
+
+
+def test_freezing():
+    model = Tied()
+    model.ids = nn.Parameter([1], requires_grad=False)
+    assert not any(p.requires_grad for p in model.requires_grad_(False).parameters())
+    model.layers.requires_grad_()
+    model(sw.ones(3)).sum().backward()
+    assert [p.grad is not None for p in model.requires_grad_().parameters()] == [True, True, False, False]
+
+
+def test_a_module_dict():
+    first, second = nn.Linear(1, 1, bias=False), nn.ReLU()
+    layers = nn.ModuleDict({"z": first})
+    layers.update([("a", second)])
+    assert [*layers.items()] == [("z", first), ("a", second)] and layers.z is layers["z"] and len(layers) == 2
+    assert [*nn.ModuleDict(layers).state_dict()] == ["z.weight"]
+    del layers["z"]
+    assert "z" not in layers and [*layers] == ["a"] and layers.pop("a") is second and not [*layers.children()]
+    for name, module, message in [("keys", first, "already"), ("a.b", first, "without dots"), ("a", 1, "only Modules")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            layers[name] = module
+
+
+def test_loading_part_of_a_state():
+    layer = nn.Linear(1, 2)
+    weight = layer.weight.tolist()
+    keys = layer.load_state_dict({"bias": np.ones(2), "extra": 0}, strict=False)
+    assert (keys.missing_keys, keys.unexpected_keys) == (["weight"], ["extra"])
+    assert values(layer) == {"weight": weight, "bias": [1, 1]}
+    with pytest.raises(ValueError, match="shape"):
+        layer.load_state_dict({"bias": np.ones(3)}, strict=False)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", np.float64])
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [(nn.Linear, (3, 2)), (nn.Embedding, (3, 2)), (nn.LayerNorm, (3,)), (nn.RMSNorm, (3,))]
+)
+def test_a_layer_takes_a_dtype(kind, sizes, dtype):
+    layer = kind(*sizes, dtype=dtype)
+    sw.manual_seed(0)
+    assert all(p.dtype == dtype and p._initializer is not None for p in layer.parameters())
+    assert values(layer) == values(kind(*sizes).to(dtype))
+    with pytest.raises(TypeError, match="float dtype"):
+        kind(*sizes, dtype="int32")
+
+
+def test_a_buffer_stays_one_until_it_is_deleted_or_made_a_parameter():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.register_buffer("total", None)
+    layer.total = sw.ones(1)
+    twin = copy.copy(layer)
+    assert values(layer)["total"] == values(copy.deepcopy(layer))["total"] == [1]
+    with pytest.raises(TypeError, match="is a buffer"):
+        layer.total = np.ones(1)
+    for name, tensor, message in [("weight", None, "already"), ("a.b", None, "dots"), ("a", [1], "plain tensor")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            layer.register_buffer(name, tensor)
+    layer.total = nn.Parameter([1.0])
+    assert [*layer.buffers()] == [] and [*dict(twin.named_buffers())] == ["total"]
+    del twin.total
+    assert [*twin.state_dict()] == ["weight"]
+
+
+class TorchTensor:
+    __module__ = "torch"
+
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_pytorch_linear_s_weight_must_be_transposed(width):
+    model, theirs = nn.Sequential(nn.Linear(2, width, bias=False)), np.arange(2.0 * width).reshape(width, 2)
+    with pytest.raises(ValueError, match=r"0\.weight is a PyTorch tensor.*pass its \.T"):
+        model.load_state_dict({"0.weight": TorchTensor(theirs)})
+    model.load_state_dict({"0.weight": TorchTensor(theirs.T)})
+    assert model(sw.tensor([1.0, 10.0])).tolist() == (theirs @ [1, 10]).tolist()
+
+
+def test_a_pytorch_name_gets_ours():
+    class Faulty(nn.Module):
+        width = property(lambda self: self.absent)
+
+    for read, message in [
+        (lambda: nn.Linear(1, 1).half(), r'Linear has no half; use to\("float16"\)'),
+        (lambda: nn.CrossEntropyLoss(), r"functional\.cross_entropy"),
+        (lambda: Faulty().width, "has no attribute 'absent'"),
+    ]:
+        with pytest.raises(AttributeError, match=message):
+            read()

@@ -19,17 +19,18 @@ ShardFn = Callable[[str, Module, ProcessMesh], object]
 
 
 def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placements] | ShardFn | None = None) -> Layer:
-    """Place the parameters of `layer` on `mesh`, and return it. Each Parameter stays the object that it was.
+    """Place the parameters and buffers of `layer` on `mesh`, and return it. Each Parameter stays the same object.
 
     `shard_fn` is a dict from `fnmatch` patterns over dotted parameter names to placements, in which the first match
     wins; or a function `(name, sublayer, mesh)` that assigns `shard_tensor` results to each sublayer's parameters.
-    Parameters that it leaves out are replicated, unless they have a mesh already.
+    Buffers are matched and assigned alike. What it leaves out is replicated, unless it has a mesh already.
     """
     with naming("shard_layer", mesh=mesh):
         require_usable(mesh)
         if not isinstance(layer, Module):
             raise TypeError(f"layer must be an nn.Module, got {type(layer).__name__}")
-        fingerprints = [fingerprint_of(parameter, mesh) for parameter in layer.parameters()]
+        layer._detach_buffers()
+        fingerprints = [fingerprint_of(tensor, mesh) for tensor in _tensors(layer)]
         if isinstance(shard_fn, Mapping):
             for parameter, tiling in _matched(layer, mesh, shard_fn):
                 hold_copy(parameter, parameter, tiling)
@@ -37,24 +38,28 @@ def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placemen
             raise TypeError(f"shard_fn must be a dict from patterns to placements, or a function; got {shard_fn!r}")
     if callable(shard_fn):
         _apply(layer, mesh, shard_fn)
-    for parameter in layer.parameters():
-        if not parameter.is_dist():
-            hold_copy(parameter, parameter, Tiling.of(mesh, parameter.shape))
-    agree_on("shard_layer", mesh, list(layer.parameters()), fingerprints)
+    for tensor in _tensors(layer):
+        if not tensor.is_dist():
+            hold_copy(tensor, tensor, Tiling.of(mesh, tensor.shape))
+    agree_on("shard_layer", mesh, _tensors(layer), fingerprints)
     layer._placed_on = mesh
     return layer
 
 
+def _tensors(layer: Module) -> list[Tensor]:
+    return [*layer.parameters(), *layer.buffers()]
+
+
 def _matched(layer: Module, mesh: ProcessMesh, patterns: Mapping[str, Placements]) -> list[tuple[Tensor, Tiling]]:
     """Every pattern is checked before any parameter changes. A shared parameter answers to each of its names."""
-    named = layer._members(Parameter)
+    named = [*layer._members(Parameter), *layer._all_buffers()]
     targets: dict[int, tuple[Tensor, Tiling]] = {}
     for pattern, placements in patterns.items():
         # The leading dot lets "*.experts.*" match at the top level too.
         found = [(name, p) for name, p in named if fnmatchcase(name, pattern) or fnmatchcase(f".{name}", pattern)]
         if not found:
             names = ", ".join(name for name, _ in named[:12]) + ", ..." * (len(named) > 12)
-            raise ValueError(f"the pattern {pattern!r} matches no parameter; the names are {names}")
+            raise ValueError(f"the pattern {pattern!r} matches no parameter or buffer; the names are {names}")
         for name, parameter in found:
             try:
                 if id(parameter) not in targets:

@@ -1,7 +1,10 @@
 """Modules and layers."""
 
+from typing import TYPE_CHECKING
+
 from shardwise.core.parameter import Parameter
 from shardwise.nn import functional
+from shardwise.nn._containers import ModuleDict, ModuleList, Sequential
 from shardwise.nn._layers import (
     GELU,
     Dropout,
@@ -15,8 +18,9 @@ from shardwise.nn._layers import (
     SiLU,
     Tanh,
 )
-from shardwise.nn._module import Module, ModuleList, Sequential
+from shardwise.nn._module import Module
 from shardwise.nn._moe import MoE, MoEStats
+from shardwise.nn._pytorch_names import OF_NN as _OF_NN
 
 __all__ = [
     "GELU",
@@ -28,6 +32,7 @@ __all__ = [
     "MoE",
     "MoEStats",
     "Module",
+    "ModuleDict",
     "ModuleList",
     "Parameter",
     "RMSNorm",
@@ -38,3 +43,9 @@ __all__ = [
     "Tanh",
     "functional",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        remedy = f"; {_OF_NN[name]}" if name in _OF_NN else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")

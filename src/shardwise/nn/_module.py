@@ -1,19 +1,25 @@
 """Modules: objects whose Parameter and Module attributes form a tree."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from numpy.typing import DTypeLike
 
 from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import as_dtype, is_float
-from shardwise.core.errors import naming
-from shardwise.core.parameter import Parameter, convert
+from shardwise.core.errors import describe, naming
+from shardwise.core.parameter import Parameter, convert, live_modules
 from shardwise.core.state import assign_all
 from shardwise.dist.devices import checked_device
 from shardwise.dist.mesh import ProcessMesh
+from shardwise.nn._pytorch_names import OF_MODULES
 
 Member = TypeVar("Member")
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Module:
@@ -21,6 +27,7 @@ class Module:
 
     training = True
     _placed_on: ProcessMesh | None = None  # by `shard_layer`; a pipeline runs the module there
+    _buffer_names: Mapping[str, bool] = {}  # whether each is persistent. Never changed in place, since copies share it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -35,7 +42,31 @@ class Module:
                 )
             old._superseded = value._placed_from is not None and value._placed_from() is old
             value._superseded = False
+        if isinstance(value, Parameter | Module):
+            live_modules[id(self)] = self
+            self._unregister_buffer(name)
+        elif name in self._buffer_names and not isinstance(value, Tensor | None):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a buffer, so it takes a tensor or None, not {describe(value)}; "
+                f"convert that with tensor(), or use assign()"
+            )
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._unregister_buffer(name)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Copying and unpickling do not go through `__setattr__`."""
+        vars(self).update(attributes)
+        live_modules[id(self)] = self
+
+    if not TYPE_CHECKING:  # or a type checker would accept every name
+
+        def __getattr__(self, name: str) -> Any:
+            if name in OF_MODULES and not hasattr(type(self), name):
+                raise AttributeError(f"{type(self).__name__} has no {name}; {OF_MODULES[name]}")
+            return super().__getattribute__(name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
@@ -47,6 +78,39 @@ class Module:
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
+    def named_children(self) -> Iterator[tuple[str, "Module"]]:
+        """The modules that are this one's own attributes, each once."""
+        return _distinct((name, value) for name, value in vars(self).items() if isinstance(value, Module))
+
+    def children(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_children())
+
+    def get_submodule(self, target: str) -> "Module":
+        """The module with a dotted name, such as "blocks.0.attention"."""
+        module = self
+        for name in target.split(".") if target else ():
+            if not isinstance(child := getattr(module, name, None), Module):
+                raise AttributeError(
+                    f"{type(self).__name__}.get_submodule({target!r}): {type(module).__name__} has no module "
+                    f"{name!r}; it has {list(dict(module.named_children()))}"
+                )
+            module = child
+        return module
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` once on each module of the tree, children before their parent."""
+        seen = set()
+
+        def visit(module: Module) -> None:
+            seen.add(id(module))
+            for child in module.children():
+                if id(child) not in seen:
+                    visit(child)
+            fn(module)
+
+        visit(self)
+        return self
+
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter with its dotted name. One that is shared appears once, under its first name."""
         return _distinct(self._members(Parameter))
@@ -54,14 +118,58 @@ class Module:
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The live parameters, not copies, under all their names."""
-        return dict(self._members(Parameter))
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Make an attribute that is placed, converted and, if `persistent`, saved with the module, but not trained.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Overwrite each parameter with an array or tensor, keeping its layout. On an error nothing has changed."""
+        A tensor that is later assigned to the attribute is the buffer from then on.
+        """
+        with naming(f"{type(self).__name__}.register_buffer", name=name, tensor=tensor):
+            self._require_free(name, replaces=name in self._buffer_names)
+            if isinstance(tensor, Parameter) or not isinstance(tensor, Tensor | None):
+                raise TypeError("a buffer is a plain tensor or None; make one with tensor(), or detach() a Parameter")
+        self._buffer_names = {**self._buffer_names, name: bool(persistent)}
+        setattr(self, name, tensor)
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Each buffer with its dotted name. One that is shared appears once, under its first name."""
+        return _distinct(self._all_buffers())
+
+    def buffers(self) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The live parameters and persistent buffers, not copies, under all their names."""
+        self._detach_buffers(lambda buffer: not buffer.is_leaf)  # only a leaf can be loaded into
+        return dict([*self._members(Parameter), *self._all_buffers(only_persistent=True)])
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Overwrite each parameter and buffer with an array or tensor, keeping its layout. An error changes nothing.
+
+        A tied weight needs only one of its names. Unless `strict`, keys may be missing or unexpected, and the result
+        lists them as `missing_keys` and `unexpected_keys`.
+        """
         with naming(f"{type(self).__name__}.load_state_dict"):
-            assign_all(self.state_dict(), state)
+            if not isinstance(state, Mapping):
+                raise TypeError(f"state must be a dict, got {describe(state)}; to read a file, use sw.load_state_dict")
+            own = self.state_dict()
+            targets = {name: tensor for name, tensor in own.items() if name in state}
+            given = set(targets.values())
+            missing = [name for name, tensor in own.items() if tensor not in given]
+            unexpected = [name for name in state if name not in own]
+            if strict and (missing or unexpected):
+                raise ValueError(
+                    f"the keys must match, unless strict=False; missing {missing}, unexpected {unexpected}"
+                )
+            for prefix, module in self._prefixed():
+                module._check_state(state, prefix)
+            assign_all(targets, {name: state[name] for name in targets})
+        return IncompatibleKeys(missing, unexpected)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Unfreeze all float parameters, or with False freeze them."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad and is_float(parameter.dtype)
+        return self
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():
@@ -76,17 +184,18 @@ class Module:
         return self.train(False)
 
     def to(self, device: str | DTypeLike | None = None, dtype: DTypeLike | None = None) -> Self:
-        """Move to a device, or convert the float parameters to a dtype, which may also be given first."""
+        """Move to a device, or convert float parameters and buffers to a dtype, which may also be given first."""
         with naming(f"{type(self).__name__}.to", device=device, dtype=dtype):
             if device is not None and not (isinstance(device, str) and "float" not in device):
                 device, dtype = None, device
             if dtype is not None and not is_float(as_dtype(dtype)):
                 raise TypeError("parameters can be converted only to a float dtype")
             target = None if device is None else checked_device(device)
-            for parameter in self.parameters():
-                converts = dtype is not None and is_float(parameter.dtype)
-                if converts or target not in (None, parameter.device):
-                    convert(parameter, as_dtype(dtype) if converts else parameter.dtype, target or parameter.device)
+            self._detach_buffers()
+            for tensor in [*self.parameters(), *self.buffers()]:
+                converts = dtype is not None and is_float(tensor.dtype)
+                if converts or target not in (None, tensor.device):
+                    convert(tensor, as_dtype(dtype) if converts else tensor.dtype, target or tensor.device)
         return self
 
     def __repr__(self) -> str:
@@ -108,59 +217,38 @@ class Module:
                     found += value._members(kind, f"{prefix}{name}.", above)
         return found
 
+    def _prefixed(self) -> list[tuple[str, "Module"]]:
+        """Each module of the tree, with each prefix that the names of its attributes get."""
+        return [("", self), *((f"{name}.", module) for name, module in self._members(Module))]
 
-class ModuleList(Module):
-    """Modules in a list, named by position. A plain Python list would hide their parameters."""
+    def _all_buffers(self, only_persistent: bool = False) -> list[tuple[str, Tensor]]:
+        return [
+            (prefix + name, buffer)
+            for prefix, module in self._prefixed()
+            for name, persistent in module._buffer_names.items()
+            if (buffer := getattr(module, name)) is not None and (persistent or not only_persistent)
+        ]
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self._length = 0
-        self.extend(modules)
+    def _detach_buffers(self, chosen: Callable[[Tensor], bool] = lambda buffer: True) -> None:
+        """Swap buffers for aliases, which can change in place without touching the tensors that the user passed."""
+        aliases = {buffer: buffer.detach() for buffer in self.buffers() if chosen(buffer)}
+        for module in self.modules():
+            for name in module._buffer_names:
+                if (buffer := getattr(module, name)) in aliases:
+                    setattr(module, name, aliases[buffer])
 
-    def append(self, module: Module) -> Self:
-        self._put(self._length, module)
-        self._length += 1
-        return self
+    def _unregister_buffer(self, name: str) -> None:
+        if name in self._buffer_names:
+            self._buffer_names = {other: kept for other, kept in self._buffer_names.items() if other != name}
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
-        return self
+    def _require_free(self, name: str, replaces: bool) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError("the name must be a string, not empty and without dots")
+        if not replaces and hasattr(self, name):
+            raise ValueError(f"it has an attribute {name!r} already; choose another name")
 
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Module]:
-        return (getattr(self, str(position)) for position in range(self._length))
-
-    def __getitem__(self, index: int | slice) -> Any:
-        chosen = list(self)[index]
-        return self._holding(chosen) if isinstance(chosen, list) else chosen
-
-    def __setitem__(self, index: int, module: Module) -> None:
-        self._put(range(self._length)[index], module)
-
-    def _put(self, position: int, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(f"{type(self).__name__} holds only Modules, got {type(module).__name__}")
-        setattr(self, str(position), module)
-
-    def _holding(self, modules: list[Module]) -> "ModuleList":
-        return ModuleList(modules)
-
-
-class Sequential(ModuleList):
-    """Modules applied one after another."""
-
-    def __init__(self, *modules: Module) -> None:
-        super().__init__(modules)
-
-    def forward(self, x: Any) -> Any:
-        for module in self:
-            x = module(x)
-        return x
-
-    def _holding(self, modules: list[Module]) -> "Sequential":
-        return Sequential(*modules)
+    def _check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """A layer's chance to refuse the values that are about to be loaded into it."""
 
 
 def _distinct(named: Iterable[tuple[str, Member]]) -> Iterator[tuple[str, Member]]:
