@@ -167,7 +167,7 @@ class Training:
         self.schedule = optim.CosineSchedule(
             self.optimizer, arguments.steps, warmup_steps=warmup_steps, final_factor=0.1
         )
-        self.losses: dict[int, float] = {}  # by step, since this job began
+        self.losses: list[float] = []  # of the steps so far, those of earlier jobs too
         self.settings = {name: vars(arguments)[name] for name in ("size", "seed", "gate", "capacity_factor")}
         self.settings["data"] = zlib.crc32(text)
 
@@ -176,38 +176,39 @@ class Training:
         figures = train_step(self.model, self.optimizer, *place(batch, self.mesh, self.model.device))
         self.schedule.step()
         self.steps_done += 1
-        self.losses[self.steps_done] = figures["loss"]
+        self.losses.append(figures["loss"])
         return {"step": self.steps_done, **figures}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "schedule": self.schedule.state_dict(),
-            "random": sw.default_generator.state_dict(),
+            "model": self.model,
+            "optimizer": self.optimizer,
+            "schedule": self.schedule,
+            "random": sw.default_generator,
             "batches": self.batches.bit_generator.state,
             "step": self.steps_done,
-            "settings": dict(self.settings),
+            "losses": self.losses,
+            "settings": self.settings,
         }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The objects in `state` have been loaded already."""
+        if changed := [name for name, value in self.settings.items() if state["settings"][name] != value]:
+            raise ValueError(f"the checkpoint is of a run with another --{changed[0].replace('_', '-')}")
+        self.batches.bit_generator.state, self.steps_done = state["batches"], state["step"]
+        self.losses = state.get("losses", [])
 
     def save(self, folder: Path) -> None:
         try:
-            sw.save_state_dict(self.state(), folder)
+            sw.save_state_dict(self, folder)
         except (OSError, ValueError) as error:
             fail(str(error))
 
     def resume(self, folder: Path) -> None:
-        state = self.state()
         try:
-            sw.load_state_dict(state, folder)  # the tensors are live, and the JSON values are handed on below
+            sw.load_state_dict(self, folder)
         except (OSError, KeyError, TypeError, ValueError) as error:
             fail(f"--resume: {error}")
-        if changed := [name for name, value in self.settings.items() if state["settings"][name] != value]:
-            fail(f"--resume: the checkpoint is of a run with another --{changed[0].replace('_', '-')}")
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.schedule.load_state_dict(state["schedule"])
-        sw.default_generator.load_state_dict(state["random"])
-        self.batches.bit_generator.state, self.steps_done = state["batches"], state["step"]
 
 
 def train(training: Training, arguments: argparse.Namespace, log: TextIO) -> bool:
@@ -278,12 +279,13 @@ def report(val_loss: float, load: NDArray[np.float64], sample: bytes) -> None:
     print("\nsample\n" + text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
 
 
-def plot(losses: dict[int, float], val_loss: float, load: NDArray[np.float64], path: Path) -> None:
+def plot(training: Training, val_loss: float, load: NDArray[np.float64], path: Path) -> None:
     from matplotlib.figure import Figure  # only here, since it takes as long to import as the first step does to run
 
     figure = Figure(figsize=(11, 4), layout="constrained")
     curve, bars = figure.subplots(1, 2)
-    curve.plot(list(losses), list(losses.values()), label="training, with the balance loss")
+    steps = range(training.steps_done - len(training.losses) + 1, training.steps_done + 1)
+    curve.plot(steps, training.losses, label="training, with the balance loss")
     curve.axhline(val_loss, color="black", linestyle=":", label="validation, at the end")
     curve.set(title="loss", xlabel="step", ylabel="nats a byte")
     width = 0.8 / len(load)
@@ -368,7 +370,7 @@ def parse_arguments() -> argparse.Namespace:
         "--log", type=Path, metavar="FILE", help="JSON lines: each step's loss and drops, then val_loss"
     )
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw this run's losses and the experts' load: PNG, SVG or PDF"
+        "--plot", type=Path, metavar="FILE", help="draw the whole run's losses and the experts' load: PNG, SVG or PDF"
     )
     parser.add_argument("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp (default: %(default)s)")
     parser.add_argument(
@@ -430,7 +432,7 @@ def main() -> None:
     if SPEAKS:
         report(val_loss, load, sample)
         if arguments.plot:
-            plot(training.losses, val_loss, load, arguments.plot)
+            plot(training, val_loss, load, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import train_moe
 from kill_while_saving import kill_repeatedly
 from launching import run_python, started, succeeds
 
@@ -207,3 +208,12 @@ def test_the_example_refuses_in_one_line_and_keeps_its_log(example, name, option
     (only_line,) = (result.stdout + result.stderr).splitlines()
     assert result.returncode == 1 and message in only_line
     assert len(example.losses("whole")) == example.STEPS + 1
+
+
+def test_a_resumed_run_plots_all_its_steps(tmp_path, monkeypatch):
+    drawn, example = [], Example(tmp_path)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: drawn.append(figure.axes[0].lines[0]))
+    for options in (["--steps", 2], ["--steps", 4, "--resume", "--plot", tmp_path / "run.svg"]):
+        monkeypatch.setattr("sys.argv", [*map(str, example.command("run", "--size", "tiny", *options))])
+        train_moe.main()
+    assert drawn[0].get_xydata().tolist() == [[step + 1, loss] for step, loss in enumerate(example.losses("run")[:4])]

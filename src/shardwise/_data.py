@@ -10,6 +10,7 @@ from shardwise._agreement import agree_on
 from shardwise.core._tensor import Tensor, from_piece, piece_on
 from shardwise.core.dtypes import as_array, as_dtype
 from shardwise.core.errors import naming
+from shardwise.core.state import StateDict
 from shardwise.dist.collectives import broadcast
 from shardwise.dist.devices import checked_device
 from shardwise.dist.guard.fingerprint import fingerprint
@@ -114,7 +115,7 @@ class ShardedLoader:
     def state_dict(self) -> dict[str, Any]:
         """JSON values that count samples, and so hold for any mesh and any batch size."""
         order = {"seed": self._seed, "shuffle": self._shuffle, "samples": len(self._dataset)}
-        return {"epoch": self._epoch, "position": self._position, **order}
+        return StateDict(self, epoch=self._epoch, position=self._position, **order)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with naming("load_state_dict", state=state):

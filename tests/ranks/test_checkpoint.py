@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim
+from shardwise._checkpoint.claim import Claim
 from shardwise.cli import main
 from shardwise.core.dtypes import ALL_DTYPES, HALVES
 
@@ -185,7 +187,7 @@ def test_keys_that_are_not_asked_for_get_a_warning(folder):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (lambda: {"model": nn.Linear(1, 1)}, r"'model' holds a Linear.*state_dict\(\)"),
+        (lambda: {"mesh": line()}, r"'mesh' holds a ProcessMesh.*state_dict\(\)"),
         (lambda: {"a": {"b": 1}, "a.b": 2}, "two entries have the key 'a.b'"),
         (lambda: {"a": [{1: 2}]}, "'a' holds a dict"),
         (lambda: {"a": np.array([None])}, "'a'"),
@@ -285,3 +287,21 @@ def test_ranks_that_load_different_checkpoints(folder):
         sw.save_state_dict({"x": number * split()}, folder / str(number))
     with pytest.raises(ValueError, match=r"on rank 0 and .* on rank 1 differ in content"):
         sw.load_state_dict({"x": split()}, folder / str(RANK % 2))
+
+
+def test_every_rank_makes_the_folder(folder, monkeypatch):
+    """Only that makes an NFS client forget that it was missing."""
+    made, mkdir = [], os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda path, *rest: made.append(path) or mkdir(path, *rest))
+    sw.save_state_dict({"x": split()}, folder)
+    assert folder in made
+
+
+def test_another_job_s_save_refuses_this_one_on_every_rank(folder):
+    sw.save_state_dict({"x": split()}, folder)
+    other = Claim(folder) if RANK == 0 else None
+    with pytest.raises(OSError, match="another job is saving"):
+        sw.save_state_dict({"x": -split()}, folder)
+    on_rank_0(lambda: other.release())
+    sw.load_state_dict(state := {"x": 0 * split()}, folder)
+    assert state["x"].tolist() == VALUES.tolist()

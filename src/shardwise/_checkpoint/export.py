@@ -6,7 +6,7 @@ from pathlib import Path
 from shardwise._checkpoint import manifest
 from shardwise._checkpoint.files import Block, replace_atomically, safetensors_bytes
 from shardwise._checkpoint.manifest import StoredTensor
-from shardwise._checkpoint.reader import Reader
+from shardwise._checkpoint.reader import Reader, until_unreplaced
 from shardwise.dist.layout import Box
 
 
@@ -17,8 +17,12 @@ def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
         raise ValueError(f"{str(output)!r} is no ordinary file, or is named like part of a checkpoint; choose another")
     if not output.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {str(output.parent)!r} to write to; make it first")
+    return until_unreplaced(partial(_export, checkpoint, output, under))
+
+
+def _export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
     prefix = under and f"{under}."
-    with Reader(checkpoint) as reader:
+    with Reader(checkpoint) as reader, reader.unless_replaced():
         chosen = {key: entry for key, entry in reader.entries.items() if key.startswith(prefix)}
         tensors = {key: entry for key, entry in chosen.items() if isinstance(entry, StoredTensor)}
         if not tensors:

@@ -1,13 +1,15 @@
 """Writing files that are whole on disk before anything refers to them."""
 
+import errno
 import hashlib
 import json
 import math
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -42,19 +44,23 @@ def safetensors_bytes(blocks: Mapping[str, Block]) -> Iterator[Any]:
 
 def write_durably(path: Path, parts: Iterable[Any]) -> dict[str, Any]:
     """Write a new file. Returns its size and checksum."""
-    digest = hashlib.sha256()
-    try:
+    with _writing(path):
         with path.open("xb") as file:
-            for part in parts:
-                file.write(part)
-                digest.update(part)
-            file.flush()
-            os.fsync(file.fileno())
-            size = file.tell()
+            about = write_to(file, parts)
         sync_folder(path.parent)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {str(path)!r}: {error.strerror}") from None
-    return {"bytes": size, "sha256": digest.hexdigest()}
+    return about
+
+
+def write_to(file: BinaryIO, parts: Iterable[Any]) -> dict[str, Any]:
+    """Write to a new file that is open already, and flush it to the disk. Returns its size and checksum."""
+    digest = hashlib.sha256()
+    with _writing(file.name):
+        for part in parts:
+            file.write(part)
+            digest.update(part)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": file.tell(), "sha256": digest.hexdigest()}
 
 
 def replace_atomically(path: Path, parts: Iterable[Any]) -> None:
@@ -80,5 +86,16 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EBADF, errno.ENOTSUP):  # how file systems say that they cannot
+            raise
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {str(path)!r}: {os.strerror(error.errno or errno.EIO)}") from None

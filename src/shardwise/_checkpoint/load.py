@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,48 +11,64 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._checkpoint.leaves import Leaf, key_of, leaves_of
+from shardwise._checkpoint.leaves import KeyPath, Leaf, key_of, leaves_of
 from shardwise._checkpoint.manifest import Stored, StoredTensor, StoredValue
+from shardwise._checkpoint.parts import Part, resolved, with_tuples
 from shardwise._checkpoint.phases import Phases
-from shardwise._checkpoint.reader import Reader
+from shardwise._checkpoint.reader import Reader, until_unreplaced
 from shardwise.core._tensor import Tensor, piece_on
 from shardwise.core.dtypes import DType, is_float
+from shardwise.core.parameter import restorer
 from shardwise.core.rank_rows import RankRows
+from shardwise.core.state import ParameterNames
 from shardwise.dist.layout import Array, Box, Piece, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.world import current_transport, get_rank, get_world_size
 
 
-def load_state_dict(state: MutableMapping[Any, Any], path: str | os.PathLike[str]) -> None:
-    """Fill `state` in place from a checkpoint's folder, or from a plain safetensors file.
+def load_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
+    """Load `state` in place from a checkpoint's folder, or from a plain safetensors file.
 
-    Tensors keep their mesh, placements, device and float dtype, whatever those were, and each rank reads only its
-    own pieces. JSON values are replaced, so hand them on, as with `optimizer.load_state_dict(state["optimizer"])`.
+    `state` is as for `save_state_dict`. Objects get their state through their own `load_state_dict`, and JSON values
+    are replaced in their dict. Tensors keep their mesh, placements, device and float dtype, whatever those were, and
+    each rank reads only its own pieces.
+
     Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was.
     """
     if not current_transport.get().is_real:
         return
     phases = Phases("load_state_dict", path)
-    with ExitStack() as files:
-        load = _Load(state, path, files)
-        identities = phases.run(load.open)
-        keys = sorted({key for own in phases.run(lambda: load.match(identities)) for key in own})
-        phases.run(lambda: load.reader.verify(keys, slice(get_rank(), None, get_world_size())))
-        phases.run(load.read)
-    if unused := sorted(load.reader.entries.keys() - keys):
+    load, unused = until_unreplaced(partial(_read, state, path, phases))
+    if unused:
         warnings.warn(
             f"load_state_dict: {len(unused)} saved key(s) were not asked for, such as {unused[0]!r}", stacklevel=2
         )
-    for change in load.changes:
-        change()
+    load.apply(phases)
+
+
+def _read(state: Any, path: Any, phases: Phases) -> tuple["_Load", list[str]]:
+    """A load that is ready to be applied, and the saved keys that it does not use."""
+    with ExitStack() as files:
+        load = _Load(state, path, files)
+        identities = phases.run(load.open)
+
+        def run(work: Callable[[], Any]) -> list[Any]:
+            return phases.run(load.reader.unless_replaced()(work))
+
+        keys = sorted({key for own in run(lambda: load.match(identities)) for key in own})
+        run(lambda: load.reader.verify(keys, slice(get_rank(), None, get_world_size())))
+        run(load.read)
+    return load, sorted(load.reader.entries.keys() - keys - load.passed_over)
 
 
 class _Load:
     def __init__(self, state: Any, path: Any, files: ExitStack) -> None:
         self._state, self._path, self._files = state, path, files
+        self._parts: dict[KeyPath, Part] = {}
         self._matches: list[tuple[str, Leaf, Stored]] = []
+        self._values: list[tuple[Leaf, Any]] = []
         self._used: list[str] = []
-        self.changes: list[Callable[[], object]] = []
+        self.passed_over: set[str] = set()  # on purpose, and so without a warning
 
     def open(self) -> list[str]:
         self.reader = self._files.enter_context(Reader(Path(self._path)))
@@ -65,21 +81,29 @@ class _Load:
                 raise ValueError(
                     f"{identities[0][1]!r} on rank 0 and {path!r} on rank {rank} differ in content; load one on all"
                 )
-        missing = []
-        for key, leaf in leaves_of(self._state).items():
+        tensors = {key: leaf.value for key, leaf in self._leaves().items() if isinstance(leaf.value, Tensor)}
+        for place, part in self._parts.items():
+            part.adapt(self._outline(place), tensors)
+        missing = {}
+        for key, leaf in self._leaves().items():
             if key in self.reader.unreadable:
                 raise TypeError(
                     f"{key!r} is stored as {self.reader.unreadable[key]}, which Shardwise lacks; convert it"
                 )
-            stored = self._own(key) if key in self.reader.entries else self._branch(leaf)
-            if stored is None:
-                missing.append(key)
-            else:
+            if leaf.value is ...:
+                self.passed_over.update(self._keys_under(leaf.path))
+            elif isinstance(leaf.value, ParameterNames):
+                if key in self.reader.entries:
+                    _require_same_order(key, leaf.value, resolved(getattr(self._own(key), "value", None), tensors))
+            elif (stored := self._own(key) if key in self.reader.entries else self._branch(leaf)) is not None:
                 _require_fit(key, leaf, stored, isinstance(self.reader.entries.get(key), list))
                 self._matches.append((key, leaf, stored))
-        if missing:
+            elif not (leaf.path in self._parts and not leaf.value):  # an object may have no state, as a ReLU has none
+                missing[key] = leaf.value
+        found = {id(leaf.value) for _, leaf, _ in self._matches if isinstance(leaf.value, Tensor)}
+        if lacking := [key for key, value in missing.items() if id(value) not in found]:  # a tied weight needs one key
             raise KeyError(
-                f"it lacks {_some(missing)}; leave that out of the state. It has {_some([*self.reader.entries])}"
+                f"it lacks {_some(lacking)}; leave that out of the state. It has {_some([*self.reader.entries])}"
             )
         return self._used
 
@@ -88,17 +112,59 @@ class _Load:
         for key, leaf, stored in self._matches:
             target = leaf.value
             if isinstance(stored, StoredValue):
-                self.changes.append(partial(leaf.holder.__setitem__, leaf.index, _with_tuples(stored.value, target)))
+                self._values.append((leaf, with_tuples(stored.value, target)))
             elif isinstance(target, Tensor):
                 piece = self._piece(key, stored, target)
                 other, earlier = first.setdefault(target, (key, piece))
                 if other == key:
-                    self.changes.append(partial(_fill, target, piece))
+                    self._values.append((leaf, piece))
                 elif piece is not None and piece.tobytes() != earlier.tobytes():
                     raise ValueError(f"{other!r} and {key!r} are one tensor here, but were saved unlike; leave one out")
             else:
                 whole = self.reader.block(key, stored, Box.whole(stored.shape))
-                self.changes.append(partial(np.copyto, target, _converted(key, whole, target.dtype)))
+                self._values.append((leaf, _converted(key, whole, target.dtype)))
+
+    def apply(self, phases: Phases) -> None:
+        """Only an object can tell if it accepts its state. If one refuses on any rank, all is undone on every rank."""
+        with ExitStack() as undo_parts, ExitStack() as undo_values:
+            for leaf, value in self._values:
+                undo = _put(leaf, value)
+                if self._parts:  # or nothing can fail, and the old value need not be kept
+                    undo_values.callback(undo)
+            for part in sorted(self._parts.values(), key=lambda part: -len(part.path)):  # inner ones first
+                undo_parts.callback(part.restore)
+                phases.run(part.load)
+            undo_parts.pop_all()
+            undo_values.pop_all()
+
+    def _leaves(self) -> dict[str, Leaf]:
+        def unpack(value: Any, path: KeyPath) -> Any:
+            if path not in self._parts:
+                self._parts[path] = Part(value, path)
+            return self._parts[path].state
+
+        return leaves_of(self._state, unpack)
+
+    def _keys_under(self, path: KeyPath) -> list[str]:
+        prefix = key_of((*path, ""))
+        return [key for key in self.reader.entries if key.startswith(prefix)]
+
+    def _outline(self, path: KeyPath) -> dict[Any, Any]:
+        """What was saved under `path`, as nested dicts with None for each tensor."""
+        outline: dict[Any, Any] = {}
+        for key in self._keys_under(path):
+            entry = self.reader.entries[key]
+            stored = entry[get_rank() % len(entry)] if isinstance(entry, list) else entry
+            names: list[Any] = key.removeprefix(key_of((*path, ""))).split(".")
+            if isinstance(stored, StoredValue) and key_of(stored.path[: len(path)]) == key_of(path):
+                names = stored.path[len(path) :]
+            holder = outline
+            for name in names[:-1]:
+                if not isinstance(holder.get(name), dict):
+                    holder[name] = {}
+                holder = holder[name]
+            holder[names[-1]] = stored.value if isinstance(stored, StoredValue) else None
+        return outline
 
     def _own(self, key: str) -> Stored:
         entry = self.reader.entries[key]
@@ -114,16 +180,10 @@ class _Load:
         """None or an empty dict asks for the whole dict of JSON values that was saved in its place."""
         if leaf.value is not None and not isinstance(leaf.value, Mapping):
             return None
-        branch: dict[Any, Any] = {}
-        prefix, depth = key_of(leaf.path) + ".", len(leaf.path)
-        for key in [key for key in self.reader.entries if key.startswith(prefix)]:
-            if not isinstance(stored := self._own(key), StoredValue):
+        for key in self._keys_under(leaf.path):
+            if not isinstance(self._own(key), StoredValue):
                 raise TypeError(f"{key!r} is a tensor, so the state must have one there to be filled")
-            holder = branch
-            for name in stored.path[depth:-1]:
-                holder = holder.setdefault(name, {})
-            holder[stored.path[-1]] = stored.value
-        return StoredValue(branch, [*leaf.path]) if branch else None
+        return StoredValue(branch, [*leaf.path]) if (branch := self._outline(leaf.path)) else None
 
     def _piece(self, key: str, stored: StoredTensor, target: Tensor) -> Array | None:
         tiling = target._tiling
@@ -148,11 +208,15 @@ def _converted(key: str, array: Array, dtype: DType) -> Array:
     return result
 
 
-def _with_tuples(value: Any, old: Any) -> Any:
-    """JSON has only lists. They become tuples again where the value that is replaced has one."""
-    if type(value) is not list or type(old) not in (list, tuple):
-        return value
-    return type(old)(_with_tuples(item, old[i] if i < len(old) else None) for i, item in enumerate(value))
+def _require_same_order(key: str, own: ParameterNames, saved: ParameterNames) -> None:
+    """Slots are filled by position. A state whose owner is known has been put in the saved order already."""
+    for mine, theirs, parameter, loaded in zip(own, saved, own.tensors, saved.tensors, strict=False):
+        is_renamed = mine["names"] and theirs["names"] and {*mine["names"]}.isdisjoint(theirs["names"])
+        if is_renamed if loaded is None else loaded is not parameter:
+            raise ValueError(
+                f"{key!r} lists other parameters than were saved, or in another order, and a copied or edited "
+                f"state_dict() can be filled only by position; pass the optimizer or schedule itself"
+            )
 
 
 def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:
@@ -161,8 +225,6 @@ def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:
         saved, given = ("a JSON value", "a tensor") if leaf.is_tensor else ("a tensor", f"a {type(target).__name__}")
         raise TypeError(f"{key!r} was saved as {saved}, but the state has {given} there")
     if isinstance(stored, StoredValue):
-        if hasattr(target, "state_dict"):
-            raise TypeError(f"{key!r} holds a {type(target).__name__}; pass its state_dict()")
         if not hasattr(leaf.holder, "__setitem__"):
             raise TypeError(
                 f"{key!r} is in a {type(leaf.holder).__name__}, which cannot be changed; use a list or a dict"
@@ -179,8 +241,18 @@ def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:
         raise ValueError(f"{key!r} differed between ranks, so it is not one global value; pass a tensor with no mesh")
 
 
-def _fill(target: Tensor, array: Array | None) -> None:
-    target._hold(piece_on(Piece(array, target._tiling, target.dtype, next_leaf(target.process_mesh)), target.device))
+def _put(leaf: Leaf, value: Any) -> Callable[[], object]:
+    """Give a leaf its new value. Returns how to undo that."""
+    if isinstance(target := leaf.value, Tensor):
+        undo, piece = restorer(target), Piece(value, target._tiling, target.dtype, next_leaf(target.process_mesh))
+        target._hold(piece_on(piece, target.device))
+        return undo
+    if isinstance(target, np.ndarray):
+        old = target.copy()
+        np.copyto(target, value)
+        return partial(np.copyto, target, old)
+    leaf.holder[leaf.index] = value
+    return partial(leaf.holder.__setitem__, leaf.index, target)
 
 
 def _some(keys: list[str]) -> str:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise._checkpoint.files import SAFETENSORS_NAMES, replace_atomically
+from shardwise._checkpoint.files import SAFETENSORS_NAMES
 from shardwise._checkpoint.leaves import key_of
 from shardwise.core.dtypes import DType
 from shardwise.core.meta import checked_shape
@@ -52,13 +52,12 @@ class ForeignManifest(ValueError):
     """A manifest that this release did not write, and so must not replace."""
 
 
-def write(folder: Path, files: dict[str, Any], entries: dict[str, Any]) -> None:
-    """This is the moment at which a save takes effect."""
+def encoded(files: dict[str, Any], entries: dict[str, Any]) -> list[bytes]:
     body = {"files": files, "entries": entries}
     text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": _checksum(body), **body}).encode()
     if len(text) > MAX_BYTES:
         raise ValueError("its manifest would be over 1 GiB; store large JSON values as tensors")
-    replace_atomically(folder / NAME, [text, b"\n"])
+    return [text, b"\n"]
 
 
 def read(folder: Path) -> Manifest:

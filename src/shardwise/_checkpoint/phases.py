@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from shardwise._checkpoint.reader import Replaced
 from shardwise.dist.collectives import all_gather_json
 from shardwise.dist.guard.report import spelled
 
-_KINDS = (FileNotFoundError, OSError, KeyError, TypeError, ValueError, MemoryError, Exception)
+_KINDS = (Replaced, FileNotFoundError, OSError, KeyError, TypeError, ValueError, MemoryError, Exception)
 
 
 class Phases:
@@ -24,7 +25,8 @@ class Phases:
             reason = error.args[0] if isinstance(error, KeyError) else _reason(error)
             failure, cause = [[isinstance(error, kind) for kind in _KINDS].index(True), number, str(reason)], error
         results, failures = zip(*all_gather_json([result, failure], f"in {self._call}"), strict=True)
-        if first := next(filter(None, failures), None):
+        # Another job's save explains whatever else went wrong.
+        if first := min(filter(None, failures), key=lambda found: _KINDS[found[0]] is not Replaced, default=None):
             ranks = [rank for rank, found in enumerate(failures) if found == first]
             kind, number, reason = first
             message = f"{self._shown}: {f'on {spelled(ranks)}, ' * (len(ranks) < len(failures))}{reason}"

@@ -1,10 +1,10 @@
 """Reading any block of a stored tensor, from a checkpoint's folder or from a plain safetensors file."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,6 +16,21 @@ from shardwise.core.dtypes import arithmetic_dtype
 from shardwise.dist.layout import Array, Box
 
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
+_ATTEMPTS = 50
+
+Result = TypeVar("Result")
+
+
+class Replaced(OSError):
+    """A save by another job took effect while the checkpoint was being read, and has deleted its files."""
+
+
+def until_unreplaced(read: Callable[[], Result]) -> Result:
+    """What `read` returns, once it gets through a checkpoint before another job replaces that."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(Replaced):
+            return read()
+    return read()
 
 
 class Reader(ExitStack):
@@ -23,6 +38,7 @@ class Reader(ExitStack):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
+        self._is_folder = not path.is_file()
         self._open_files: dict[str, Any] = {}
         self._sums: dict[str, tuple[int, str]] = {}
         self.entries: dict[str, Stored | list[Stored]]
@@ -31,11 +47,21 @@ class Reader(ExitStack):
             raise ValueError(f"this is a checkpoint's manifest; pass its folder, {str(path.parent)!r}")
         if not path.exists():
             raise FileNotFoundError(f"there is no checkpoint or file {str(path)!r}")
-        if path.is_file():
+        if not self._is_folder:
             self._folder, self.entries, self.identity = path.parent, {}, _sampled_checksum(path)
             self._list(path.name)
         else:
             self._folder, (self._sums, self.entries, self.identity) = path, manifest.read(path)
+
+    @contextmanager
+    def unless_replaced(self) -> Iterator[None]:
+        """An error in this block counts only if the manifest is still the one that was read."""
+        try:
+            yield
+        except (OSError, ValueError):
+            if self._is_folder and manifest.read(self._folder).checksum != self.identity:
+                raise Replaced("another job keeps replacing this checkpoint; stop that job, or load a copy") from None
+            raise
 
     def verify(self, keys: Iterable[str], share: slice = slice(None)) -> None:
         """Check the files that hold these keys against the manifest; or only a `share` of them."""

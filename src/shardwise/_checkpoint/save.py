@@ -1,19 +1,18 @@
 """Saving. Each rank writes a file under a name that no earlier save has; then one manifest replaces the other."""
 
-import contextlib
 import json
 import os
-import re
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardwise._checkpoint import manifest
+from shardwise._checkpoint.claim import Claim
 from shardwise._checkpoint.files import Block, make_folder, safetensors_bytes, write_durably
 from shardwise._checkpoint.leaves import Leaf, as_json, leaves_of
 from shardwise._checkpoint.phases import Phases
 from shardwise.core._tensor import Tensor, host_piece, piece_of
+from shardwise.core.state import ParameterNames
 from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Piece, ways
@@ -21,14 +20,15 @@ from shardwise.dist.mesh import group_along
 from shardwise.dist.naming import of_name
 from shardwise.dist.world import current_transport, get_rank, get_world_size
 
-_DRAFT_NAME = re.compile(re.escape(manifest.NAME) + r"\.[0-9a-f]{8}\.draft")
 
+def save_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
+    """Write `state` to the folder `path`, which all ranks must share.
 
-def save_state_dict(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> None:
-    """Write nested dicts of tensors and JSON values to the folder `path`, which all ranks must share.
+    `state` is nested dicts of tensors, JSON values and objects that have a `state_dict`, as in
+    `{"model": model, "optimizer": optimizer}`; or one such object. Values that differ by rank are kept by rank.
 
-    Every rank of the job calls it, with the same keys, and writes only its own pieces. If it fails or is killed, a
-    checkpoint that was there stays whole; an error is raised on all ranks. Values that differ by rank are kept by rank.
+    Every rank of the job calls it, with the same keys, and writes only its own pieces. If it fails, is killed or meets
+    another job's save, a checkpoint that was there stays whole; an error is raised on all ranks.
     """
     if not current_transport.get().is_real:
         return
@@ -37,14 +37,17 @@ def save_state_dict(state: Mapping[Any, Any], path: str | os.PathLike[str]) -> N
     if len({survey["form"] for survey in surveys}) > 1:
         forms = phases.run(save.forms)
         phases.run(lambda: _refuse(forms))
-    (number, *_) = phases.run(save.prepare)
     try:
+        (number, *_) = phases.run(save.prepare)
         reports = phases.run(lambda: save.write(number, [survey["sums"] for survey in surveys]))
         phases.run(lambda: save.commit(reports))
     except Exception:
-        phases.run(save.tidy)
+        phases.run(save.release)
         raise
-    phases.run(save.tidy)
+    else:
+        phases.run(save.release)
+    finally:
+        save.release()  # after an interrupt too, or the lock would refuse this job's next save
 
 
 class _Save:
@@ -52,6 +55,7 @@ class _Save:
         self._state, self._path = state, path
         self._leaves: dict[str, Leaf] = {}
         self._contents: dict[str, Any] = {}  # a Piece, or a JSON value
+        self._claim: Claim | None = None  # on rank 0
 
     @property
     def _folder(self) -> Path:
@@ -62,7 +66,11 @@ class _Save:
         if not os.fspath(self._path):
             raise ValueError("the path is empty; name a folder")
         self._leaves = leaves_of(self._state)
-        self._contents = {key: _content(key, leaf) for key, leaf in self._leaves.items()}
+        keys: dict[Tensor, list[str]] = {}
+        for key, leaf in self._leaves.items():
+            if isinstance(leaf.value, Tensor):
+                keys.setdefault(leaf.value, []).append(key)
+        self._contents = {key: _content(key, leaf, keys) for key, leaf in self._leaves.items()}
         sums = [_checksum(content) if get_world_size() > 1 else 0 for content in self._contents.values()]
         return {"form": of_name(json.dumps(self.forms())), "sums": sums}
 
@@ -71,19 +79,14 @@ class _Save:
 
     def prepare(self) -> int | None:
         """On rank 0, the number of this save."""
-        if get_rank():
-            return None
         if self._folder.exists() and not self._folder.is_dir():
             raise ValueError("a checkpoint is a folder, but this is a file; `shardwise export` writes single files")
-        make_folder(self._folder)
-        numbers = [int(found[1]) for name in os.listdir(self._folder) if (found := manifest.SHARD_NAME.fullmatch(name))]
-        try:
-            self._remove_unlisted()  # what killed saves have left might otherwise fill the disk
-        except manifest.ForeignManifest as error:
-            raise ValueError(f"{error}. It is not overwritten; remove it, or choose another folder") from None
-        except ValueError:
-            pass  # a damaged checkpoint may be replaced, and until then its files stay
-        return max(numbers, default=0) + 1
+        make_folder(self._folder)  # on every rank, since an NFS client may remember that the folder was missing
+        if get_rank():
+            return None
+        self._claim = Claim(self._folder)
+        self._claim.clear()
+        return self._claim.number
 
     def write(self, number: int, sums: list[list[int]]) -> dict[str, Any]:
         """Write this rank's file, and return its part of the manifest."""
@@ -103,33 +106,29 @@ class _Save:
         return {"files": files, "entries": entries}
 
     def commit(self, reports: list[dict[str, Any]]) -> None:
-        if get_rank():
+        if self._claim is None:
             return
         files = {name: about for report in reports for name, about in report["files"].items()}
         if unseen := files.keys() - {*os.listdir(self._folder)}:
+            self._claim.require_held()
             raise FileNotFoundError(f"{min(unseen)!r} cannot be seen; all ranks must share the folder's file system")
         entries = reports[0]["entries"]
         for key, entry in entries.items():
             for part in {"by_rank", "pieces"} & entry.keys():
                 entry[part] = [item for report in reports for item in report["entries"][key][part]]
-        manifest.write(self._folder, files, entries)
+        self._claim.commit(manifest.encoded(files, entries))
 
-    def tidy(self) -> None:
-        """Whichever save the manifest now names, the other's files go. Failing at that loses nothing."""
-        if not get_rank():
-            with contextlib.suppress(OSError, ValueError):
-                self._remove_unlisted()
-
-    def _remove_unlisted(self) -> None:
-        listed = manifest.read(self._folder).files if os.path.lexists(self._folder / manifest.NAME) else {}
-        for name in os.listdir(self._folder):
-            if name not in listed and (manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name)):
-                (self._folder / name).unlink()
+    def release(self) -> None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            claim.release()
 
 
-def _content(key: str, leaf: Leaf) -> Any:
+def _content(key: str, leaf: Leaf, keys: dict[Any, list[str]]) -> Any:
     if isinstance(leaf.value, Tensor):
         return piece_of(leaf.value)
+    if isinstance(names := leaf.value, ParameterNames):  # so that a parameter's state goes wherever its value does
+        return [entry | {"keys": keys.get(tensor, [])} for entry, tensor in zip(names, names.tensors, strict=True)]
     try:
         return host_piece(leaf.value) if leaf.is_tensor else as_json(leaf.value, key)
     except TypeError as error:

@@ -1,5 +1,6 @@
 """What all optimizers share: parameter groups, state that follows its parameter, and reducing gradients."""
 
+import copy
 import math
 import weakref
 from abc import ABC, abstractmethod
@@ -21,12 +22,13 @@ from shardwise.core.grad_mode import no_grad
 from shardwise.core.parameter import convert, hold_copy
 from shardwise.core.registry import ops
 from shardwise.core.sparse import SelectedRows
-from shardwise.core.state import assign_all
+from shardwise.core.state import ParameterNames, StateDict, assign_all, checked_names
 from shardwise.dist.layout import Tiling
+from shardwise.optim._names import REMEDY, is_frozen, match_groups, match_parameters, names_in_models
 
 Group = dict[str, Any]
 Slots = dict[str, Tensor]
-Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+Params = Iterable[Tensor | tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
 Gradient = Tensor | SelectedRows
 
 # By the id of each parameter, which its optimizer keeps alive. The one made last counts.
@@ -37,6 +39,7 @@ after_step: ContextVar[Any] = ContextVar("after step", default=None)  # how a pl
 class Optimizer(ABC):
     """`params` is leaf tensors, or groups: dicts with the key "params" and any options that differ for them.
 
+    A tensor may come as a pair with its name, as from `named_parameters()`; otherwise its module names it.
     A 16-bit parameter is trained through a float32 master copy, which is the slot "master_param".
     """
 
@@ -46,10 +49,13 @@ class Optimizer(ABC):
         with naming(type(self).__name__):
             given: list[Any] = [params] if isinstance(params, Tensor) else list(params)
             groups = given if given and all(isinstance(group, Mapping) for group in given) else [{"params": given}]
+            self._given_names: dict[Tensor, str] = {}
             self.param_groups = [self._checked_group(group, defaults) for group in groups]
             self._parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
             if not self._parameters or len(set(map(id, self._parameters))) < len(self._parameters):
                 raise ValueError("it needs at least one parameter, and each only once")
+        self._names = self._name_parameters()
+        self._trained: set[Tensor] = set()  # stepped or loaded, so that their state outlasts freezing them
         self._slots: defaultdict[Tensor, Slots] = defaultdict(dict)  # tensors hash by identity
         self._situations: dict[Tensor, tuple[Any, ...]] = {}  # what each one's slots were last fitted to
         self._synchronized: dict[Tensor, tuple[int, int]] = {}  # versions of a parameter and its master after a step
@@ -81,6 +87,7 @@ class Optimizer(ABC):
         with no_grad():
             self._step([(p, group) for p, group in self._grouped() if p.grad is not None])
         agree_after_step(f"{type(self).__name__}.step", self._parameters)
+        self._trained.update(p for p in self._parameters if p.grad is not None)
         if (notify := after_step.get()) is not None:
             notify(self)
 
@@ -90,29 +97,86 @@ class Optimizer(ABC):
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Under "state", each parameter's live slots by its position; under "param_groups", each group's options."""
-        slots = [self._slots_of(parameter, group) for parameter, group in self._grouped()]
-        options = [{name: value for name, value in group.items() if name != "params"} for group in self.param_groups]
-        return {
-            "state": {str(position): dict(entry) for position, entry in enumerate(slots)},
-            "param_groups": {str(position): entry for position, entry in enumerate(options)},
-        }
+        """By position, each parameter's live slots under "state" and its names under "params"; and "param_groups".
+
+        A frozen parameter has no slots, unless it was trained before.
+        """
+        slots = [self._state_of(p, g) if p.requires_grad or p in self._trained else {} for p, g in self._grouped()]
+        return StateDict(
+            self,
+            state={str(position): entry for position, entry in enumerate(slots)},
+            param_groups={str(number): _options(group) for number, group in enumerate(self.param_groups)},
+            params=self._parameter_names(),
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the values of a `state_dict`, as arrays or tensors of any layout. On an error nothing has changed."""
+        """Take the values of a `state_dict`, as arrays or tensors of any layout. On an error nothing has changed.
+
+        Slots and options go to the parameters of the same names. One for which there are no slots starts afresh.
+        """
         with naming(f"{type(self).__name__}.load_state_dict"):
-            own = self.state_dict()
-            if state.keys() != own.keys() or flat(state["param_groups"]).keys() != flat(own["param_groups"]).keys():
-                raise ValueError("the state must come from the same kind of optimizer, with the same groups")
-            groups = [group | state["param_groups"][str(i)] for i, group in enumerate(self.param_groups)]
-            for group in groups:
-                self._check_options(group)
-            # Options decide which slots exist, so new ones may bring slots that this optimizer has not made yet.
-            pairs = [(parameter, group) for group in groups for parameter in group["params"]]
-            slots = {str(i): self._slots_of(*pair) for i, pair in enumerate(pairs)}
-            self._load_slots(slots, state)
+            if not isinstance(state, Mapping) or {*state, "params"} != self.state_dict().keys():
+                raise ValueError("the state must come from the same kind of optimizer")
+            groups, sources = self._matched(state)
+            slots = {sources[p]: self._state_of(p, group) for group in groups for p in group["params"] if p in sources}
+            self._load_slots(flat(slots), flat({source: state["state"][source] for source in slots}), state)
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
+        self._trained = set(sources)
+        for parameter in self._parameters:
+            if parameter not in sources:
+                self._forget(parameter)
+
+    def _slots_for(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The live slots that a checkpoint is to fill, at their saved positions; `...` where it is to fill none.
+
+        `state` needs only the names of the saved slots. Its options may bring slots that had not been made yet.
+        """
+        groups, sources = self._matched(state)
+        slots = {sources[p]: self._state_of(p, group) for group in groups for p in group["params"] if p in sources}
+        return {source: slots.get(source, ...) if entry else {} for source, entry in state["state"].items()}
+
+    def _matched(self, state: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, str]]:
+        """The groups with their saved options, and the position in `state` of each parameter that has slots there."""
+        entries, options = _numbered(state, "state"), _numbered(state, "param_groups")
+        if state.get("params") is None:
+            if len(entries) != len(self._parameters):
+                raise ValueError(f"the state has {len(entries)} parameter(s) and no names, so it needs as many here")
+            sources = {position: position for position in range(len(entries))}
+        else:
+            own, saved = self._parameter_names(), checked_names(state["params"])
+            if len(saved) != len(entries):
+                raise ValueError("the state needs an entry under 'state' for each under 'params'; {} is for no slots")
+            sources = match_parameters(own, saved)
+            for source in sorted({*range(len(saved))} - {*sources.values()}):
+                if entries[source] and not is_frozen(own, saved, source):
+                    name = next(iter(saved[source].get("keys") or saved[source]["names"]), source)
+                    raise ValueError(
+                        f"the state of parameter {name!r} would be lost, since this optimizer has none of that name. "
+                        f"If it is not to be trained, freeze it; if it was renamed, {REMEDY}"
+                    )
+        groups = [dict(group) for group in self.param_groups]
+        for number, source in self._saved_groups(state.get("params"), len(options)).items():
+            if options[source].keys() != _options(groups[number]).keys():
+                raise ValueError("the state must come from the same kind of optimizer")
+            groups[number] |= options[source]
+            self._check_options(groups[number])
+        return groups, {self._parameters[position]: str(i) for position, i in sources.items() if entries[i]}
+
+    def _saved_groups(self, params: Any, count: int) -> dict[int, int]:
+        """For each group that has one, its counterpart among the `count` groups of a state with these "params"."""
+        groups: dict[int, int] = {}
+        if params is not None and max(count, len(self.param_groups)) > 1:
+            own, saved = self._parameter_names(), checked_names(params)
+            groups = match_groups(own, saved, match_parameters(own, saved))
+        if count == len(self.param_groups):  # one that shares no parameter with any goes by its position
+            groups = {number: number for number in range(count) if number not in groups.values()} | groups
+        if not groups or not {*groups.values()} <= {*range(count)}:
+            raise ValueError(f"the state's {count} parameter group(s) are not those of the optimizer; make the same")
+        return groups
+
+    def _parameter_names(self) -> ParameterNames:
+        return ParameterNames(copy.deepcopy(self._names), self._parameters)
 
     def _step(self, stepping: list[tuple[Tensor, Group]]) -> None:
         reduce_gradients([parameter for parameter, _ in stepping])
@@ -132,8 +196,16 @@ class Optimizer(ABC):
             gather_parameters(shards)
         self._synchronized |= {parameter: (parameter._version, m._version) for parameter, m in masters.items()}
 
-    def _load_slots(self, slots: dict[str, Slots], state: Mapping[str, Any]) -> None:
-        assign_all(flat(slots), flat(state["state"]))
+    def _state_of(self, parameter: Tensor, group: Group) -> Slots:
+        """All that is saved for a parameter."""
+        return self._slots_of(parameter, group)
+
+    def _load_slots(self, targets: Slots, values: dict[str, Any], state: Mapping[str, Any]) -> None:
+        assign_all(targets, values)
+
+    def _forget(self, parameter: Tensor) -> None:
+        for table in (self._slots, self._situations, self._synchronized):
+            table.pop(parameter, None)
 
     def _grouped(self) -> Iterator[tuple[Tensor, Group]]:
         return ((parameter, group) for group in self.param_groups for parameter in group["params"])
@@ -151,13 +223,28 @@ class Optimizer(ABC):
     def _checked_group(self, group: Mapping[str, Any], defaults: Group) -> Group:
         if "params" not in group or not group.keys() <= {"params", *defaults}:
             raise ValueError(f"a group needs 'params', and may set {list(defaults)}; got {list(group)}")
-        parameters = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        for parameter in parameters:
+        items: Any = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        parameters = []
+        for item in items:
+            is_named = isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+            parameters.append(parameter := item[1] if is_named else item)
             if not isinstance(parameter, Tensor) or not parameter.is_leaf:
                 raise TypeError(f"only leaf tensors can be optimized, got {describe(parameter)}")
+            if is_named:
+                self._given_names[parameter] = item[0]
         checked = {**defaults, **group, "params": parameters}
         self._check_options(checked)
         return checked
+
+    def _name_parameters(self) -> list[dict[str, Any]]:
+        """Once, so that the names do not depend on which modules are alive at a save."""
+        found, entries = names_in_models(self._parameters), []
+        for number, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                entries.append({"group": number, **found.get(parameter, {"model": "", "instance": 0, "names": []})})
+                if (name := self._given_names.get(parameter)) is not None and name not in entries[-1]["names"]:
+                    entries[-1] |= {"model": "", "instance": 0, "names": [name]}
+        return entries
 
     def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
         """The parameter's state, made on first use and brought along if it has since been placed or converted."""
@@ -183,6 +270,18 @@ class Optimizer(ABC):
             elif number is not None and (mesh := parameter.process_mesh) != slot.process_mesh:
                 hold_copy(slot, slot, Tiling.of(mesh, slot.shape))
         return {name: slots[name] for name in initial}
+
+
+def _options(group: Group) -> Group:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+def _numbered(state: Mapping[str, Any], key: str) -> list[Any]:
+    part = state.get(key)
+    entries = [part.get(str(position)) for position in range(len(part))] if isinstance(part, Mapping) else [None]
+    if not all(entry is ... or isinstance(entry, Mapping) for entry in entries):
+        raise ValueError(f"the state must come from an optimizer, with dicts under {key!r} that count from '0'")
+    return entries
 
 
 def require_within(name: str, value: Any, low: float, high: float) -> None:

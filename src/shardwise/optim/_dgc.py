@@ -27,7 +27,6 @@ from shardwise.optim._base import (
     Params,
     Slots,
     arguments,
-    flat,
     require_options,
     require_within,
 )
@@ -91,13 +90,19 @@ class DGCMomentum(Optimizer):
         Loaded on another number of ranks, each rank gets the mean of those rows, so no gradient is lost.
         """
         state = super().state_dict()
-        for position, parameter in enumerate(self._parameters):
-            state["state"][str(position)] |= self._own_slots(parameter)
-        return state | {"step": self._steps}
+        state["step"] = self._steps
+        return state
 
-    def _load_slots(self, slots: dict[str, Slots], state: Mapping[str, Any]) -> None:
-        own = {position: entry | self._own_slots(self._parameters[int(position)]) for position, entry in slots.items()}
-        targets, values = flat(own) | {"step": self._steps}, flat(state["state"]) | {"step": state["step"]}
+    def _state_of(self, parameter: Tensor, group: Group) -> Slots:
+        return super()._state_of(parameter, group) | self._own_slots(parameter)
+
+    def _forget(self, parameter: Tensor) -> None:
+        super()._forget(parameter)
+        for table in (self._own, self._carried):
+            table.pop(parameter, None)
+
+    def _load_slots(self, targets: Slots, values: dict[str, Any], state: Mapping[str, Any]) -> None:
+        targets, values = targets | {"step": self._steps}, values | {"step": state["step"]}
         for name, target in targets.items():
             if isinstance(target, RankRows) and name in values:
                 values[name] = target.refitted(as_tensor(values[name], target.dtype))

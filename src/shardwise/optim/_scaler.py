@@ -14,6 +14,7 @@ from shardwise.core.errors import naming
 from shardwise.core.grad_mode import no_grad
 from shardwise.core.registry import ops
 from shardwise.core.sparse import SelectedRows
+from shardwise.core.state import StateDict
 from shardwise.dist.devices import CPU
 from shardwise.dist.layout import Tiling
 from shardwise.dist.mesh import ProcessMesh
@@ -95,7 +96,7 @@ class GradScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values."""
-        return {"scale": self._scale, "good_steps": self._good_steps}
+        return StateDict(self, scale=self._scale, good_steps=self._good_steps)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with naming("GradScaler.load_state_dict", state=state):

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from shardwise.core.errors import naming
+from shardwise.core.state import StateDict
 from shardwise.optim._base import Optimizer, require_within
 
 
@@ -29,17 +30,20 @@ class WarmupSchedule:
         self._set_rates()
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values."""
-        return {"step": self._step, "peak_lrs": list(self._peaks)}
+        """JSON values. By the names under "params", each peak finds its group again."""
+        return StateDict(self, step=self._step, peak_lrs=list(self._peaks), params=self._optimizer._parameter_names())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with naming(f"{type(self).__name__}.load_state_dict", state=state):
-            if state.keys() != {"step", "peak_lrs"} or len(state["peak_lrs"]) != len(self._peaks):
-                raise ValueError("the state must come from a schedule, over as many parameter groups")
+        with naming(f"{type(self).__name__}.load_state_dict"):
+            if {*state, "params"} != {"step", "peak_lrs", "params"}:
+                raise ValueError("the state must come from a schedule")
+            groups = self._optimizer._saved_groups(state.get("params"), len(state["peak_lrs"]))
             _require_count("step", state["step"])
             for peak in state["peak_lrs"]:
                 require_within("each of peak_lrs", peak, 0, math.inf)
-        self._step, self._peaks = int(state["step"]), [*map(float, state["peak_lrs"])]
+        self._step = int(state["step"])
+        for number, source in groups.items():
+            self._peaks[number] = float(state["peak_lrs"][source])
         self._set_rates()
 
     def _after_warmup(self, steps: int) -> float:

@@ -1,7 +1,7 @@
 """ZeRO: splitting optimizer state, gradients and parameters over a data-parallel axis."""
 
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from shardwise.core.errors import naming
 from shardwise.core.parameter import declared_tiling, hold_copy
@@ -35,23 +35,30 @@ class ShardingStage3(_ShardingStage):
     _stage = 3
 
 
-def shard_optimizer(optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = None) -> AnyOptimizer:
+def shard_optimizer(
+    optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = None, *, model: Any = None
+) -> AnyOptimizer:
     """Apply a sharding stage to the optimizer's parameters, and return it. The results do not change.
 
     The axis splits each parameter's lowest whole dimension, unless it splits that parameter already. Without a stage
-    nothing needs doing, since state is always placed like its parameter.
+    nothing needs doing, since state is always placed like its parameter. Given the `model`, stage 3 also splits
+    its frozen parameters that the optimizer leaves out.
     """
     with naming("shard_optimizer", shard_fn=shard_fn):
         if not isinstance(optimizer, Optimizer) or not isinstance(shard_fn, _ShardingStage | None):
             raise TypeError("pass an optimizer, and a stage such as ShardingStage1('dp')")
+        if model is not None and not hasattr(model, "parameters"):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
         if shard_fn is None:
             return optimizer
         if optimizer._needs_terms:
             raise ValueError("DGCMomentum compresses whole gradients, which ZeRO would split; use one or the other")
-        shardings = [
-            Sharding.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name) for p in optimizer._parameters
-        ]
-    for parameter, sharding in zip(optimizer._parameters, shardings, strict=True):
+        frozen = [] if model is None else [p for p in model.parameters() if not p.requires_grad]
+        shardings = {
+            p: Sharding.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name)
+            for p in [*optimizer._parameters, *frozen]
+        }
+    for parameter, sharding in shardings.items():
         parameter._sharding = sharding
         if parameter._tiling != sharding.stored:
             hold_copy(parameter, parameter, sharding.declared)
