@@ -369,3 +369,17 @@ def test_buffers_are_placed_converted_and_saved(shared_folder):
     as_objects(old, new, shared_folder)
     assert new.count.item() == 1
     assert_close(new.mean, x.mean(0) @ old.layer.weight.numpy() + old.layer.bias.numpy())
+
+
+def test_a_buffer_that_only_one_stage_s_ranks_update_is_saved(shared_folder):
+    front, back = line()[: max(WORLD - 1, 1)], line()[-1:]
+
+    def pipeline():
+        stages = [sw.shard_layer(Centred(sw.ones(2)), mesh) for mesh in (front, back)]
+        return sw.Pipeline(stages, nn.functional.mse_loss, 1)
+
+    old, new, x = pipeline(), sw.shard_layer(pipeline(), line(), {"*": [sw.Replicate()]}), np.eye(5, 2, dtype="f4")
+    old.step(sw.shard_tensor(x, front, [Shard(0)]), x)
+    as_objects(old, new, shared_folder)
+    first = new.stages[0]
+    assert_close(first.mean, x.mean(0) @ first.layer.weight.numpy() + first.layer.bias.numpy(), 1e-6)

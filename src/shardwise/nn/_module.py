@@ -33,7 +33,7 @@ class Module:
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        old: Any = vars(self).get(name)
         if isinstance(old, Parameter) and isinstance(value, Tensor):
             if not isinstance(value, Parameter):
                 raise TypeError(
@@ -50,6 +50,8 @@ class Module:
                 f"{type(self).__name__}.{name} is a buffer, so it takes a tensor or None, not {describe(value)}; "
                 f"convert that with tensor(), or use assign()"
             )
+        elif name in self._buffer_names and _is_update(value, old):
+            value = value._moved(old._tiling)  # a pipeline's other ranks still have the old layout, and save with it
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -121,7 +123,8 @@ class Module:
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Make an attribute that is placed, converted and, if `persistent`, saved with the module, but not trained.
 
-        A tensor that is later assigned to the attribute is the buffer from then on.
+        A tensor that is later assigned to the attribute is the buffer from then on. If it has a pending sum, that is
+        resolved, which communicates.
         """
         with naming(f"{type(self).__name__}.register_buffer", name=name, tensor=tensor):
             self._require_free(name, replaces=name in self._buffer_names)
@@ -249,6 +252,13 @@ class Module:
 
     def _check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """A layer's chance to refuse the values that are about to be loaded into it."""
+
+
+def _is_update(new: Tensor | None, old: Tensor | None) -> bool:
+    """Whether `new` is a buffer's next value with a pending sum, as a mean over a split batch is."""
+    if new is None or old is None or not new._spec.layout.partial:
+        return False
+    return (new.process_mesh, new.shape) == (old.process_mesh, old.shape) and new._tiling != old._tiling
 
 
 def _distinct(named: Iterable[tuple[str, Member]]) -> Iterator[tuple[str, Member]]:
