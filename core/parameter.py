@@ -76,7 +76,7 @@ def convert(parameter: Tensor, dtype: DType, device: str) -> None:
 def restorer(tensor: Tensor) -> Callable[[], None]:
     """A function that gives `tensor` its present value back. It copies nothing, and a lazy value stays lazy."""
     if tensor._initializer is None:
-        return partial(tensor._hold, piece_of(tensor))
+        return partial(tensor._hold, piece_of(tensor, rounded=False))
     return partial(_hold_lazily, tensor, tensor._tiling, tensor.dtype, tensor.device, tensor._initializer)
 
 

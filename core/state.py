@@ -59,4 +59,4 @@ def assign_all(targets: Mapping[str, Tensor], values: Mapping[str, Any]) -> None
         if value is not target:
             loaded.append((target, placeholder(target._tiling, target.dtype, device=target.device).assign(value)))
     for target, value in loaded:
-        target._hold(piece_of(value))
+        target._hold(piece_of(value, rounded=False))

@@ -23,6 +23,17 @@ OWN_BATCH = "model(sw.tensor([[1.0 + 2 * rank]])).mean().backward()"
 DRIFTS = {
     "a plain batch": (2, OWN_BATCH + STEP.format("SGD"), r"SGD.step at job.py:7.*dtensor_from_local"),
     "a plain batch, under a first step that hides it": (3, OWN_BATCH + STEP.format("Adam"), "Adam.step .*from_local"),
+    "plain ids for a sparse table": (
+        2,
+        "model = sw.shard_layer(nn.Embedding(4, 1, sparse=True), mesh)\nmodel([rank]).sum().backward()"
+        + STEP.format("SGD"),
+        "SGD.step .*from_local",
+    ),
+    "replicas that are placed again": (
+        2,
+        "sw.shard_tensor(model.bias.detach() + rank, mesh, [Shard(0)])",
+        "shard_tensor",
+    ),
     "a step of one rank": (2, "model.bias.sum().backward()\nif rank: " + STEP.format("SGD")[1:], "SGD.step"),
     "a write by another library": (
         2,

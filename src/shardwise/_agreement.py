@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 
 from shardwise.core._tensor import Tensor, piece_of, placeholder
+from shardwise.core.sparse import SelectedRows
 from shardwise.dist.collectives import agree
 from shardwise.dist.layout import Piece, Tiling
 from shardwise.dist.lineage import next_leaf
@@ -14,8 +15,10 @@ from shardwise.dist.world import get_rank
 
 def fingerprint_of(source: Tensor, mesh: ProcessMesh) -> int:
     """Of a value that is about to be placed. One that is not made yet is known by its first element."""
-    if not is_guarded() or mesh.size == 1 or source.is_dist():
+    if not is_guarded() or mesh.size == 1:
         return 0
+    if source.is_dist():  # ranks outside its mesh need not know how it was made
+        return source._lineage if source.process_mesh == mesh else 0
     if source._initializer is not None:
         source = source._initializer(placeholder(Tiling.of(None, (1,) * source.ndim), source.dtype))
     return source._fingerprint()
@@ -43,10 +46,19 @@ def agree_after_step(call: str, parameters: Sequence[Tensor]) -> None:
     if not is_guarded():
         return
     updates: dict[ProcessMesh, list[int]] = {}
+    changed: list[Tensor] = []
     for position, parameter in enumerate(parameters):
-        if (mesh := parameter.process_mesh) is not None and mesh.size > 1 and mesh.contains(get_rank()):
-            updates.setdefault(mesh, []).extend(() if parameter.grad is None else (position, parameter._lineage))
+        mesh, grad = parameter.process_mesh, parameter.grad
+        if mesh is None or mesh.size == 1 or not mesh.contains(get_rank()):
+            continue
+        updated = updates.setdefault(mesh, [])
+        if isinstance(grad, SelectedRows):  # whose step must not cost more for a larger table
+            updated += [position, parameter._lineage, grad.rows._identity()]
+            changed += [grad.rows, grad.value]
+        elif grad is not None:
+            updated += [position, parameter._lineage]
+            changed.append(parameter)
     for mesh, updated in updates.items():
         subject = Piece(None, Tiling.of(None, ()), parameters[0].dtype, hash(tuple(updated)) % 2**64 | 1)
         agree(call, tuple(mesh.process_ids), subject)
-    require_equal_replicas(call, [piece_of(parameter) for parameter in parameters if parameter.grad is not None])
+    require_equal_replicas(call, map(piece_of, changed))

@@ -17,6 +17,7 @@ from shardwise.core.dtypes import INTEGERS
 from shardwise.core.errors import naming
 from shardwise.core.parameter import Initializer
 from shardwise.core.registry import ops
+from shardwise.core.state import StateDict
 from shardwise.dist.context import setting
 from shardwise.dist.guard import meeting
 from shardwise.dist.layout import Array
@@ -44,7 +45,7 @@ class Generator:
 
     def state_dict(self) -> dict[str, int]:
         """JSON values, which hold for any mesh."""
-        return {"seed": self._seed, "draws": self._draws}
+        return StateDict(self, seed=self._seed, draws=self._draws)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         with naming("Generator.load_state_dict", state=state):

@@ -197,7 +197,7 @@ class _Load:
             array = self.reader.block(
                 key, stored, box, tiling.term_of(get_rank()), ways(tiling.layout, tiling.layout.partial)
             )
-        return _converted(key, array, target.dtype)
+        return _converted(key, array, target._spec.stored_dtype)
 
 
 def _converted(key: str, array: Array, dtype: DType) -> Array:

@@ -16,7 +16,7 @@ from shardwise.core.state import ParameterNames
 from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout import Piece, ways
-from shardwise.dist.mesh import group_along
+from shardwise.dist.mesh import Group, group_along
 from shardwise.dist.naming import of_name
 from shardwise.dist.world import current_transport, get_rank, get_world_size
 
@@ -37,9 +37,11 @@ def save_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
     if len({survey["form"] for survey in surveys}) > 1:
         forms = phases.run(save.forms)
         phases.run(lambda: _refuse(forms))
+    sums = [survey["sums"] for survey in surveys]
+    phases.run(lambda: save.compare_replicas(sums))
     try:
         (number, *_) = phases.run(save.prepare)
-        reports = phases.run(lambda: save.write(number, [survey["sums"] for survey in surveys]))
+        reports = phases.run(lambda: save.write(number, sums))
         phases.run(lambda: save.commit(reports))
     except Exception:
         phases.run(save.release)
@@ -62,7 +64,7 @@ class _Save:
         return Path(self._path)
 
     def survey(self) -> dict[str, Any]:
-        """A summary of the keys; and a checksum of each value that has no mesh, to show if the ranks' are equal."""
+        """A summary of the keys; and a checksum of each value that other ranks should, or may, hold too."""
         if not os.fspath(self._path):
             raise ValueError("the path is empty; name a folder")
         self._leaves = leaves_of(self._state)
@@ -76,6 +78,16 @@ class _Save:
 
     def forms(self) -> dict[str, str]:
         return {"the path": str(self._folder.absolute())} | {repr(key): _form(x) for key, x in self._contents.items()}
+
+    def compare_replicas(self, sums: list[list[int]]) -> None:
+        """Only one replica is written, so the others would be lost."""
+        for position, (key, content) in enumerate(self._contents.items()):
+            first, *others = _replicas(content) or [0]
+            if differing := [rank for rank in others if sums[rank][position] != sums[first][position]]:
+                raise ValueError(
+                    f"{key!r} is replicated, but ranks {first} and {differing[0]} hold different values. Compute it "
+                    f"from the same numbers on every rank; join the ranks' own batches with dtensor_from_local"
+                )
 
     def prepare(self) -> int | None:
         """On rank 0, the number of this save."""
@@ -93,7 +105,10 @@ class _Save:
         name, entries = f"save-{number:06d}-rank-{get_rank():05d}.safetensors", {}
         blocks: dict[str, Block] = {}
         for (key, content), *own_sums in zip(self._contents.items(), *sums, strict=True):
-            by_rank = len({*own_sums}) > 1 or (isinstance(content, Piece) and content.tiling.layout.per_rank)
+            layout = content.tiling.layout if isinstance(content, Piece) else None
+            by_rank = (layout is None or layout.mesh is None) and (
+                len({*own_sums}) > 1 or bool(layout and layout.per_rank)
+            )
             if not isinstance(content, Piece):
                 entry = {"value": content, "path": self._leaves[key].path} if by_rank or not get_rank() else None
             else:
@@ -126,7 +141,7 @@ class _Save:
 
 def _content(key: str, leaf: Leaf, keys: dict[Any, list[str]]) -> Any:
     if isinstance(leaf.value, Tensor):
-        return piece_of(leaf.value)
+        return piece_of(leaf.value, rounded=False)._replace(dtype=leaf.value._spec.stored_dtype)
     if isinstance(names := leaf.value, ParameterNames):  # so that a parameter's state goes wherever its value does
         return [entry | {"keys": keys.get(tensor, [])} for entry, tensor in zip(names, names.tensors, strict=True)]
     try:
@@ -138,10 +153,17 @@ def _content(key: str, leaf: Leaf, keys: dict[Any, list[str]]) -> Any:
 def _checksum(content: Any) -> int:
     if not isinstance(content, Piece):
         return of_name.__wrapped__(json.dumps(content))
-    if content.tiling.layout.mesh is not None:
-        return 0
     array: Any = content.array
+    if content.tiling.layout.mesh is not None:
+        return fingerprint(array) if len(_replicas(content)) > 1 else 0
     return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array)
+
+
+def _replicas(content: Any) -> Group:
+    """The ranks that hold the same block of a distributed tensor as this one; none for any other value."""
+    if not isinstance(content, Piece) or content.array is None or (layout := content.tiling.layout).mesh is None:
+        return ()
+    return group_along(layout.mesh, layout.replicated_axes, get_rank())
 
 
 def _form(content: Any) -> str:
@@ -163,7 +185,7 @@ def _tensor_entry(key: str, piece: Piece, file: str, by_rank: bool) -> dict[str,
     tiling, rank = piece.tiling, get_rank()
     layout, box, pieces = tiling.layout, tiling.box_of(rank), []
     if box is not None and all(box.shape):
-        replicas = group_along(layout.mesh, layout.replicated_axes, rank) if layout.mesh else range(get_world_size())
+        replicas = _replicas(piece) or range(get_world_size())
         if by_rank or replicas[of_name(key) % len(replicas)] == rank:
             pieces.append({"file": file, "start": box.start, "shape": box.shape, "term": tiling.term_of(rank)})
     return {"dtype": piece.dtype.name, "shape": tiling.shape, "terms": ways(layout, layout.partial), "pieces": pieces}
