@@ -1,9 +1,15 @@
 """Tensor's methods and operators that are no more than a call of an op."""
 
 cimport cython
+from cpython.object cimport PyTypeObject
+from cpython.type cimport PyType_Modified
+
+import functools
+import inspect
 
 import numpy as np
 
+from shardwise.core import spellings
 from shardwise.core.registry import ops
 
 cdef tuple OPERAND_TYPES = (Methods, int, float, np.ndarray, np.generic, list, tuple)
@@ -24,6 +30,11 @@ cdef class Methods:
         """Permute the dimensions as NumPy does; `swapaxes` exchanges two."""
         if len(axes) == 1 and not isinstance(axes[0], (int, np.integer)):
             return ops.transpose(self, axes[0])
+        if self.ndim == 2 and axes in ((0, 1), (0, -1), (-2, 1), (-2, -1)):
+            raise ValueError(
+                f"transpose{axes} of a {self._spec} lists the new order of the dimensions, and so would change "
+                f"nothing; to exchange them, write swapaxes{axes}, or to keep them, transpose({axes})"
+            )
         return ops.transpose(self, axes or None)
 
     @property
@@ -113,7 +124,7 @@ cdef class Methods:
         return ops.repeat(self, np.asarray(repeats).tolist(), axis)
 
     def split(self, indices_or_sections, axis=0):
-        return ops.split(self, np.asarray(indices_or_sections).tolist(), axis)
+        return split(self, indices_or_sections, axis)
 
     def unbind(self, axis=0):
         return ops.unbind(self, axis)
@@ -275,3 +286,55 @@ cdef rebindable(tensor):
             f"write p.assign(p - g)"
         )
     return tensor
+
+
+def split(x, indices_or_sections, axis):
+    """`ops.split`, unless a list only makes sense as PyTorch's: as indices, it would cut out empty parts."""
+    cuts = np.asarray(indices_or_sections).tolist()
+    if isinstance(indices_or_sections, (list, tuple)) and is_sizes(cuts, np.shape(x), axis):
+        raise ValueError(
+            f"split: a list gives the indices to cut at, and {cuts} reads as the sizes of the parts; "
+            f"for those, write split({np.cumsum(cuts[:-1]).tolist()}, {axis}), or if it is indices, pass an array"
+        )
+    return ops.split(x, cuts, axis)
+
+
+cdef bint is_sizes(list cuts, tuple shape, axis) except -1:
+    if not all([type(cut) is int and cut >= 0 for cut in cuts]) or cuts == sorted(set(cuts)):
+        return False
+    return isinstance(axis, (int, np.integer)) and -len(shape) <= axis < len(shape) and 0 < sum(cuts) == shape[axis]
+
+
+def with_hints(function):
+    """`function`, whose TypeErrors give our spelling of a PyTorch call. Being compiled, this adds no Python frame."""
+
+    def call(*args, **kwargs):
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            error.args = (f"{error}{spellings.call_hint(function, kwargs)}",)
+            raise
+
+    return functools.update_wrapper(call, function)
+
+
+def add_hints(dict namespace, names):
+    """Put those of a module's functions `with_hints`, under the names by which pickle will look for them."""
+    for name in names:
+        if inspect.isfunction(namespace[name]):
+            hinted = namespace[name] = with_hints(namespace[name])
+            hinted.__module__, hinted.__qualname__ = namespace["__name__"], name
+
+
+cdef add_hints_to_methods():
+    cdef dict members = <dict>(<PyTypeObject *>Methods).tp_dict  # an extension type refuses setattr
+    for name, member in list(members.items()):
+        if name[0] != "_" and callable(member):
+            if name in spellings.CALLS or len(inspect.signature(member).parameters) > 1:
+                members[name] = with_hints(member)
+    for name in spellings.NAMES.keys() - members.keys():
+        members[name] = (spellings.Unsettable if name == "data" else spellings.Absent)(name)
+    PyType_Modified(Methods)
+
+
+add_hints_to_methods()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from shardwise.core.spellings import keyword_hint
 from shardwise.dist.layout import Piece
 
 REQUIRED = inspect.Parameter.empty
@@ -125,7 +126,8 @@ class Schema:
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{self.name}({', '.join(self.names)}): {error}") from None
+            hint = keyword_hint(kwargs, self.names)
+            raise TypeError(f"{self.name}({', '.join(self.names)}): {error}{hint}") from None
         raise AssertionError("the dispatcher rejected a call that fits the signature")
 
     def operands(self, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:

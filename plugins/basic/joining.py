@@ -67,7 +67,10 @@ def _edges(length: int, indices_or_sections: int | Sequence[int]) -> list[int]:
             raise ValueError("the indices must ascend")
         return edges
     if not 0 < indices_or_sections <= max(length, 2**16) or length % indices_or_sections:
-        raise ValueError(f"a length of {length} has no {indices_or_sections} equal parts; give the indices to cut at")
+        raise ValueError(
+            f"a length of {length} has no {indices_or_sections} equal parts; give the indices to cut at, "
+            f"which for parts of a size are range(size, {length}, size)"
+        )
     return [part * (length // indices_or_sections) for part in range(indices_or_sections + 1)]
 
 

@@ -105,6 +105,8 @@ def mean(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
 @widening
 def var(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) -> Tensor:
     """The sum of squared deviations from the mean, over the count less `ddof`."""
+    if isinstance(axis, bool):
+        raise TypeError("axis must be integers or None")
     deviations = as_float(x) - mean(x, axis, True)
     return sum(deviations.square(), axis, keepdims) / max(_count(x.shape, axis) - int(ddof), 0)
 

@@ -1,5 +1,8 @@
 """Train neural networks across MPI ranks: write the model once, and place a few tensors on a mesh."""
 
+import functools as _functools
+import typing as _typing
+
 from shardwise import nn, optim, testing
 from shardwise._checkpoint.load import load_state_dict
 from shardwise._checkpoint.save import save_state_dict
@@ -131,12 +134,14 @@ from shardwise._recompute import recompute
 from shardwise._shard_layer import shard_layer
 from shardwise._signals import StopSignal
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
+from shardwise.core._methods import add_hints as _add_hints
 from shardwise.core._tape import grad
 from shardwise.core.dtypes import get_default_dtype, set_default_dtype
 from shardwise.core.grad_mode import is_grad_enabled, no_grad
 from shardwise.core.registry import PluginWarning, register
 from shardwise.core.registry import registry as _registry
 from shardwise.core.sparse import SelectedRows
+from shardwise.core.spellings import refuse_attribute as _refuse_attribute
 from shardwise.dist.collectives import barrier
 from shardwise.dist.mesh import ProcessMesh
 from shardwise.dist.placements import DistAttr, Partial, Replicate, Shard
@@ -325,3 +330,8 @@ __all__ = [
 ]
 
 _registry.builtin += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim", "dgc")]
+
+_MATH = ("shardwise._math", "shardwise._creation", "shardwise._random")
+_add_hints(globals(), [name for name in __all__ if getattr(globals()[name], "__module__", "").startswith(_MATH)])
+if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
+    __getattr__ = _functools.partial(_refuse_attribute, __name__)

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from shardwise._math.operands import Axis, Lengths, Operand
+from shardwise.core import _methods
 from shardwise.core._tensor import Tensor
 from shardwise.core.registry import ops
 
@@ -65,7 +66,7 @@ def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def split(x: Operand, indices_or_sections: Lengths, axis: int = 0) -> list[Tensor]:
     """That many equal parts, or the parts between those indices."""
-    return ops.split(x, np.asarray(indices_or_sections).tolist(), axis)
+    return _methods.split(x, indices_or_sections, axis)
 
 
 def unbind(x: Operand, axis: int = 0) -> list[Tensor]:

@@ -1,13 +1,16 @@
 """The layers as functions, usually imported as `F`."""
 
-from typing import Literal
+import functools
+from typing import TYPE_CHECKING, Literal
 
 from shardwise._math.elementwise import sigmoid, tanh
 from shardwise._math.indexing import one_hot
 from shardwise._random import Generator, next_key
+from shardwise.core._methods import add_hints
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.registry import ops
+from shardwise.core.spellings import refuse_attribute
 from shardwise.nn._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -110,11 +113,13 @@ def embedding(ids: Tensor, weight: Tensor, *, sparse: bool = False) -> Tensor:
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     """Zero mean and unit variance over the last dimension, times `weight`, plus `bias`."""
+    _refuse_shape("layer_norm", weight)
     return ops.layer_norm(x, weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Unit root mean square over the last dimension, times `weight`."""
+    _refuse_shape("rms_norm", weight)
     with naming("rms_norm", x=x, weight=weight):
         return ops._rms_norm(x, weight, eps)
 
@@ -180,3 +185,13 @@ def scaled_dot_product_attention(
 def _require_probability(name: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"{name} must be between 0 and 1")
+
+
+def _refuse_shape(function: str, weight: object) -> None:
+    if isinstance(weight, tuple | list) and len(weight) == 1 and isinstance(weight[0], int):
+        raise TypeError(f"{function}: the second argument is the weight, not a shape")
+
+
+add_hints(globals(), __all__)
+if not TYPE_CHECKING:  # which would take any name for one of ours
+    __getattr__ = functools.partial(refuse_attribute, __name__)
