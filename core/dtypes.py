@@ -56,13 +56,16 @@ def arithmetic_dtype(dtype: DType) -> DType:
 
 
 def result_type(*items: Any, by: Callable[..., DType] = np.result_type) -> DType:
-    """NumPy's promotion of dtypes and Python numbers, in which bfloat16 ranks as float16; the two give float32."""
-    halves = {item for item in items if isinstance(item, np.dtype) and item in HALVES}
-    if BFLOAT16 not in halves:
+    """NumPy's promotion of dtypes and Python numbers, except that integers never widen a float.
+
+    Beside integers alone, a Python float has the default dtype. bfloat16 ranks as float16, and the two give float32.
+    """
+    floats = {item for item in items if isinstance(item, np.dtype) and is_float(item)}
+    if not floats and not any(type(item) is float for item in items):
         return as_dtype(by(*items))
-    stand_in = FLOAT16 if len(halves) == 1 else FLOATS[0]
-    result = by(*(stand_in if item in halves else item for item in items))
-    return BFLOAT16 if result == FLOAT16 else as_dtype(result)
+    common = floats.pop() if len(floats) == 1 else max(map(arithmetic_dtype, floats), default=default_dtype[0])
+    result = by(*[FLOAT16 if common == BFLOAT16 else common] * len(items))
+    return as_dtype(common if result.kind == "f" else result)
 
 
 def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:

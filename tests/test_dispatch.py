@@ -47,7 +47,7 @@ def test_numbers_are_operands_and_attributes_are_keys():
     x = sw.ones((3, 11))
     assert misses(lambda: [x * float(n) for n in range(5)]) == 1
     assert misses(lambda: [x.sum(axis) for axis in (0, 1, 0, 1)]) == 2
-    assert [(sw.tensor([True]) * n).dtype for n in (1, 1.0, True)] == [np.int64, np.float64, bool]
+    assert [(sw.tensor([True]) * n).dtype for n in (1, 1.0, True)] == [np.int64, np.float32, bool]
     with pytest.raises(TypeError, match="axis must be"):
         x.sum(1.0)
 

@@ -79,7 +79,6 @@ def test_broadcasting():
         (operator.mul, np.float32([1.5]), 2.5),
         (operator.mul, np.float32([1.5]), np.float64([2.5])),
         (operator.add, np.int32([3]), 2),
-        (operator.mul, np.int32([3]), 2.5),
         (operator.add, np.uint8([200]), np.uint8([100])),
         (operator.sub, np.uint8([1]), np.int8([100])),
         (operator.truediv, np.int64([3, 0]), np.int64([2, 0])),
@@ -97,7 +96,7 @@ def test_broadcasting():
         (operator.and_, np.uint8([12]), 10),
         (operator.or_, np.array([True, False]), np.array([False])),
         (operator.xor, np.array([True]), np.int16([6])),
-        (operator.matmul, np.int32([[1, 2]]), np.float32([3, 4])),
+        (operator.matmul, np.int32([[1, 2]]), np.float64([3, 4])),
     ],
 )
 def test_promotion(function, x, y):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import INTEGERS, Factors, Meta, Tensor, as_dtype, composite, op, ops
+from shardwise.core import INTEGERS, Factors, Meta, Tensor, as_dtype, composite, is_float, op, ops
 from shardwise.dist import Tiling
 from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array
@@ -37,7 +37,7 @@ def one_hot(x: Tensor, num_classes: int, dtype: Any = None) -> Tensor:
 
 @composite(samples=[(_LABELS,), (_LABELS, (5,), 6)])
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """How often each of 0, 1, ... occurs in `x`, or the sum of the `weights` there, in float64."""
+    """How often each of 0, 1, ... occurs in `x`, or the sum of the `weights` there, in their float dtype or float64."""
     x = x.astype(np.int64) if x.dtype.kind == "b" else x
     require_integers(x, name="x")
     if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
@@ -46,7 +46,8 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Te
     if lowest < 0 or minlength < 0 or length > MAX_CLASSES:
         raise ValueError("the values and minlength must be between 0 and 2**28")
     terms = ops.full_like(x.astype(np.int64), 1) if weights is None else weights.astype(np.float64)
-    return _scatter(terms, [x], blank(Tiling.of(None, (length,)), terms), 0, True)
+    totals = _scatter(terms, [x], blank(Tiling.of(None, (length,)), terms), 0, True)
+    return totals.astype(weights.dtype) if weights is not None and is_float(weights.dtype) else totals
 
 
 OPS = [one_hot, bincount, _checked_labels]

@@ -1,4 +1,4 @@
-"""Declaring ops that work element by element, with NumPy's broadcasting and promotion."""
+"""Declaring ops that work element by element, with NumPy's broadcasting."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from shardwise._math.operands import Lengths
 from shardwise._placing import shard_tensor, tensor
 from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
-from shardwise.core.dtypes import as_array, as_dtype
+from shardwise.core.dtypes import as_array, as_dtype, is_float
 from shardwise.core.errors import naming
 from shardwise.core.meta import checked_shape
 from shardwise.core.parameter import Initializer
@@ -162,7 +162,9 @@ def ones_like(x: Tensor, *, dtype: DTypeLike | None = None) -> Tensor:
 
 def full_like(x: Tensor, fill_value: float, *, dtype: DTypeLike | None = None) -> Tensor:
     """`fill_value` with the shape and splits of `x`, and by default its dtype."""
-    return ops.full_like(like(x, dtype), fill_value)
+    template = like(x, dtype)
+    is_rounded = isinstance(fill_value, float) and not is_float(template.dtype)  # to the default dtype, on the way
+    return ops.full_like(template, np.float64(fill_value) if is_rounded else fill_value)
 
 
 def like(x: Any, dtype: DTypeLike | None = None) -> Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from shardwise._math.operands import Operand
-from shardwise.core._tensor import Tensor, as_tensor
-from shardwise.core.dtypes import get_default_dtype
+from shardwise.core._tensor import Tensor
 from shardwise.core.registry import ops
 
 
@@ -89,10 +88,6 @@ bitwise_xor = _binary("bitwise_xor", "`x ^ y`.")
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
     """`x` where `condition` holds, and `y` elsewhere."""
-    if {type(x), type(y)} <= {int, float} and float in (type(x), type(y)):
-        x = as_tensor(
-            x, get_default_dtype(), condition.device if isinstance(condition, Tensor) else "cpu"
-        )  # with no tensor to follow, NumPy's rule would give float64
     return ops.where(condition, x, y)
 
 

@@ -48,7 +48,7 @@ def topk(x: Operand, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
 
 
 def bincount(x: Operand, weights: Operand | None = None, minlength: int = 0) -> Tensor:
-    """How often each of 0, 1, ... occurs in `x`, or the sum of the `weights` there, in float64."""
+    """How often each of 0, 1, ... occurs in `x`, or the sum of the `weights` there, in their float dtype or float64."""
     return ops.bincount(x, weights, minlength)
 
 
