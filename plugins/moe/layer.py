@@ -7,15 +7,28 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardwise.core import Tensor, common_mesh, composite, is_float, ops, piece_of, remade_for_backward, tiling_of
-from shardwise.dist import Tiling, get_rank
+from shardwise.core import (
+    Tensor,
+    arithmetic_dtype,
+    common_mesh,
+    composite,
+    from_piece,
+    is_float,
+    ops,
+    piece_of,
+    piece_on,
+    remade_for_backward,
+    tiling_of,
+)
+from shardwise.dist import Piece, Tiling, get_rank
 from shardwise.plugins.basic.placing import _as_piece, _retile
 from shardwise.plugins.moe.exchange import combine, dispatch
 from shardwise.plugins.moe.grouped import grouped_linear
 from shardwise.plugins.moe.route import Route, plan_route
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "swiglu"]
-Expert = Callable[[int, int, Tensor, list[Tensor]], Tensor]  # (replica, expert, its rows, its parameters) -> rows
+# (expert, its rows, each one's flat position among all ranks' choices, its parameters) -> rows
+Expert = Callable[[int, Tensor, Tensor, list[Tensor]], Tensor]
 
 _CHOICES = np.array([[[0, 3], [3, 0], [1, 0]], [[3, 1], [0, 1], [0, 3]]])
 _MLP = [(5, 4, 3), (5, 3), (5, 3, 4), (5, 4)]
@@ -26,7 +39,7 @@ _SAMPLE = ((2, 3, 4), _CHOICES, (2, 3, 2))
     samples=[
         (*_SAMPLE, _MLP, "gelu_tanh"),
         (*_SAMPLE, _MLP + _MLP[:2], "swiglu", 1.25, np.array(6), _CHOICES != 1),
-        (*_SAMPLE, [(5, 4)], lambda replica, expert, rows, own: (rows * own[0]).tanh() + expert, 1.0),
+        (*_SAMPLE, [(5, 4)], lambda expert, rows, numbers, own: (rows * own[0]).tanh() + expert, 1.0),
     ]
 )
 def _mix_experts(
@@ -86,10 +99,10 @@ def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) 
     box: Any = owners.box_of(get_rank())
     stacks = [_beside_rows(parameter, owners).to_local() for parameter in parameters]
     edges = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
-    *parts, dropped = local.split(edges[1:]) if box.shape[1] else [local]
-    results = []
+    *parts, dropped = ops.split(local, edges[1:]) if box.shape[1] else [local]
+    numbers, results = _row_numbers(route, rows.device), []
     for place, (part, *own) in enumerate(zip(parts, *(stack.unbind() for stack in stacks if parts), strict=True)):
-        result = expert(box.start[0], box.start[1] + place, part, own)
+        result = expert(box.start[1] + place, part, numbers[edges[place] : edges[place + 1]], own)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (part.shape, part.dtype):
             raise ValueError(f"an expert must map [rows, width] to the same shape and dtype, and returned {result!r}")
         results.append(result)
@@ -97,6 +110,17 @@ def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) 
     nothing = sum(stack[:0].sum() for stack in stacks).astype(rows.dtype)  # type: ignore[union-attr]
     result = ops.concat([*results, dropped + nothing])
     return _as_piece(result, tiling_of(rows)) if rows.is_dist() else result
+
+
+def _row_numbers(route: Route, device: str) -> Tensor:
+    """For each of this rank's rows, its flat position among all the choices, which no layout changes. Communicates."""
+    shape = route.choices.shape
+    box: Any = route.choices.box_of(get_rank())
+    indices = np.ix_(*(np.arange(start, start + length) for start, length in zip(box.start, box.shape, strict=True)))
+    own = sum(index * math.prod(shape[dim + 1 :]) for dim, index in enumerate(indices))
+    piece = Piece(np.asarray(own, np.int64), route.choices, np.dtype(np.int64), piece_of(route.counts).lineage)
+    numbers = dispatch(from_piece(piece_on(piece, device)).reshape(*shape, 1), route)
+    return numbers.to_local().flatten()
 
 
 def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
@@ -117,8 +141,8 @@ def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor]
             raise ValueError(
                 "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
             )
-    alike = [weights, *parameters] if isinstance(experts, str) else [weights]
-    if not is_float(x.dtype) or any(tensor.dtype != x.dtype for tensor in alike):
+    alike = weights.dtype == arithmetic_dtype(x.dtype) or weights.dtype == x.dtype
+    if not is_float(x.dtype) or not alike or (isinstance(experts, str) and {p.dtype for p in parameters} != {x.dtype}):
         raise TypeError("the input and the parameters must have one float dtype; convert with astype() or to()")
 
 

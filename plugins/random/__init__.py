@@ -1,5 +1,6 @@
 """Random numbers that are a function of a key and each element's global index, and so the same on any layout."""
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -22,15 +23,18 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.kernels import philox, random
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.devices import BOTH, on
 from shardwise.kernels.jit import Array, Function
 
 
 def _distribution(name: str, draw: Function) -> Op:
     def infer(like: Meta, key: Meta) -> Meta:
-        """Draws with the shape, dtype and layout of `like`. `key` is (seed, stream)."""
-        if key != Meta((2,), np.dtype(np.uint64)):
-            raise ValueError("key must be two uint64 numbers")
+        """Draws with the shape, dtype and layout of `like`.
+
+        `key` is (seed, stream). For some rows of a larger whole, their dimension and their numbers in it follow.
+        """
+        if key.dtype != np.uint64 or key.ndim != 1 or key.size < 2:
+            raise ValueError("key must be two or more uint64 numbers")
         return like
 
     infer.__name__ = infer.__qualname__ = name
@@ -40,11 +44,26 @@ def _distribution(name: str, draw: Function) -> Op:
     @declared.kernel(BOTH, dtypes=FLOATS + HALVES, strided=True)
     def _(like: Array, key: Array, out: Array, boxes: Any) -> None:
         draws = np.empty(out.shape, np.float32, like=out) if out.dtype in HALVES else out
-        random.fill(draw, key, boxes.out.start, boxes.out.global_shape, ml_dtypes.finfo(out.dtype).nmant + 1, draws)
+        digits = ml_dtypes.finfo(out.dtype).nmant + 1
+        if len(key) == 2:
+            random.fill(draw, key, boxes.out.start, boxes.out.global_shape, digits, draws)
+        elif out.size:
+            _fill_rows(draw, key, digits, draws)
         if draws is not out:
             out[...] = draws
 
     return declared
+
+
+def _fill_rows(draw: Function, key: Array, digits: int, out: Array) -> None:
+    """A row's draws depend on its number, and neither on its place in `out` nor on the other rows there."""
+    dim, numbers = int(key[2]), key[3:].astype(np.int64)
+    if dim >= out.ndim or not len(numbers) or out.shape[dim] % len(numbers):
+        raise ValueError(f"every one of the {len(numbers)} rows must draw equally many numbers; work row by row")
+    before = math.prod(out.shape[:dim])
+    runs = out.reshape(before * len(numbers), -1)
+    starts = (numbers[None] * before + np.arange(before, like=out)[:, None]) * runs.shape[1]
+    on(out).random.loop(draw)(key, starts.ravel(), digits, runs)
 
 
 _uniform, _normal = _distribution("_uniform", philox.uniform), _distribution("_normal", philox.normal)

@@ -1,16 +1,17 @@
 """The experts of an MoE layer. Their parameters are stacked along dimension 0, so that `Shard(0)` spreads them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from shardwise._random import branch, next_key
 from shardwise.core._tensor import Tensor, from_piece
 from shardwise.core.parameter import Parameter, convert
 from shardwise.dist.layout import Box, Piece, Tiling
 from shardwise.dist.world import get_rank
+from shardwise.nn._expert_draws import Streams
 from shardwise.nn._layers import for_inputs, parameter
 from shardwise.nn._module import Module
 
@@ -57,24 +58,40 @@ class Runner:
 
     def __init__(self, modules: Sequence[Module], stacks: Module) -> None:
         self._modules, self._modes = modules, [module.training for module in stacks.modules()]
-        # Ranks run different experts, so these draw from streams of their own and leave the default one in step.
-        self._key = next_key(None)
+        self._streams = Streams()
 
-    def __call__(self, replica: int, expert: int, rows: Tensor, slices: list[Tensor]) -> Any:
+    def __call__(self, expert: int, rows: Tensor, numbers: Tensor, slices: list[Tensor]) -> Any:
         module = self._modules[expert]
-        parts, swapped = list(module.modules()), dict(zip(module.parameters(), slices, strict=True))
-        places = [(vars(part), name, p) for part in parts for name, p in vars(part).items() if isinstance(p, Parameter)]
+        swapped = dict(zip(module.parameters(), slices, strict=True))
         initializers = {original: original._initializer for original in swapped}
+        for part, training in zip(module.modules(), self._modes, strict=True):
+            part.training = training
         try:
-            for part, training in zip(parts, self._modes, strict=True):
-                part.training = training
-            for attributes, name, original in places:
-                attributes[name], original._initializer = swapped[original], _refuse
-            with branch(self._key, replica, expert):
-                return module(rows)
+            for original in swapped:
+                original._initializer = _refuse
+            with substituted(module, swapped):
+                return self._streams.run(expert, module, rows, numbers)
         finally:
-            for attributes, name, original in places:
-                attributes[name], original._initializer = original, initializers[original]
+            for original, initializer in initializers.items():
+                original._initializer = initializer
+
+
+@contextmanager
+def substituted(module: Module, values: Mapping[Parameter, Tensor]) -> Iterator[None]:
+    """Within this block, the attributes that name one of these parameters give its value instead."""
+    places = [
+        (vars(part), name, p)
+        for part in module.modules()
+        for name, p in vars(part).items()
+        if isinstance(p, Parameter) and p in values
+    ]
+    try:
+        for attributes, name, original in places:
+            attributes[name] = values[original]
+        yield
+    finally:
+        for attributes, name, original in places:
+            attributes[name] = original
 
 
 def _refuse(template: Tensor) -> Tensor:

@@ -6,15 +6,16 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardwise._creation import like, zeros_like
 from shardwise._random import uniform
-from shardwise.core._tensor import Tensor, as_tensor
-from shardwise.core.dtypes import arithmetic_dtype, is_float
+from shardwise.core._tensor import Tensor, as_tensor, remade_for_backward
+from shardwise.core.dtypes import HALVES, arithmetic_dtype, is_float
 from shardwise.core.errors import describe, naming
 from shardwise.core.registry import ops
 from shardwise.nn import functional as F
-from shardwise.nn._experts import Experts, Runner, stacked
+from shardwise.nn._experts import Experts, Runner, stacked, substituted
 from shardwise.nn._layers import Linear, require_sizes
 from shardwise.nn._module import Module
 
@@ -57,6 +58,7 @@ class MoE(Module):
     activation:      "gelu_tanh", "gelu", "relu" or "swiglu".
     experts:         E like Modules from [rows, width] to [rows, width], in place of the MLPs of size `hidden`. The
                      layer trains stacked copies of their parameters.
+    dtype:           of the experts' parameters and the built-in gate's. With 16-bit tokens, routing is in float32.
     """
 
     gate: Any
@@ -75,6 +77,7 @@ class MoE(Module):
         *,
         experts: Iterable[Module] | None = None,
         jitter: float = 0.1,
+        dtype: DTypeLike | None = None,
     ) -> None:
         fixed = _CHOICES_OF_GATE.get(gate) if isinstance(gate, str) else None
         top_k = (fixed or 2) if top_k is None else top_k
@@ -99,6 +102,9 @@ class MoE(Module):
             self.gate = gate if isinstance(gate, Module) else Linear(width, num_experts, bias=False)
             self.experts = stacked(modules) if modules else Experts(width, hidden, num_experts, activation == "swiglu")
             self._own_experts = tuple(modules)
+            if dtype is not None:
+                for part in [self.experts] if isinstance(gate, Module) else [self.experts, self.gate]:
+                    part.to(dtype=dtype)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, MoEStats]:
         """`mask` [...] is False or 0 for padding, which gives zeros, takes no capacity and counts in no statistic."""
@@ -145,11 +151,11 @@ class MoE(Module):
             z_loss = zeros_like(balance_loss)
         else:
             balance_loss = (unpadded(probabilities) * shares).sum()
-            z_loss = unpadded(logits.astype(dtype).logsumexp(-1, keepdims=True)).square().sum() / tokens
+            z_loss = unpadded(logits.logsumexp(-1, keepdims=True)).square().sum() / tokens
         return y, MoEStats(balance_loss, served, (demand - served).sum(), z_loss)
 
     def _decide(self, x: Tensor) -> _Decision:
-        logits = self.gate(x)
+        logits, dtype = self._gate_output(x), arithmetic_dtype(x.dtype)
         if isinstance(logits, tuple) and len(logits) == 2:
             weights, choices = (as_tensor(part, device=x.device) for part in logits)
             fits = weights.shape == choices.shape and choices.shape[:-1] == x.shape[:-1] and choices.shape[-1] > 0
@@ -157,21 +163,30 @@ class MoE(Module):
                 raise ValueError(
                     f"the gate must return weights and integer choices, each [..., k]; got {describe(logits)}"
                 )
-            return _Decision(ops.where(choices >= 0, weights.astype(x.dtype), 0), choices.astype(np.int64))
+            return _Decision(ops.where(choices >= 0, weights.astype(dtype), 0), choices.astype(np.int64))
         if not isinstance(logits, Tensor) or logits.shape != (*x.shape[:-1], self._count):
             raise ValueError(
                 f"the gate must return logits [..., {self._count}], or (weights, choices); got {describe(logits)}"
             )
-        scores = logits
+        scores = logits = logits if logits.dtype == dtype else logits.astype(dtype)
         if self._rule == "switch" and self.training and self.jitter:
-            scores = (logits * (1 + (2 * _draws(logits, x) - 1) * float(self.jitter))).astype(logits.dtype)
+            scores = logits * (1 + (2 * _draws(logits, x) - 1) * float(self.jitter))
         probabilities = F.softmax(scores)
         weights, choices = probabilities.topk(self.top_k)
         if self.top_k > 1:
             weights = F.softmax(ops.take_along_axis(scores, choices))  # the same, scaled to sum to 1
-        if weights.dtype != x.dtype:  # a gate may be kept in float32 beside 16-bit experts
-            weights = weights.astype(x.dtype)
         return _Decision(weights, choices, logits, probabilities)
+
+    def _gate_output(self, x: Tensor) -> Any:
+        """In 16 bits close logits would round to a tie, so the gate gets float32 copies of its input and parameters."""
+        if x.dtype not in HALVES:
+            return self.gate(x)
+        with substituted(self.gate, {p: _widened(p) for p in self.gate.parameters() if p.dtype in HALVES}):
+            return self.gate(remade_for_backward(_widened, x))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.astype(np.float32)
 
 
 def _draws(shaped: Tensor, x: Tensor) -> Tensor:
