@@ -37,14 +37,14 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError("label_smoothing must be between 0 and 1")
-    losses, weights = _token_losses(logits, targets, weight, ignore_index)
+    losses, _ = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
         counted = targets != ignore_index
         scores = ops.log_softmax(_without_ignored(logits, counted))
         scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
         even = ops.where(counted, -scores.mean(-1), 0)
         losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
-    return _reduced(losses, weights, reduction)
+    return _reduced(losses, targets, weight, ignore_index, reduction)
 
 
 @composite(constant="weight", samples=[((3, 3, 4), _LABELS), _WEIGHTED | {"scores": (3, 3, 4), "reduction": "sum"}])
@@ -60,11 +60,18 @@ def nll_loss(
     """`cross_entropy`, for `scores` that are log-probabilities already."""
     _check(scores, targets, weight)
     labels, counted, weights = _labels(scores, targets, weight, ignore_index)
-    return _reduced(ops.where(counted, -_at(scores, labels), 0) * weights, weights, reduction)
+    return _reduced(ops.where(counted, -_at(scores, labels), 0) * weights, targets, weight, ignore_index, reduction)
 
 
-def _reduced(losses: Tensor, weights: Tensor, reduction: Reduction) -> Tensor:
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / weights.sum()
+def _reduced(losses: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Tensor:
+    """A mean's denominator comes from the targets alone, so that a pipeline knows it before it has the logits."""
+    if reduction != "mean":
+        return losses if reduction == "none" else losses.sum()
+    counted = targets != ignore_index
+    if weight is None:
+        return losses.sum() / counted.sum()
+    weights = ops.where(counted, weight.detach().take(ops.where(counted, targets, 0), 0), 0)
+    return losses.sum() / weights.astype(losses.dtype).sum()
 
 
 def _check(logits: Meta | Tensor, targets: Meta | Tensor, weight: Meta | Tensor | None) -> None:

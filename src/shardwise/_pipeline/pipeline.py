@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._pipeline.run import MicroBatch, Run, predict
+from shardwise._pipeline.batch import Batch
+from shardwise._pipeline.run import Run, predict
 from shardwise._pipeline.schedule import SCHEDULES
-from shardwise._pipeline.transfer import carried_over
+from shardwise._pipeline.transfer import spread
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
@@ -21,9 +22,9 @@ from shardwise.nn import Module, ModuleList
 class Pipeline(Module):
     """Runs `stages` one after another, each only on the mesh where `shard_layer` put it, over micro-batches.
 
-    A stage returns a tensor or a tuple of them, which are the next one's arguments. `loss_fn(output, targets)` gives a
-    micro-batch's mean loss, and `weight_fn(targets)` how much that is a mean over: by default the labels other than
-    -100 for integer targets, and otherwise the samples. `schedule` is "1f1b" or "gpipe".
+    A stage returns a tensor or a tuple of tensors and Nones, which are the next one's arguments. The loss is
+    `loss_fn(output, targets)` of the whole batch; or with `weight_fn`, the mean of the micro-batches' own losses,
+    weighted by `weight_fn(targets)`. `schedule` is "1f1b" or "gpipe".
     """
 
     def __init__(
@@ -44,13 +45,13 @@ class Pipeline(Module):
             if not isinstance(schedule, str) or schedule.lower() not in SCHEDULES:
                 raise ValueError(f"schedule must be one of {SCHEDULES}")
         self.loss_fn, self.micro_batches, self.schedule = loss_fn, int(micro_batches), schedule.lower()
-        self._weight_fn = weight_fn or _default_weight
+        self._weight_fn = weight_fn
 
     def forward(self, *inputs: Any) -> Any:
         """The last stage's output for the whole batch, without gradients, and without data outside that stage."""
         with naming("Pipeline", inputs=list(inputs)):
             meshes = _meshes(self.stages)
-            given = [_spread(_beside(x, self.stages), meshes[0]) for x in inputs]
+            given = [spread(_beside(x, self.stages), meshes[0]) for x in inputs]
         return predict(list(self.stages), meshes, given)
 
     def step(self, inputs: Any, targets: Any) -> Tensor:
@@ -70,11 +71,11 @@ class Pipeline(Module):
                 raise ValueError("no gradient leaves a pipeline; detach the batch, or compute it in the first stage")
         ((samples,),) = lengths
         count = min(self.micro_batches, samples)
-        batches = []
-        for span in itertools.pairwise(samples * index // count for index in range(count + 1)):
-            arguments, labels = _cut(given[0], *span, meshes[0]), _cut(given[1], *span, meshes[-1])
-            batches.append(MicroBatch(arguments, tuple(labels) if _is_several(targets) else labels[0]))
-        return Run(list(self.stages), meshes, self.loss_fn, self._weight_fn, batches).execute(self.schedule)
+        spans = list(itertools.pairwise(samples * index // count for index in range(count + 1)))
+        arguments = [[spread(x[start:stop], meshes[0]) for x in given[0]] for start, stop in spans]
+        labels = [spread(x, meshes[-1]) for x in given[1]]
+        batch = Batch(spans, tuple(labels) if _is_several(targets) else labels[0], meshes[-1])
+        return Run(list(self.stages), meshes, self.loss_fn, self._weight_fn, arguments, batch).execute(self.schedule)
 
 
 def _meshes(stages: ModuleList) -> list[ProcessMesh | None]:
@@ -110,17 +111,3 @@ def _is_several(value: Any) -> bool:
             "inputs and targets must each be a tensor, an array or a tuple of them; take them from the dict"
         )
     return isinstance(value, tuple) or (isinstance(value, list) and any(getattr(x, "ndim", 0) for x in value))
-
-
-def _cut(tensors: list[Tensor], start: int, stop: int, mesh: ProcessMesh | None) -> list[Tensor]:
-    """A slice of a split batch would lie on few ranks, so it is spread again."""
-    return [_spread(x[start:stop], mesh) for x in tensors]
-
-
-def _spread(x: Tensor, mesh: ProcessMesh | None) -> Tensor:
-    return x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x
-
-
-def _default_weight(targets: Tensor | tuple[Tensor, ...]) -> Tensor | float:
-    first = targets[0] if isinstance(targets, tuple) else targets
-    return (first != -100).sum() if first.dtype.kind == "i" else len(first)

@@ -1,17 +1,18 @@
 """One step of a pipeline, as one rank takes part in it."""
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from shardwise._pipeline import tying
+from shardwise._pipeline.batch import Batch
+from shardwise._pipeline.loss import Joined, LossFunction, loss_for, run_backward
 from shardwise._pipeline.schedule import Event, events
 from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core import observing
-from shardwise.core._tape import backward
-from shardwise.core._tensor import Tensor, as_tensor, from_piece, host_piece, placed_copy
-from shardwise.core.audit import expecting_nan
+from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad, recording
@@ -22,46 +23,53 @@ from shardwise.dist.world import get_rank, ranks_of
 from shardwise.nn import Module
 
 
-class MicroBatch(NamedTuple):
-    inputs: list[Tensor]
-    targets: Any
-
-
 class Run:
     def __init__(
         self,
         stages: list[Module],
         meshes: list[ProcessMesh | None],
-        loss_fn: Callable[[Any, Any], Tensor],
-        weight_fn: Callable[[Any], Any],
-        batches: list[MicroBatch],
+        loss_fn: LossFunction,
+        weight_fn: Callable[[Any], Any] | None,
+        arguments: list[list[Tensor]],
+        batch: Batch,
     ) -> None:
-        self._stages, self._meshes, self._loss_fn, self._batches = stages, meshes, loss_fn, batches
+        self._stages, self._meshes, self._count = stages, meshes, len(arguments)
         self._last, self._key = len(stages) - 1, next_key(None)
         self._is_mine = [get_rank() in ranks_of(mesh) for mesh in meshes]
         self._modules = [[stage] for stage in stages]
         if isinstance(loss_fn, Module):
             self._modules[-1].append(loss_fn)
         self._loans = [tying.borrow(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
-        self._weights = [float(weight_fn(batch.targets)) for batch in batches if self._is_mine[-1]]
-        self._loss = 0.0 if any(self._weights) else math.nan
+        self._loss_for = functools.partial(loss_for, loss_fn, weight_fn, batch)
+        self._loss: Any = None  # on the last stage, from its first result on
         # By (stage, micro-batch). What a pass needs waits here until that pass, and no longer.
-        self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): batch.inputs for i, batch in enumerate(batches)}
-        self._outputs: dict[tuple[int, int], list[Tensor]] = {}
+        self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): given for i, given in enumerate(arguments)}
+        self._outputs: dict[tuple[int, int], list[Any]] = {}
         self._seeds: dict[tuple[int, int], list[Any]] = {}
         self._outgoing: dict[int, list[Any]] = {}  # by stage
 
     def execute(self, schedule: str) -> Tensor:
-        for event in events(schedule, len(self._stages), len(self._batches), recording.get()):
+        for event in self._events(schedule):
             if event.is_transfer:
                 self._transfer(event)
             elif self._is_mine[event.stage]:
                 (self._backward if event.is_backward else self._forward)(event.stage, event.micro_batch)
+        loss = self._loss.finish() if self._is_mine[-1] else math.nan
         if recording.get():
             for loan in (loan for loans in self._loans for loan in loans):
                 tying.repay(loan)
             self._announce_gradients()
-        return self._shared_loss()
+        return self._shared(loss)
+
+    def _events(self, schedule: str) -> Iterator[Event]:
+        """The schedules agree up to the last stage's first pass, which shows whether the loss allows 1F1B."""
+        order = functools.partial(events, stages=len(self._stages), micro_batches=self._count)
+        planned = order(schedule, with_backward=recording.get())
+        common = planned.index(Event(self._last, 0, False)) + 1
+        yield from planned[:common]
+        if schedule != "gpipe" and recording.get() and tell(isinstance(self._loss, Joined), *self._meshes[::-1]):
+            planned = order("gpipe", with_backward=True)
+        yield from planned[common:]
 
     def _forward(self, stage: int, index: int) -> None:
         inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
@@ -69,32 +77,21 @@ class Run:
         with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(observing.stage, stage):
             result = self._stages[stage](*inputs)
             if stage == self._last:
-                with expecting_nan(not self._weights[index]):
-                    result = self._loss_fn(result, self._batches[index].targets)
-                if not isinstance(result, Tensor) or result.size != 1:
-                    raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(result)}")
-        outputs = _checked(result, stage, self._meshes[stage])
-        if stage == self._last:
-            self._score(outputs[0], index)
-        else:
-            self._outgoing[stage] = outputs
+                self._loss = self._loss or self._loss_for(result)
+                self._loss.add(result, index)
+                return
+        self._outgoing[stage] = outputs = _checked(result, stage, self._meshes[stage])
         if recording.get():
             self._outputs[stage, index] = outputs
 
-    def _score(self, loss: Tensor, index: int) -> None:
-        """A micro-batch without labels has a mean of 0 / 0, and is left out."""
-        self._seeds[self._last, index] = [None]
-        if self._weights[index]:
-            share = self._weights[index] / sum(self._weights)
-            self._loss += share * loss.item()
-            self._seeds[self._last, index] = [as_tensor(share, loss.dtype, loss.device).reshape(loss.shape)]
-
     def _backward(self, stage: int, index: int) -> None:
-        pairs = zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True)
-        wanted = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
+        if stage == self._last:
+            seeds = self._loss.seeds(index)
+        else:
+            seeds = list(zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True))
         with tying.using(self._loans[stage]):  # `recompute` runs the stage again
-            backward([output for output, _ in wanted], [seed for _, seed in wanted])
-        self._outgoing[stage] = [value.grad for value in self._inputs.pop((stage, index))]
+            run_backward(seeds)
+        self._outgoing[stage] = [_gradient(value) for value in self._inputs.pop((stage, index))]
 
     def _transfer(self, event: Event) -> None:
         source, target = event.stage, event.stage + (-1 if event.is_backward else 1)
@@ -110,10 +107,10 @@ class Run:
             for parameter, grad in zip(own, announce([p.grad for p in own], mesh, *self._meshes), strict=True):
                 parameter.grad = grad
 
-    def _shared_loss(self) -> Tensor:
+    def _shared(self, loss: float) -> Tensor:
         """In the dtype of the last parameter, which even a rank outside all stages knows."""
         dtypes = [p.dtype for stage in self._stages for p in stage.parameters() if is_float(p.dtype)]
-        loss = tell(self._loss, self._meshes[-1], *self._meshes)
+        loss = tell(loss, self._meshes[-1], *self._meshes)
         mesh = None if None in self._meshes else ProcessMesh(ranks_of(*self._meshes))
         piece = host_piece(loss, arithmetic_dtype(dtypes[-1]) if dtypes else None)
         return from_piece(placed_copy(piece, Tiling.of(mesh, ())))
@@ -133,9 +130,18 @@ def predict(stages: list[Module], meshes: list[ProcessMesh | None], values: list
     return outputs[0] if tell(is_single, meshes[-1], *meshes) else tuple(outputs)
 
 
-def _checked(result: Any, stage: int, mesh: ProcessMesh | None) -> list[Tensor]:
+def _gradient(value: Tensor | None) -> Tensor | None:
+    """In the dtype in which the value came, though a 16-bit leaf collects its gradient in float32."""
+    if value is None or value.grad is None:
+        return None
+    return value.grad if value.grad.dtype == value.dtype else value.grad.astype(value.dtype)
+
+
+def _checked(result: Any, stage: int, mesh: ProcessMesh | None) -> list[Tensor | None]:
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     for value in outputs:
+        if value is None and result is not None:
+            continue
         if not isinstance(value, Tensor) or value._spec.layout.per_rank:
             raise TypeError(f"Pipeline: stage {stage} must return global tensors, not {describe(value)}")
         if mesh and not same_grid(value.process_mesh or mesh, mesh):
