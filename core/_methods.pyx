@@ -6,6 +6,7 @@ from cpython.type cimport PyType_Modified
 
 import functools
 import inspect
+import sys
 
 import numpy as np
 
@@ -319,11 +320,13 @@ def with_hints(function):
 
 
 def add_hints(dict namespace, names):
-    """Put those of a module's functions `with_hints`, under the names by which pickle will look for them."""
+    """Put those of a module's functions `with_hints`, and also where they were defined, which is where pickle looks."""
     for name in names:
-        if inspect.isfunction(namespace[name]):
-            hinted = namespace[name] = with_hints(namespace[name])
-            hinted.__module__, hinted.__qualname__ = namespace["__name__"], name
+        if inspect.isfunction(function := namespace[name]):
+            home = vars(sys.modules[function.__module__])
+            if home[function.__name__] is function:
+                home[function.__name__] = with_hints(function)
+            namespace[name] = home[function.__name__]
 
 
 cdef add_hints_to_methods():

@@ -79,7 +79,7 @@ def test_repeated_indices_add_up(x):
 def test_counting():
     labels = np.uint8([3, 0, 3, 1])
     same(sw.bincount(labels), np.bincount(labels))
-    same(sw.bincount(labels, np.float32([1, 2, 4, 8]), 6), np.bincount(labels, np.float32([1, 2, 4, 8]), 6))
+    same(sw.bincount(labels, np.float32([1, 2, 4, 8]), 6), np.float32(np.bincount(labels, [1, 2, 4, 8], 6)))
     same(sw.bincount(labels[:0], minlength=2), [0, 0])
     same(sw.one_hot(labels, 5), np.eye(5, dtype=np.float32)[labels])
     for x in (CUBE > 0, np.zeros((2, 0))):
