@@ -41,6 +41,8 @@ def stacked(modules: Sequence[Module]) -> Module:
     trees = [[name for name, _ in module.named_modules()] for module in modules]
     if not forms[0] or any(form != forms[0] for form in forms) or any(tree != trees[0] for tree in trees):
         raise ValueError("the experts must have parameters, with the same names, shapes, dtypes and requires_grad")
+    if not all(isinstance(value, Parameter) for module in modules for value in module.state_dict().values()):
+        raise ValueError("only the experts' parameters are stacked and saved; make each buffer a frozen Parameter")
     columns = list(zip(*(module.parameters() for module in modules), strict=True))
     if any(p.is_dist() for column in columns for p in column):
         raise ValueError("the experts must have no mesh yet; place them with the layer, by shard_layer")
