@@ -21,12 +21,10 @@ def log_softmax(x: Array, axis: int, out: Array) -> None:
         on(x).softmax.log_softmax_rows(rows_along(x, axis), result)
 
 
-def token_losses(
-    logits: Array, targets: Array, weight: Array | None, ignore_index: int, losses: Array, weights: Array
-) -> None:
-    """Each token's weighted negative log-likelihood, and its weight; both are 0 for an ignored token."""
+def token_losses(logits: Array, targets: Array, weight: Array | None, ignore_index: int, out: Array) -> None:
+    """Each token's weighted negative log-likelihood, which is 0 for an ignored token."""
     labels, weight = _labels_and_weights(logits, targets, weight, ignore_index)
-    on(logits).softmax.token_losses(rows(logits), labels, weight, ignore_index, losses.ravel(), weights.ravel())
+    on(logits).softmax.token_losses(rows(logits), labels, weight, ignore_index, out.ravel())
 
 
 def token_losses_grad(

@@ -66,18 +66,17 @@ def _log_softmax_rows(x: Array, out: Array) -> None:
 
 
 @compiled
-def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
     scratch = np.empty(logits.shape[1], logits.dtype)
     for i in range(labels.size):
-        losses[i] = weights[i] = 0
+        losses[i] = 0
         if labels[i] != ignored:
             shift, log_sum = _shift_and_log_sum(logits[i], scratch)
-            weights[i] = weight[labels[i]]
-            losses[i] = weights[i] * (log_sum - (logits[i, labels[i]] - shift))
+            losses[i] = weight[labels[i]] * (log_sum - (logits[i, labels[i]] - shift))
 
 
 log_softmax_rows = threaded(_log_softmax_rows, 0, 1, weight=4)
-token_losses = threaded(_token_losses, 0, 1, 4, 5, weight=4)
+token_losses = threaded(_token_losses, 0, 1, 4, weight=4)
 
 
 @compiled

@@ -22,8 +22,8 @@ def softmax_grad_rows(grad: Array, probabilities: Array, scale: Any, out: Array)
     _softmax_grad.by_row(*out.shape, grad, probabilities, scale, out)
 
 
-def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
-    _token_losses.by_row(*logits.shape, logits, labels, weight, int(ignored), losses, weights)
+def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
+    _token_losses.by_row(*logits.shape, logits, labels, weight, int(ignored), losses)
 
 
 def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
@@ -59,15 +59,14 @@ def _softmax_grad(grad: Array, probabilities: Array, scale: Any, out: Array) -> 
 
 
 @Kernel
-def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array, weights: Array) -> None:
+def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
     shared = cuda.shared.array(0, losses.dtype)
     for row in range(cuda.blockIdx.x, labels.size, cuda.gridDim.x):
         shift, total = shift_and_sum(logits[row], shared)
         if cuda.threadIdx.x == 0:
-            losses[row] = weights[row] = 0
+            losses[row] = 0
             if labels[row] != ignored:
-                weights[row] = weight[labels[row]]
-                losses[row] = weights[row] * (log(total) - (logits[row, labels[row]] - shift))
+                losses[row] = weight[labels[row]] * (log(total) - (logits[row, labels[row]] - shift))
 
 
 @Kernel

@@ -1,7 +1,5 @@
 """Losses over class labels. The classes may be split: ranks then exchange three numbers a token, and no logits."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
@@ -37,7 +35,7 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError("label_smoothing must be between 0 and 1")
-    losses, _ = _token_losses(logits, targets, weight, ignore_index)
+    losses = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
         counted = targets != ignore_index
         scores = ops.log_softmax(_without_ignored(logits, counted))
@@ -100,20 +98,14 @@ def _at(scores: Tensor, labels: Tensor) -> Tensor:
     return ops.take_along_axis(scores, labels[..., None]).squeeze(-1)
 
 
-class TokenLosses(NamedTuple):
-    losses: Meta
-    weights: Meta
-
-
 @op(
-    spmd=Factors("... c, ..., c -> ..., ...", whole="c"),
+    spmd=Factors("... c, ..., c -> ...", whole="c"),
     constant="targets weight",
     samples=[((3, 3, 4), _LABELS, _WEIGHTS, -100)],
 )
-def _token_losses(logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> TokenLosses:
+def _token_losses(logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> Meta:
     _check(logits, targets, weight)
-    each = Meta(targets.shape, logits.dtype)
-    return TokenLosses(each, each)
+    return Meta(targets.shape, logits.dtype)
 
 
 @op(spmd=Factors("..., ... c, ..., c -> ... c", whole="c"), samples=[((3, 3), (3, 3, 4), _LABELS, _WEIGHTS, -100)])
@@ -126,20 +118,20 @@ _token_losses_grad.kernel(BOTH, dtypes=FLOATS)(softmax.token_losses_grad)
 
 
 @_token_losses.when_split
-def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> tuple[Tensor, Tensor]:
+def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     labels, counted, weights = _labels(logits, targets, weight, ignore_index)
     logits = _without_ignored(logits, counted)
     shifted = logits - logits.detach().max(-1, True)
-    return ops.where(counted, shifted.exp().sum(-1).log() - _at(shifted, labels), 0) * weights, weights
+    return ops.where(counted, shifted.exp().sum(-1).log() - _at(shifted, labels), 0) * weights
 
 
 @_token_losses.grad
-def _(grad_losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+def _(grad: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if not is_grad_enabled():
-        return _token_losses_grad(grad_losses, logits, targets, weight, ignore_index)
+        return _token_losses_grad(grad, logits, targets, weight, ignore_index)
     labels, counted, weights = _labels(logits, targets, weight, ignore_index)
     excess = ops.softmax(_without_ignored(logits, counted)) - ops.one_hot(labels, logits.shape[-1], logits.dtype)
-    return excess * (grad_losses * weights)[..., None]
+    return excess * (grad * weights)[..., None]
 
 
 OPS = [cross_entropy, nll_loss, _token_losses, _token_losses_grad]
