@@ -19,32 +19,35 @@ from shardwise.core import piece_of
 from shardwise.dist import devices
 from shardwise.nn import functional as F
 
+KERNELS = ["add", "gelu", "row_sums", "column_sums", "softmax", "layer_norm", "cross_entropy", "embedding", "adamw"]
+
 
 def seconds(work: Callable[[], object], calls: int) -> float:
     return measure.median_seconds(work, calls, devices.synchronize, lambda _: devices.synchronize())
 
 
-def kernels(rows: int, width: int, calls: int) -> None:
+def kernels(names: list[str], rows: int, width: int, calls: int) -> None:
     x, y, parameter = (sw.randn((rows, width), device="cuda") for _ in range(3))
     ids, labels = (sw.randint(0, count, rows, device="cuda") for count in (rows, width))
     parameter.grad, optimizer = y, optim.AdamW([parameter])
     buffer: Any = piece_of(x).array
     # By name: the work, and how many times the size of `x` it must read and write.
     cases: dict[str, tuple[Callable[[], object], int]] = {
-        "copy": (buffer.copy, 2),
         "add": (lambda: x + y, 3),
         "gelu": (lambda: F.gelu(x, "tanh"), 2),
-        "sum of rows": (lambda: x.sum(1), 1),
-        "sum of columns": (lambda: x.sum(0), 1),
+        "row_sums": (lambda: x.sum(1), 1),
+        "column_sums": (lambda: x.sum(0), 1),
         "softmax": (lambda: F.softmax(x), 2),
         "layer_norm": (lambda: F.layer_norm(x), 2),
         "cross_entropy": (lambda: F.cross_entropy(x, labels), 1),
         "embedding": (lambda: F.embedding(ids, x), 2),
         "adamw": (optimizer.step, 7),
     }
-    rates = {name: passes * buffer.nbytes / seconds(work, calls) for name, (work, passes) in cases.items()}
-    for name, rate in rates.items():
-        print(f"{name:<16}{rate / 1e9:8.0f} GB/s{rate / rates['copy']:6.0%} of a copy", flush=True)
+    copying = 2 * buffer.nbytes / seconds(buffer.copy, calls)
+    for name in names:
+        work, passes = cases[name]
+        rate = passes * buffer.nbytes / seconds(work, calls)
+        print(f"{name:<16}{rate / 1e9:8.0f} GB/s{rate / copying:6.0%} of a copy's {copying / 1e9:.0f}", flush=True)
 
 
 def steps(size: str) -> None:
@@ -65,10 +68,12 @@ def steps(size: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kernels", nargs="*", choices=KERNELS, default=KERNELS)
     parser.add_argument("--rows", type=int, default=65536, help="for the kernels (default: %(default)s)")
     parser.add_argument("--width", type=int, default=1024, help="(default: %(default)s)")
     parser.add_argument("--sizes", nargs="*", choices=measure.MOE_SIZES, default=list(measure.MOE_SIZES))
     arguments = parser.parse_args()
-    kernels(arguments.rows, arguments.width, calls=5)
+    if arguments.kernels:
+        kernels(arguments.kernels, arguments.rows, arguments.width, calls=5)
     for name in arguments.sizes:
         steps(name)

@@ -26,6 +26,7 @@ from shardwise.core.registry import registry
 from shardwise.core.samples import sample_values
 from shardwise.dist import devices
 from shardwise.dist.devices import simulated
+from shardwise.dist.devices.compiler import prepare_compiler
 from shardwise.testing._twins import twin_calls
 
 ARCHITECTURES = [(8, 0), (9, 0)]
@@ -87,6 +88,7 @@ def run_the_rest():
         sw.nn.MoE(4, 4, 2, capacity_factor=1).to("cuda", dtype)(x)[0].sum().backward()
 
 
+prepare_compiler()
 dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=ARCHITECTURES[0])
 dispatcher.CUDADispatcher.__getitem__ = lambda kernel, grid: lambda *arguments: compile_instead(kernel, *arguments)
 dispatcher.CUDADispatcher.forall = dispatcher.CUDADispatcher.__getitem__

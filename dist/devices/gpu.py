@@ -3,18 +3,16 @@
 CuPy and numba.cuda both use the default stream, so their work is in order with no waiting between them.
 """
 
-import importlib
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-from numba import cuda
 
+from shardwise.dist.devices.compiler import prepare_compiler
 from shardwise.dist.layout import Array, Shape
 
-importlib.import_module("numba_cuda")  # numba's own CUDA target would wait for the device at each launch
-cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = 0  # a small tensor rightly gets a small grid
+prepare_compiler()
 
 ndarray, empty, from_dlpack = cupy.ndarray, cupy.empty, cupy.from_dlpack  # `empty` takes from CuPy's pool
 
