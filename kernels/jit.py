@@ -1,16 +1,17 @@
-"""Compiling kernels on first use, with a disk cache that is safe under mpiexec.
+"""Compiling kernels on first use, with a disk cache that is safe under mpiexec, and that can only cost time.
 
-Numba's own cache has two faults here. It misses edits to a callee in another file, so the folder is named after a
-hash of all kernel sources. And it numbers its files without a lock, so that ranks compiling at once can later load
-each other's code; hence a file lock around each compilation, which also lets ranks reuse the first one's work.
+Numba's own cache misses edits to a callee in another file, so the folder is named after a hash of all kernel sources.
+Its files are replaced by those of `cache_files`. A file lock around each compilation lets ranks reuse the first
+one's work.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from numba.core.caching import FunctionCache
 from numba.core.runtime import _nrt_python
 from numba.extending import register_jitable
 from numpy.typing import NDArray
+
+from shardwise.kernels.cache_files import CacheFiles
 
 Array = NDArray[Any]
 Function = Callable[..., Any]
@@ -59,14 +62,14 @@ def compiled(function: Function, variant: str = "") -> Function:
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE)
         try:
             dispatcher._cache = _LeanCache(function)
+        except RuntimeError:  # numba can no longer write to any folder
+            return dispatcher
         finally:
             numba.config.CACHE_DIR = users_folder
     compile_or_load, lock_path = dispatcher.compile, CACHE / f"{function.__module__}.{function.__qualname__}.lock"
 
     def compile_alone(signature: Any) -> Any:
-        lock_path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
-        with lock_path.open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _locked_if_possible(lock_path):
             return compile_or_load(signature)
 
     dispatcher.compile = compile_alone
@@ -102,13 +105,31 @@ def _any_strides(kind: Any, readonly: bool) -> Any:
     return numba.types.Array(kind.dtype, kind.ndim, "A", readonly, aligned=False) if hasattr(kind, "ndim") else kind
 
 
+@contextlib.contextmanager
+def _locked_if_possible(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
+            fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
+        yield
+
+
 class _LeanCache(FunctionCache):
-    """Numba would import and run its compiler before it loads a kernel, which takes 0.7 s and 50 MB."""
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        folder = Path(self.cache_path)
+        self._cache_file = CacheFiles(folder, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        if folder.parent != CACHE:
+            self.disable()  # numba has fallen back on a folder that is not named after the sources
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would import and run its compiler before it loads a kernel, which takes 0.7 s and 50 MB."""
         _expose_runtime()
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
+        return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, kernel: Any) -> None:
+        with contextlib.suppress(OSError):  # the disk is full, or has become read-only
+            self._save_overload(signature, kernel)
 
 
 @cache
