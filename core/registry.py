@@ -68,6 +68,8 @@ class Registry:
         if self._complete:
             return
         with self._lock:
+            if self._complete:  # by the thread that this one waited for
+                return
             self._depth += 1
             try:
                 self._admit_waiting()

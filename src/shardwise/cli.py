@@ -4,6 +4,9 @@ import argparse
 import contextlib
 import json
 import math
+import os
+import select
+import signal
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -26,8 +29,28 @@ _MOST_RANKS = 2**16
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    return arguments.run(arguments, arguments.parser)
+    try:
+        try:
+            arguments = _parser().parse_args(argv)
+            return arguments.run(arguments, arguments.parser)
+        finally:
+            print(end="", flush=True)  # at exit, it would be too late to catch the error
+    except BrokenPipeError:
+        if not _discard_unread_output():
+            raise
+        return 128 + signal.SIGPIPE  # what a shell reports of any other command whose reader has left
+
+
+def _discard_unread_output() -> bool:
+    """Whether the reader of stdout or stderr has left, as `head` does. Python flushes both again at exit."""
+    streams = select.poll()
+    for descriptor in (1, 2):
+        streams.register(descriptor, select.POLLERR)
+    unread = streams.poll(0)
+    with open(os.devnull, "w") as nowhere:
+        for descriptor, _ in unread:
+            os.dup2(nowhere.fileno(), descriptor)
+    return bool(unread)
 
 
 def _parser() -> ArgumentParser:
