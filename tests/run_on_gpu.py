@@ -119,7 +119,7 @@ def parse_arguments():
     arguments = parser.parse_intermixed_args()
     if unknown := [name for name in arguments.parts if name not in PARTS]:
         parser.error(f"no part is named {unknown[0]!r}; the parts are {', '.join(PARTS)}")
-    if not (arguments.seconds > 0 and arguments.patience > 0) or (arguments.workers or 0) < 0:
+    if not all(x is None or x > 0 for x in (arguments.seconds, arguments.patience, arguments.workers)):
         parser.error("--seconds, --patience and --workers must be above 0")
     try:
         arguments.results.mkdir(parents=True, exist_ok=True)

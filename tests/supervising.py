@@ -46,7 +46,10 @@ def collect(paths, keywords, limits):
         ending, log = _supervise(command, Path(folder), limits)
     tests = [line for line in log.partition("\n\n")[0].splitlines() if line.startswith(tuple(paths))]
     found_none = 5  # pytest's exit status
-    return tests, [] if ending in (0, found_none) else [Verdict(f"collecting {' '.join(paths)}", "failed", log)]
+    if ending in (0, found_none):
+        return tests, []
+    outcome = ending if ending in ("hung", "unfinished") else "failed"
+    return tests, [Verdict(f"collecting {' '.join(paths)}", outcome, log)]
 
 
 def verdicts(tests, ranks, limits):

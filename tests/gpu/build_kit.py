@@ -16,6 +16,8 @@ MOST_MIB = 60
 LEFT_TO_THE_MACHINE = {"cuda_bindings", "llvmlite", "numpy"}
 # Of the extras, only what the GPU tests use. CuPy and CUDA's libraries are the machine's.
 FROM_EXTRAS = {"mpich": "mpich", "cuda13": "numba-cuda", "dev": "pytest", "examples": "tqdm"}
+# From 1.3 on it cannot be imported beside the cuda-bindings of CUDA 13.0, and pip is not told so.
+CUDA_CORE = "cuda-core<1.3"
 
 
 def requirements():
@@ -27,7 +29,7 @@ def requirements():
         for requirement in project["optional-dependencies"][extra]
         if re.match(r"[\w-]+", requirement)[0] == name
     ]
-    return [*settings["build-system"]["requires"], *project["dependencies"], *chosen]
+    return [*settings["build-system"]["requires"], *project["dependencies"], *chosen, CUDA_CORE]
 
 
 def download_wheels(kit, python, machine):

@@ -21,7 +21,7 @@ RUNNER = Path("tests", "run_on_gpu.py")
 TREE = Path.cwd() if RUNNER.is_file() else KIT / "source"
 ENVIRONMENT = TREE / "build" / "gpu-env"
 PYTHON = ENVIRONMENT / "bin" / "python"
-MOST_SECONDS = 240  # for one call of pip
+START, SECONDS_TO_INSTALL = time.monotonic(), 480
 
 
 def require_what_the_kit_lacks():
@@ -44,7 +44,9 @@ def pip_install(*arguments):
     command = [PYTHON, pip / "pip", "--isolated", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
     offline = ["--no-index", "--find-links", KIT / "wheels", "--no-build-isolation", "--root-user-action=ignore"]
     try:
-        subprocess.run([*command, *offline, *arguments], check=True, timeout=MOST_SECONDS)
+        subprocess.run(
+            [*command, *offline, *arguments], check=True, timeout=START + SECONDS_TO_INSTALL - time.monotonic()
+        )
     except subprocess.SubprocessError as error:
         reason = "took too long" if isinstance(error, subprocess.TimeoutExpired) else "failed, as pip says above"
         sys.exit(f"installing {' '.join(map(str, arguments))} {reason}; docs/cuda.md lists what the machine needs")
@@ -67,12 +69,11 @@ def install():
 
 
 def main():
-    start = time.monotonic()
     require_what_the_kit_lacks()
     install()
     if nvcc := shutil.which("nvcc"):  # numba-cuda finds NVVM there, which is too large to bring
         os.environ.setdefault("CUDA_HOME", str(Path(nvcc).resolve().parents[1]))
-    os.execv(PYTHON, [PYTHON, TREE / RUNNER, f"--spent={time.monotonic() - start:.0f}", *sys.argv[1:]])
+    os.execv(PYTHON, [PYTHON, TREE / RUNNER, f"--spent={time.monotonic() - START:.0f}", *sys.argv[1:]])
 
 
 if __name__ == "__main__":
