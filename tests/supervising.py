@@ -6,6 +6,7 @@ A job ends at its first failure, which may have left ranks waiting or the GPU un
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -42,9 +43,9 @@ class Limits:
 def collect(paths, keywords, limits):
     """The tests' ids, and a verdict on whatever could not be collected."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [*PYTEST, "--collect-only", "-k", keywords, *paths]
+        command = [*PYTEST, "--collect-only", "--disable-warnings", "-k", keywords, *paths]
         ending, log = _supervise(command, Path(folder), limits)
-    tests = [line for line in log.partition("\n\n")[0].splitlines() if line.startswith(tuple(paths))]
+    tests = [line for line in log.splitlines() if re.match(r"\S+\.py::", line)]
     found_none = 5  # pytest's exit status
     if ending in (0, found_none):
         return tests, []
