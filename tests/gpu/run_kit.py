@@ -37,6 +37,9 @@ def create_environment():
     folders = [folder for folder in (site.getusersitepackages(), *site.getsitepackages()) if folder in sys.path]
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": ENVIRONMENT}))
     (packages / "machine.pth").write_text("".join(f"import site; site.addsitedir({name!r})\n" for name in folders))
+    # CuPy and numba-cuda look for the wheels of CUDA's libraries in the environment itself, and not along `sys.path`.
+    if libraries := [path for folder in folders if (path := Path(folder, "nvidia")).is_dir()]:
+        (packages / "nvidia").symlink_to(libraries[0])
 
 
 def pip_install(*arguments):
