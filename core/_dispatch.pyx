@@ -27,6 +27,7 @@ from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.observing import observer
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
+from shardwise.core.spellings import ElementCount
 from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Piece, common_mesh
@@ -42,6 +43,7 @@ cnp.import_array()
 MAX_PLANS_PER_OP = 1024
 
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
+cdef object COUNT = ElementCount
 cdef object OBSERVER = observer, RECORDING = recording, TRANSPORT = current_transport
 cdef uint64_t plans_made = 0
 cdef bint AUDITING = FULL
@@ -579,6 +581,8 @@ cdef object spelled(value):
 cdef object add_operand(value, list values, list operands, bint only_read):
     """Append an operand, and return its part of the key. Of a number, that holds only whether it is moderate."""
     kind = type(value)
+    if kind is COUNT:
+        kind, value = int, int(value)
     if kind is float or kind is int or kind is bool:
         operands.append(value)
         return kind, is_moderate(value), default_dtype[0] if kind is float else None

@@ -20,6 +20,7 @@ from shardwise.core.grad_mode import recording, region
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
+from shardwise.core.spellings import ElementCount
 from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
 from shardwise.dist.guard.fingerprint import fingerprint
@@ -302,7 +303,7 @@ cdef class Tensor(Methods):
     @property
     def size(self):
         """The global number of elements."""
-        return math.prod(self._spec.shape)
+        return ElementCount(math.prod(self._spec.shape))
 
     @property
     def dtype(self):

@@ -14,6 +14,7 @@ from typing import Any
 
 from shardwise.core import discovery
 from shardwise.core.hookspecs import hookimpl
+from shardwise.core.spellings import name_hint
 from shardwise.dist import agreement
 
 
@@ -57,7 +58,7 @@ class Registry:
         self.load()
         if name not in self.table:
             hint = "".join(f"\n{failure}" for failure in self.failures) or " Is the plugin that provides it installed?"
-            raise AttributeError(f"no op is named {name!r}.{hint}")
+            raise AttributeError(f"no op is named {name!r}{name_hint(name)}.{hint}")
         return self.table[name]
 
     def owner(self, name: str) -> Plugin:
