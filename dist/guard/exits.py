@@ -1,6 +1,7 @@
 """Ending the whole job when one rank raises or leaves."""
 
 import atexit
+import contextlib
 import functools
 import os
 import reprlib
@@ -49,3 +50,10 @@ def watch_the_end(transport: Any) -> None:
     transport.before_finalizing(leave)
     # `atexit` runs only after the other threads have ended, which a failure should not wait for.
     threading._register_atexit(lambda: leave() if has_failed else None)  # type: ignore[attr-defined]
+
+
+def flush_output() -> None:
+    """Before an end that skips Python's own."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
+            stream.flush()

@@ -13,8 +13,8 @@ def _level() -> str:
     return given.lower()
 
 
-def _timeout() -> float:
-    given = os.environ.get("SHARDWISE_TIMEOUT") or "1800"
+def _timeout(default: str) -> float:
+    given = os.environ.get("SHARDWISE_TIMEOUT") or default
     try:
         seconds = float(given)
     except ValueError:
@@ -24,5 +24,7 @@ def _timeout() -> float:
     return seconds or math.inf
 
 
-LEVEL, TIMEOUT_SECONDS = _level(), _timeout()
+LEVEL, TIMEOUT_SECONDS = _level(), _timeout("1800")
+START_TIMEOUT_SECONDS = _timeout("300")  # thousands of ranks may need minutes to import from a shared file system
+NOTICE_SECONDS = 10
 ENABLED, FULL = LEVEL != "off", LEVEL == "full"

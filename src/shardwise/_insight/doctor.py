@@ -15,7 +15,7 @@ import threadpoolctl
 from shardwise._insight.scripts import launcher, search_path
 from shardwise._insight.tables import printable, size
 from shardwise.core.registry import PluginWarning, registry
-from shardwise.dist.launch import THREAD_VARIABLES, usable_cores
+from shardwise.dist.cores import obeyed_variable, usable_cores
 
 _TIMEOUT_SECONDS = 180
 
@@ -131,7 +131,8 @@ def _blas() -> str:
 
 
 def _threads() -> str:
-    chosen = " ".join(f"{name}={os.environ[name]}" for name in THREAD_VARIABLES if name in os.environ)
+    obeyed = {name for library in threadpoolctl.threadpool_info() if (name := obeyed_variable(library))}
+    chosen = " ".join(f"{name}={os.environ[name]}" for name in sorted(obeyed))
     return f"{len(usable_cores())} usable core(s); " + (f"set by {chosen}" if chosen else "the ranks share them evenly")
 
 
