@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from mpi4py import MPI
@@ -41,6 +42,12 @@ class MpiTransport(Transport):
         node.Free()
         return count
 
+    def turn(self, group: Group) -> AbstractContextManager[None]:
+        if len(group) == 1:
+            return super().turn(group)
+        self.watch.turn.require_usable()
+        return self.watch.turn
+
     def meet(self, meeting: Meeting) -> int:
         if FULL:  # operands first, since the one that differs says more than the lineage that it has changed
             self.watch.meet(meeting._replace(subject=meeting.subject._replace(lineage=0)))
@@ -51,9 +58,10 @@ class MpiTransport(Transport):
         """The last thing that a rank does."""
         if not self._has_left:
             self._has_left = True
-            self.watch.leave(status)
-            if FULL:
-                self._compare_ledgers(tuple(range(self.size)))
+            with self.watch.turn:
+                self.watch.leave(status)
+                if FULL:
+                    self._compare_ledgers(tuple(range(self.size)))
 
     def before_finalizing(self, action: Callable[[], None]) -> None:
         """Should the program finalize MPI itself, that begins by deleting the attributes of COMM_SELF."""
@@ -101,8 +109,9 @@ class MpiTransport(Transport):
         self._communicator(group).Barrier()
 
     def _mpi_can_reduce(self, term: Array, how: str) -> bool:
-        # MPI's MAX and MIN give different ranks different answers when a term is NaN.
-        return how == "sum" and term.nbytes <= self.max_bytes and not is_half(term)
+        # MPI's MAX and MIN give different ranks different answers when a term is NaN. Open MPI's sums of 8- and 16-bit
+        # integers saturate where NumPy's wrap around, and 16-bit floats are to be added up in float32.
+        return how == "sum" and term.nbytes <= self.max_bytes and term.itemsize >= 4
 
     def _started(self, start: Callable[..., MPI.Request], messages: Messages) -> list[MPI.Request]:
         requests = []

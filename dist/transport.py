@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,10 @@ class Transport(ABC):
         self.agreed: set[Group] = set()  # the groups known to have the same plugins
         self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
         self.ledger = Ledger()
+
+    def turn(self, group: Group) -> AbstractContextManager[None]:
+        """To be held from the meeting to the end of a collective. Only real ranks are shared by several threads."""
+        return nullcontext()
 
     def meet(self, meeting: Meeting) -> int:
         """Return the value's lineage once the group's ranks are known to agree. Only real ranks need a guard."""

@@ -11,7 +11,6 @@ a rank that has exited proves a wait without end (Chandy, Misra and Haas, 1983).
 given time.
 """
 
-import contextlib
 import functools
 import json
 import signal
@@ -21,13 +20,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
+from shardwise.dist.guard.exits import flush_output
 from shardwise.dist.guard.meeting import Header, Meeting
 from shardwise.dist.guard.report import Status, report
-from shardwise.dist.guard.settings import TIMEOUT_SECONDS
+from shardwise.dist.guard.settings import NOTICE_SECONDS, TIMEOUT_SECONDS
+from shardwise.dist.guard.turns import Turn, different_threads
 from shardwise.dist.mesh import Group
 from shardwise.dist.sites import user_line
 
@@ -36,8 +37,14 @@ _HEADER = struct.Struct(f"<{len(Header._fields)}Q")
 _SPIN_SECONDS = 0.1  # waking from a sleep would slow the short waits of every step
 _LISTEN_SECONDS = 0.05
 _PROBE_SECONDS = 1.25  # and again at each doubling
-_NOTICE_SECONDS = 10
 _GRACE_SECONDS = 1.5  # for the other ranks to say what they are doing, once the job is to stop
+
+
+class _Stop(NamedTuple):
+    cause: str
+    status: Status
+    show: Callable[[], object]  # prints what follows the report
+    code: int
 
 
 class Watch:
@@ -48,6 +55,8 @@ class Watch:
         self._sent, self._received = [0] * self.size, [0] * self.size  # headers, by peer
         self._inbox = bytearray(_HEADER.size)
         self._outbox: list[MPI.Request] = []
+        self.turn = Turn(self._fail_here)
+        self._asked: _Stop | None = None  # by a thread that does not have the turn, of the one that does
 
     def meet(self, meeting: Meeting) -> int:
         """Return the value's lineage once all ranks of the group are in the same collective, or stop the job."""
@@ -66,7 +75,7 @@ class Watch:
                     fields = self._reconciled(fields, meeting)
                     header = _HEADER.pack(*fields)
         except BaseException as error:  # a signal handler's; half a meeting cannot be taken back
-            self.fail(error, functools.partial(_show_with_callers, error, traceback.extract_stack()))
+            self._fail_here(error)
         return fields[1]
 
     def leave(self, status: Status) -> None:
@@ -85,29 +94,62 @@ class Watch:
         self.stop("failure", status, show, 130 if interrupted else 1)
 
     def stop(self, cause: str, status: Status, show: Callable[[], object] = str, code: int = 1) -> NoReturn:
-        """Several ranks may come here at once. They hear of each other, and one of them reports for all."""
+        """Report, and end the job. Any thread may call it."""
+        stop, statuses = _Stop(cause, status, show, code), {self.rank: status}
         try:
             _prepare_to_stop()
-            for _ in self._probes(lambda: status):  # does not return if another rank is stopping the job already
-                pass
-            for peer in {*range(self.size)} - {self.rank}:
-                self._say(peer, "stop", [cause, status])
-            statuses, causes = {self.rank: status}, {self.rank: cause}
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while len(statuses) < self.size and time.monotonic() < deadline:
-                for peer, topic, content in self._messages():
-                    if topic in ("stop", "status"):
-                        causes |= {peer: content[0]} if topic == "stop" else {}
-                        statuses[peer] = Status(*content[1])
-                time.sleep(0.005)
-            if min(causes, key=lambda rank: (causes[rank] != "failure", rank)) != self.rank:
-                self._await_the_end(status)
-            print(report(cause, self.rank, statuses, self.size), file=sys.stderr)
-            show()
-            _flush()
+            if self._take_turn(stop):
+                statuses, threads = self._confer(cause, status)
+                if cause != "failure":
+                    stop = self._traced_to_threads(stop, threads)
+            print(report(stop.cause, self.rank, statuses | {self.rank: stop.status}, self.size), file=sys.stderr)
+            stop.show()
+            flush_output()
             time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of the abort
         finally:
-            MPI.COMM_WORLD.Abort(code)
+            MPI.COMM_WORLD.Abort(stop.code)
+
+    def _fail_here(self, error: BaseException) -> NoReturn:
+        self.fail(error, functools.partial(_show_with_callers, error, traceback.extract_stack()))
+
+    def _take_turn(self, stop: _Stop) -> bool:
+        """A thread that has the turn and waits will stop the job in this one's place. One stuck in MPI will not."""
+        if self.turn.take(timeout=0):
+            return True
+        self._asked = stop
+        is_taken, self._asked = self.turn.take(timeout=10 * _GRACE_SECONDS), None
+        return is_taken
+
+    def _confer(self, cause: str, status: Status) -> tuple[dict[int, Status], dict[int, str]]:
+        """Several ranks may come here at once. They hear of each other, and only the one that is to report returns.
+
+        It gets what each rank is doing, and for those that are in a collective, the name of that thread.
+        """
+        for _ in self._probes(lambda: status):  # does not return if another rank is stopping the job already
+            pass
+        for peer in {*range(self.size)} - {self.rank}:
+            self._say(peer, "stop", [cause, status, _thread()])
+        statuses, causes, threads = {self.rank: status}, {self.rank: cause}, {self.rank: _thread()}
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(statuses) < self.size and time.monotonic() < deadline:
+            for peer, topic, content in self._messages():
+                if topic in ("stop", "status"):
+                    causes |= {peer: content[0]} if topic == "stop" else {}
+                    statuses[peer], threads[peer] = Status(*content[1]), content[2]
+            time.sleep(0.005)
+        if min(causes, key=lambda rank: (causes[rank] != "failure", rank)) != self.rank:
+            self._await_the_end(status)
+        return statuses, {rank: name for rank, name in threads.items() if statuses[rank].header}
+
+    def _traced_to_threads(self, stop: _Stop, threads: dict[int, str]) -> _Stop:
+        """Two threads that race reach their collectives in another order on each rank, which looks like a mismatch."""
+        if threading.active_count() > 1:
+            time.sleep(0.2)  # for the one that has lost the race here to arrive
+        if self._asked:
+            return self._asked
+        if stop.cause in ("mismatch", "cycle") and len({*threads.values()}) > 1:
+            return stop._replace(cause="failure", show=lambda: traceback.print_exception(different_threads(threads)))
+        return stop
 
     def _reconciled(self, fields: tuple[int, ...], meeting: Meeting) -> tuple[int, ...]:
         """The headers may differ only in that one of them does not know the lineage."""
@@ -137,7 +179,7 @@ class Watch:
             if waited > TIMEOUT_SECONDS:
                 self.stop("timeout", _status(meeting))
             if waited > next_probe:
-                if next_probe >= _NOTICE_SECONDS and not peer_waits:  # so only those next to the slow rank speak
+                if next_probe >= NOTICE_SECONDS and not peer_waits:  # so only those next to the slow rank speak
                     notice = (
                         f"rank {self.rank} has waited {waited:.0f} s for rank {peer}, in {meeting} at {user_line()}"
                     )
@@ -147,6 +189,9 @@ class Watch:
 
     def _probes(self, status: Callable[[], Status]) -> Iterator[tuple[int, Any]]:
         """The sender and path of each probe that still holds; the path None says that the sender is waiting too."""
+        if asked := self._asked:
+            self._asked = None
+            self.stop(*asked)
         for peer, topic, content in self._messages():
             if topic == "stop":
                 self._await_the_end(status(), peer)
@@ -161,7 +206,7 @@ class Watch:
         deadline = time.monotonic() + 10 * _GRACE_SECONDS
         while time.monotonic() < deadline:
             for peer in [*askers, *(peer for peer, topic, _ in self._messages() if topic == "stop")]:
-                self._say(peer, "status", [None, status])
+                self._say(peer, "status", [None, status, _thread()])
             askers = ()
             time.sleep(0.005)
         MPI.COMM_WORLD.Abort(1)
@@ -193,6 +238,10 @@ def _status(meeting: Meeting) -> Status:
     return Status(str(meeting), user_line(), meeting.group, meeting.header(), cause)
 
 
+def _thread() -> str:
+    return threading.current_thread().name
+
+
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}({str(error).partition(chr(10))[0][:500]!r})"
 
@@ -205,10 +254,4 @@ def _show_with_callers(error: BaseException, stack: traceback.StackSummary) -> N
 def _prepare_to_stop() -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _flush()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
-            stream.flush()
+    flush_output()

@@ -1,0 +1,63 @@
+"""One thread of a rank at a time. Importing this module starts MPI.
+
+Queueing the threads would not do: each rank would serve them in an order of its own.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from shardwise.dist.guard.report import spelled
+
+_REMEDY = (
+    "Only one thread at a time may communicate, as saving, reading a sharded value and most ops do; "
+    "wait for one to finish, as with join(), before another goes on"
+)
+
+
+class Turn:
+    """Held by the thread that is in a collective. Between collectives any thread may take over."""
+
+    def __init__(self, fail: Callable[[Exception], NoReturn]) -> None:
+        self._fail, self._lock, self._holder = fail, threading.RLock(), threading.current_thread()
+        self._process, self._allows_any_thread = os.getpid(), MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+
+    def require_usable(self) -> None:
+        """Raise if this thread may not call MPI at all."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "a process that a rank has forked is no part of the job, and cannot run its collectives; "
+                "give it NumPy arrays, or start it with multiprocessing's 'spawn', so that it runs alone"
+            )
+        if not self._allows_any_thread and not MPI.Is_thread_main():
+            raise RuntimeError(
+                f"thread {threading.current_thread().name!r} cannot run a collective, since MPI's thread level allows "
+                f"only the thread that started it; use that one, or set MPI4PY_RC_THREAD_LEVEL=serialized"
+            )
+
+    def take(self, timeout: float) -> bool:
+        """Whether this thread has got the turn, which is then its own until it is given back."""
+        if is_taken := self._lock.acquire(timeout=timeout):
+            self._holder = threading.current_thread()
+        return is_taken
+
+    def __enter__(self) -> None:
+        # This stops the job instead of raising, since on another rank the other thread may have come second.
+        if not self.take(timeout=0):
+            own, other = threading.current_thread().name, self._holder.name
+            self._fail(
+                RuntimeError(f"thread {own!r} uses the job while thread {other!r} is in a collective. {_REMEDY}")
+            )
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+def different_threads(threads: Mapping[int, str]) -> RuntimeError:
+    """The error for ranks that have met in different collectives, from the threads of these names."""
+    ranks = {name: [rank for rank in threads if threads[rank] == name] for name in sorted({*threads.values()})}
+    listing = " and ".join(f"thread {name!r} on {spelled(own)}" for name, own in ranks.items())
+    return RuntimeError(f"collectives of different threads have met: {listing}. {_REMEDY}")
