@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from helpers import on_rank_0
+from launching import mpi  # noqa: F401  (a fixture)
 
 import shardwise as sw
 

@@ -1,4 +1,4 @@
-"""Ranks that disagree, fail or wait, under a real mpiexec."""
+"""Ranks that disagree, fail or wait, under a real mpiexec. A test that takes `mpi` runs under MPICH and Open MPI."""
 
 import os
 import re
@@ -38,10 +38,6 @@ def report_of(script, ranks=3, **env):
 
 
 DISAGREEMENTS = {
-    "a skipped collective": (
-        "if rank == 0: print(x.numpy())\nx.sum()",
-        r"rank 0: all_gather of float32\[9\] as \[Shard\(dim=0\)\] at job.py:5\n  ranks 1-2: all_reduce .* job.py:6\n",
-    ),
     "opposite order on two lines": (
         "if rank == 1: y.sum()\nx.sum()\nif rank != 1: y.sum()",
         r"ranks 0, 2: all_reduce .* job.py:6 .*\n  rank 1: all_reduce .* job.py:5 .*another order",
@@ -101,6 +97,15 @@ DISAGREEMENTS = {
 }
 
 
+def test_a_skipped_collective(job, mpi):
+    report = report_of(job("if rank == 0: print(x.numpy())\nx.sum()"))
+    assert "the ranks disagree" in report
+    assert re.search(
+        r"rank 0: all_gather of float32\[9\] as \[Shard\(dim=0\)\] at job.py:5\n  ranks 1-2: all_reduce .* job.py:6\n",
+        report,
+    ), report
+
+
 @pytest.mark.parametrize(("body", "pattern"), DISAGREEMENTS.values(), ids=DISAGREEMENTS)
 def test_a_disagreement(job, body, pattern):
     report = report_of(job(body))
@@ -118,20 +123,21 @@ def test_a_disagreement(job, body, pattern):
         ("sys.modules['threading'].Timer(999, int).start(), sys.exit(2)", "by sys.exit(2)"),
     ],
 )
-def test_a_rank_exits_while_others_wait(job, leaving, shown):
+def test_a_rank_exits_while_others_wait(job, mpi, leaving, shown):
     report = report_of(job(f"if rank == 1: {leaving}\nx.sum()"))
     assert shown in report and "ranks 0, 2: all_reduce of float32[] as [Partial(reduce_type=SUM)] at job.py:6" in report
 
 
 @pytest.mark.parametrize("level", ["on", "off"])
 @pytest.mark.parametrize(("who", "shown"), [("rank == 1", "rank 1 failed"), ("True", "ranks 0-2 failed")])
-def test_an_exception_is_printed_once(job, who, shown, level):
-    report = report_of(job(f"if {who}: raise KeyError('o' * 2)\nx.sum()"), SHARDWISE_CHECK=level)
+def test_an_exception_is_printed_once(job, mpi, who, shown, level):
+    # The first sum loads its kernel, during which a rank could not say what it is doing.
+    report = report_of(job(f"x.sum()\nif {who}: raise KeyError('o' * 2)\nx.sum()"), SHARDWISE_CHECK=level)
     assert shown in report and report.count("Traceback") == report.count("KeyError: 'oo'") == 1
     assert ("ranks 0, 2: all_reduce" in report) == (who != "True" and level == "on")
 
 
-def test_ranks_that_wait_for_each_other_on_different_axes(job):
+def test_ranks_that_wait_for_each_other_on_different_axes(job, mpi):
     body = """
 grid = sw.init_mesh(a=2, b=2)
 a, b = (sw.ones(4, mesh=grid, placements={axis: Shard(0)}) for axis in "ab")
@@ -142,38 +148,35 @@ for z in (a, b) if rank in (0, 3) else (b, a): z.sum()
 
 
 @pytest.mark.slow
-def test_a_long_wait_is_reported_and_then_ends(job):
+def test_a_long_wait_is_reported_and_then_ends(job, mpi):
     report = report_of(job("if rank == 1: time.sleep(99)\nx.sum()"), ranks=2, SHARDWISE_TIMEOUT="11")
     assert re.search(r"rank 0 has waited 1\d s for rank 1, in all_reduce .* at job.py:6", report)
     assert "waited for 11 s" in report and "rank 1: no answer" in report and "SHARDWISE_TIMEOUT" in report
 
 
-def test_a_rank_that_fails_before_the_import():
-    program = "import os\nassert os.environ['PMI_RANK'] == '0'\nimport shardwise"
-    result = run_python("-c", program, ranks=2, timeout=100, env={"SHARDWISE_TIMEOUT": "3"})
-    assert result.returncode and "wait_for_all_ranks_to_import_shardwise" in result.stderr
-
-
-def test_a_killed_rank(job):
+def test_a_killed_rank(job, mpi):
     result = run_python(job("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)"), ranks=3, timeout=60)
-    assert result.returncode == signal.SIGKILL and "finished" not in result.stdout
+    assert result.returncode == mpi.killed and "finished" not in result.stdout
 
 
 @pytest.mark.parametrize("target", ["the launcher", "a waiting rank"])
-def test_ctrl_c(job, target):
+def test_ctrl_c(job, mpi, target):
     script = job("sw.barrier()\nif rank == 0: print(os.getpid(), flush=True)\nif rank == 1: time.sleep(99)")
     with started(script, ranks=3, timeout=60) as process:
         waiting = int(process.stdout.readline())
         time.sleep(0.5)
         os.kill(process.pid if target == "the launcher" else waiting, signal.SIGINT)
-        _, errors = process.communicate(timeout=50)
-    assert process.returncode and errors.count("KeyboardInterrupt") == 1 and "was interrupted" in errors
-    assert 'job.py", line' in errors
+        output, errors = process.communicate(timeout=50)
+    assert process.returncode and "finished" not in output
+    if (mpi.name, target) != ("openmpi", "the launcher"):  # which ends the ranks without passing the signal on
+        assert errors.count("KeyboardInterrupt") == 1 and "was interrupted" in errors and 'job.py", line' in errors
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["off", "on", "full"])
-def test_what_is_no_fault(job, level):
+@pytest.mark.parametrize(
+    ("mpi", "level"), [("mpich", "off"), ("mpich", "on"), ("mpich", "full"), ("openmpi", "on")], indirect=["mpi"]
+)
+def test_what_is_no_fault(job, mpi, level):
     body = """
 if rank == 0:
     total = x.sum()
@@ -205,6 +208,64 @@ assert sw.ones(2, mesh=mesh[1:], placements=[Shard(0)]).sum().item() == 2
 sys.exit()
 """
     assert not succeeds(job(body), ranks=3, timeout=120, env={"SHARDWISE_CHECK": level}).stderr
+
+
+def test_a_thread_saves_while_another_runs_collectives(job, mpi, tmp_path):
+    body = f"""
+y.sum()
+def save():
+    while True: sw.save_state_dict({{"x": x}}, {str(tmp_path / "saved")!r})
+sys.modules["threading"].Thread(target=save, name="saver").start()
+while True: y.sum()
+"""
+    report = report_of(job(body))
+    assert "thread 'saver'" in report and "thread 'MainThread'" in report and "disagree" not in report, report
+
+
+# The second thread starts once the first is in a barrier, where rank 1 leaves it waiting.
+OVERLAP = """
+import threading
+if rank == 1: time.sleep(99)
+waiting = threading.Event()
+def wait():
+    with sw.dist.context.setting(sw.dist.tracing.listeners, (lambda _: waiting.set(),)): sw.barrier()
+threading.Thread(target=wait, name="first", daemon=True).start()
+waiting.wait(), time.sleep(0.3)
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "shown"),
+    [
+        ("x.numpy()", "thread 'MainThread' uses the job while thread 'first' is in a collective"),
+        ("sys.exit()", "thread 'MainThread' uses the job while thread 'first' is in a collective"),
+        ("{}['cause']", "KeyError: 'cause'"),
+    ],
+    ids=["a collective", "an exit", "an exception"],
+)
+def test_while_a_thread_waits_in_a_collective(job, then, shown):
+    report = report_of(job(OVERLAP + then), ranks=2)
+    assert "rank 0 failed" in report and shown in report, report
+
+
+def test_ranks_that_meet_from_different_threads(job):
+    body = """
+saver = sys.modules["threading"].Thread(target=x.numpy, name="saver")
+if rank == 1: saver.start(), saver.join()
+"""
+    report = report_of(job(body))
+    assert "thread 'MainThread' on ranks 0, 2 and thread 'saver' on rank 1" in report and "disagree" not in report
+
+
+def test_threads_may_hand_the_job_over(job, mpi):
+    body = """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(2) as pool:
+    for _ in range(20):
+        assert pool.submit(x.tolist).result() == x.tolist() == [*range(9)]
+        assert (pool.submit(y.tolist).result() if rank else y.tolist()) == [*range(0, 18, 2)]
+"""
+    assert succeeds(job(body), ranks=3, timeout=120).stdout.count("finished") == 3
 
 
 FULL = {

@@ -1,6 +1,7 @@
 """From one job to the next, through a checkpoint."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import train_moe
 from kill_while_saving import kill_repeatedly
-from launching import run_python, started, succeeds
+from launching import own_output, ranks_under, run_python, started, succeeds
 
 PRELUDE = """
 import json, os, signal, sys, numpy as np, shardwise as sw
@@ -81,7 +82,7 @@ show(*(optimizer.state_dict()["state"]["0"][slot].tolist() for slot in "uv"))
         np.testing.assert_allclose(loaded.mean(1), saved.mean(1), rtol=1e-6, atol=1e-12)
 
 
-def test_a_save_killed_after_one_rank_s_file(tmp_path):
+def test_a_save_killed_after_one_rank_s_file(tmp_path, mpi):
     program = """
 import glob, time
 from shardwise._checkpoint import save
@@ -98,7 +99,7 @@ if saving:
 sw.load_state_dict(state, folder)
 show(*state["x"].tolist())
 """
-    assert run_python("-c", PRELUDE + program, tmp_path, "save", ranks=2, timeout=120).returncode == signal.SIGKILL
+    assert run_python("-c", PRELUDE + program, tmp_path, "save", ranks=2, timeout=120).returncode == mpi.killed
     assert len([*tmp_path.glob("*.safetensors")]) == 3
     assert shown(program, tmp_path, "load", 2) == [*range(6)]
 
@@ -126,14 +127,14 @@ show(*state["x"].tolist())
 """
 
 
-def test_a_full_disk_fails_on_every_rank_and_leaves_the_old_checkpoint(tmp_path):
+def test_a_full_disk_fails_on_every_rank_and_leaves_the_old_checkpoint(tmp_path, mpi):
     small_disk = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=200k none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot mount a small file system")
     assert shown(FULL_DISK, tmp_path, "save", 3, wrapper=small_disk, env={"ERROR": "ENOSPC"}) == [*range(6)]
 
 
-def test_a_limit_on_file_size_does_the_same(tmp_path):
+def test_a_limit_on_file_size_does_the_same(tmp_path, mpi):
     limit = "import resource; sw.ones(1); resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))"
     assert shown(limit + FULL_DISK, tmp_path, "save", 3, env={"ERROR": "EFBIG"}) == [*range(6)]
 
@@ -155,13 +156,13 @@ class Example:
         entries = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
         return [entry.get("loss") or entry["val_loss"] for entry in entries]
 
-    def signalled(self, name, number, *options):
-        """Send mpiexec the signal, once some steps are done."""
+    def signalled(self, name, number, *options, to_a_rank=False):
+        """Send mpiexec or a rank the signal, once some steps are done."""
         with started(*self.command(name, *options), ranks=2, timeout=300) as process:
             while len(self.losses(name)) < 7:
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.01)
-            process.send_signal(number)
+            os.kill(ranks_under(process)[0] if to_a_rank else process.pid, number)
             output, _ = process.communicate(timeout=100)
         assert len(self.losses(name)) < self.STEPS
         return process.returncode, output
@@ -175,19 +176,22 @@ def example(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_example_killed_and_resumed_is_bitwise_the_same(example):
-    assert example.signalled("killed", signal.SIGKILL, "--save-every", 3)[0] == -signal.SIGKILL
-    succeeds(*example.command("killed", "--resume"), ranks=2)
-    assert example.losses("killed") == example.losses("whole")
+def test_the_example_killed_and_resumed_is_bitwise_the_same(example, mpi):
+    name = f"killed-{mpi.name}"
+    assert example.signalled(name, signal.SIGKILL, "--save-every", 3)[0] == -signal.SIGKILL
+    succeeds(*example.command(name, "--resume"), ranks=2)
+    assert example.losses(name) == example.losses("whole")
 
 
 @pytest.mark.slow
-def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example):
-    status, output = example.signalled("stopped", signal.SIGTERM)
-    done = len(example.losses("stopped"))
+def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example, mpi):
+    name = f"stopped-{mpi.name}"
+    # Open MPI's launcher would kill the ranks right after passing the signal on.
+    status, output = example.signalled(name, signal.SIGTERM, to_a_rank=mpi.name == "openmpi")
+    done = len(example.losses(name))
     assert status == 0 and f"saved after step {done};" in output
-    succeeds(*example.command("stopped", "--resume", "--mesh", "dp=3", "--zero"), ranks=3)
-    found, expected = example.losses("stopped"), example.losses("whole")
+    succeeds(*example.command(name, "--resume", "--mesh", "dp=3", "--zero"), ranks=3)
+    found, expected = example.losses(name), example.losses("whole")
     assert len(found) == len(expected)
     # Rounding grows once it has changed a token's expert, so only the next steps are held tightly.
     np.testing.assert_allclose(found[: done + 3], expected[: done + 3], rtol=1e-5)
@@ -203,9 +207,9 @@ def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example):
         ("absent", ["--resume"], "there is no checkpoint"),
     ],
 )
-def test_the_example_refuses_in_one_line_and_keeps_its_log(example, name, options, message):
+def test_the_example_refuses_in_one_line_and_keeps_its_log(example, mpi, name, options, message):
     result = run_python(*example.command(name, *options), ranks=2, timeout=120)
-    (only_line,) = (result.stdout + result.stderr).splitlines()
+    (only_line,) = own_output(result).splitlines()
     assert result.returncode == 1 and message in only_line
     assert len(example.losses("whole")) == example.STEPS + 1
 

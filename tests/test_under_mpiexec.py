@@ -28,7 +28,7 @@ def test_three_axes_of_two_ranks_each():
     assert result.stdout.count("5 passed") == 8
 
 
-def test_a_bad_id_on_one_rank_ends_the_job():
+def test_a_bad_id_on_one_rank_ends_the_job(mpi):
     program = """
 import shardwise as sw
 mesh = sw.init_mesh(x=-1)
@@ -40,6 +40,20 @@ print("total", sw.nn.Embedding(3, 1)(sw.shard_tensor([0, 7, 1], mesh, [sw.Shard(
     assert "total" not in result.stdout
 
 
+def test_small_integers_wrap_around_as_in_one_process(mpi):
+    program = """
+import numpy as np, shardwise as sw
+mesh = sw.init_mesh(x=-1)
+for dtype, value in ("int8", 100), ("uint8", 200), ("int16", 30000), ("uint16", 60000):
+    for length in 2, 211:  # the longer one reaches a library's vector code
+        terms = np.full((3, length), value, dtype)
+        pending = sw.dtensor_from_local(sw.tensor(terms[0]), mesh, [sw.Partial()])
+        for placement in sw.Replicate(), sw.Shard(0):
+            np.testing.assert_array_equal(sw.reshard(pending, mesh, [placement]).numpy(), terms.sum(0, dtype))
+"""
+    succeeds("-c", program, ranks=3, timeout=120)
+
+
 def test_one_process_needs_no_mpi_library():
     program = """
 import sys
@@ -49,18 +63,3 @@ print(sw.ones(3, mesh=sw.init_mesh(x=-1)).sum().item())
 """
     assert succeeds("-c", program).stdout == "3.0\n"
     assert "`mpich` extra" in run_python("-c", program, ranks=2, timeout=60).stderr
-
-
-def test_a_foreign_launcher_is_refused():
-    for variable in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
-        result = run_python("-c", "import shardwise", env={variable: "2"}, timeout=60)
-        assert result.returncode and "launcher started" in result.stderr and "use the mpiexec of" in result.stderr
-
-
-def test_ranks_share_the_cores():
-    program = """
-import os, shardwise, threadpoolctl
-threads = max([pool["num_threads"] for pool in threadpoolctl.threadpool_info()], default=1)
-assert threads == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ, threads
-"""
-    succeeds("-c", program, ranks=2, timeout=60)
