@@ -32,7 +32,8 @@ def require_same_plugins(transport: Transport, group: Group) -> None:
 def require_same_part(transport: Transport, part: ProcessMesh, group: Group) -> None:
     """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
     found = np.empty(len(group), np.uint64)
-    transport.all_gather(np.array([of_name(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group)
+    with transport.turn(group):
+        transport.all_gather(np.array([of_name(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group)
     if (found != found[0]).any():
         raise ValueError(
             f"the ranks name different sub-meshes, this one {part}, as they do with mesh['name']; "

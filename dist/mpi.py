@@ -16,7 +16,8 @@ from shardwise.dist.guard.settings import ENABLED, FULL
 from shardwise.dist.guard.watch import Watch
 from shardwise.dist.layout import Array
 from shardwise.dist.mesh import Group
-from shardwise.dist.transport import Messages, Transport, is_half
+from shardwise.dist.precision import is_half
+from shardwise.dist.transport import Messages, Transport
 
 
 class MpiTransport(Transport):
