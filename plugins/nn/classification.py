@@ -62,14 +62,19 @@ def nll_loss(
 
 
 def _reduced(losses: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Tensor:
-    """A mean's denominator comes from the targets alone, so that a pipeline knows it before it has the logits."""
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
+    return losses.sum() / _label_total(targets, weight, ignore_index).astype(losses.dtype)
+
+
+@composite(constant="weight", samples=[(_LABELS, None, -100), (_LABELS, _WEIGHTS, -100)])
+def _label_total(targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """A mean's denominator. It needs only the targets, so that a pipeline knows it before it has the logits."""
     counted = targets != ignore_index
     if weight is None:
-        return losses.sum() / counted.sum()
-    weights = ops.where(counted, weight.detach().take(ops.where(counted, targets, 0), 0), 0)
-    return losses.sum() / weights.astype(losses.dtype).sum()
+        return counted.sum()
+    weights = weight.detach().astype(np.float64).take(ops.where(counted, targets, 0), 0)
+    return ops.where(counted, weights, 0).sum()
 
 
 def _check(logits: Meta | Tensor, targets: Meta | Tensor, weight: Meta | Tensor | None) -> None:
@@ -134,4 +139,4 @@ def _(grad: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, igno
     return excess * (grad * weights)[..., None]
 
 
-OPS = [cross_entropy, nll_loss, _token_losses, _token_losses_grad]
+OPS = [cross_entropy, nll_loss, _label_total, _token_losses, _token_losses_grad]

@@ -1,202 +1,179 @@
-"""A batch's loss from the last stage's results, and where each micro-batch's backward pass starts."""
+"""The loss of a batch, from the losses of its micro-batches.
 
+It is their mean, each weighted by its *share*. But a built-in loss is a mean over a total of its own, such as the class
+weights of the labels that it does not ignore. So each call of one is rescaled, from the micro-batch's share to its
+fraction of that total. Backward starts before the last forward pass, so the fractions must be known early: the ops
+that made the call's targets out of one micro-batch's are run on the others' too.
+"""
+
+import contextlib
 import functools
-import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from shardwise._creation import ones
-from shardwise._pipeline.batch import Batch, Results
-from shardwise._pipeline.program import NeedsWholeBatch, Program, StandIn, Step
-from shardwise.core._tape import backward, grad
-from shardwise.core._tensor import Tensor, as_tensor, piece_of
+from shardwise.core._tensor import Tensor
 from shardwise.core.audit import expecting_nan
-from shardwise.core.dtypes import HALVES, arithmetic_dtype, is_float
-from shardwise.core.errors import INPUT_ERRORS, describe
+from shardwise.core.dtypes import arithmetic_dtype
+from shardwise.core.errors import describe
 from shardwise.core.grad_mode import recording
+from shardwise.core.observing import observing
 from shardwise.core.registry import ops
 
-LossFunction = Callable[[Any, Any], Tensor]
-Seeds = list[tuple[Tensor, Tensor | None]]  # tensors, each with its gradient
+Targets = Tensor | tuple[Tensor, ...]
+Derivation = Callable[[Sequence[Tensor]], Any]  # from any batch's targets, what loss_fn has made of this one's
+
+_OVER_LABELS = {"cross_entropy", "nll_loss"}
+_OVER_ELEMENTS = {
+    *("mse_loss", "l1_loss", "huber_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+}
+_NEGLIGIBLE = 2.0**-60  # the share of a micro-batch without labels, so that a built-in loss can still count it
 
 
-class Loss(Protocol):
-    def add(self, result: Any, index: int) -> None:
-        """Take the last stage's result for the next micro-batch."""
+class BatchLoss:
+    """Runs `loss_fn` once on each micro-batch, in order. With a `weight_fn`, that gives the shares, and is all."""
 
-    def seeds(self, index: int) -> Seeds:
-        """Where that micro-batch's backward pass starts."""
+    def __init__(
+        self,
+        loss_fn: Callable[[Any, Any], Tensor],
+        weight_fn: Callable[[Any], Any] | None,
+        whole: Targets,
+        parts: list[Targets],
+    ) -> None:
+        self._loss_fn, self._rescales, self._whole, self._parts = loss_fn, weight_fn is None, whole, parts
+        self._shares = _fractions([float((weight_fn or _default_weight)(part)) for part in parts])
+        self.value = 0.0 if any(self._shares) else float("nan")
+        # By a built-in loss's place among the calls of those: each micro-batch's fraction as foreseen, and its total.
+        self._foreseen: dict[int, list[float] | None] = {}
+        self._totals: defaultdict[int, list[float]] = defaultdict(lambda: [0.0] * len(parts))
 
-    def finish(self) -> float:
-        """The batch's loss, once the loss function's own parameters have all of their gradients."""
+    def add(self, output: Any, index: int) -> tuple[Tensor, float]:
+        """A micro-batch's loss, and its weight in the batch's."""
+        share, calls = self._shares[index], _Calls(self._parts[index], functools.partial(self._rescaled, index))
+        with expecting_nan(not share), observing(calls) if self._rescales else contextlib.nullcontext():
+            loss = self._loss_fn(output, self._parts[index])
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(loss)}")
+        value = loss.item()
+        if any(loss is total for total in calls.sums):
+            share = 1.0
+        elif not share and np.isfinite(value) and any(own and own[index] for own in self._foreseen.values()):
+            share = _NEGLIGIBLE
+        if share:  # or it is a mean of nothing, 0 / 0
+            self.value += share * value
+        return loss, share
+
+    def is_exact(self) -> bool:
+        """Whether the fractions have turned out as foreseen, once all micro-batches have been added."""
+        return all(
+            np.allclose(_fractions(totals), self._foreseen[place] or (), rtol=1e-5, atol=0)
+            for place, totals in self._totals.items()
+        )
+
+    def _rescaled(self, index: int, place: int, op: Any, values: list[Any], derivation: Derivation | None) -> Tensor:
+        if place not in self._foreseen:
+            self._foreseen[place] = self._foresee(index, op, values, derivation)
+        if (fractions := self._foreseen[place]) is None:
+            return op.schema.call(op, values)
+        self._totals[place][index] = total = _total(op, values, values[1])
+        if not total and any(fractions):
+            return op.schema.call(op, _replaced(op, values, reduction="sum"))
+        mean, factor = op.schema.call(op, values), fractions[index] / (self._shares[index] or _NEGLIGIBLE)
+        return mean if abs(factor - 1) < 1e-12 else mean.astype(arithmetic_dtype(mean.dtype)) * factor
+
+    def _foresee(self, index: int, op: Any, values: list[Any], derivation: Derivation | None) -> list[float] | None:
+        """None leaves a call as it is."""
+        derived = None
+        if derivation is not None:
+            with contextlib.suppress(ValueError, IndexError):  # it has used something of one micro-batch's shape
+                derived = [derivation(_listed(targets)) for targets in (self._whole, *self._parts)]
+        if derived is None:
+            return self._shares if op.name in _OVER_LABELS and not index else None
+        whole, *parts = derived
+        if whole.size != sum(part.size for part in parts):  # not a mean over the batch, but over one sample, say
+            return None
+        return _fractions([_total(op, values, part) for part in parts])
 
 
-def loss_for(function: LossFunction, weight_fn: Callable[[Any], Any] | None, batch: Batch, first: Any) -> Loss:
-    """`first` is the last stage's result for the first micro-batch."""
-    if weight_fn is not None or len(batch.spans) == 1:
-        return Averaged(function, weight_fn or (lambda targets: 1), batch)
-    try:
-        return Summed(function, batch, first)
-    except (NeedsWholeBatch, *INPUT_ERRORS):  # a fault of the function's own shows again on real values
-        return Joined(function, batch, first)
+class _Calls:
+    """Observes one run of `loss_fn`. It notes how tensors derive from the targets, and hands on each built-in mean."""
 
-
-class Averaged:
-    """The weighted mean of the micro-batches' own losses. One of weight 0 has a mean of 0 / 0, and is left out."""
-
-    def __init__(self, function: LossFunction, weight_fn: Callable[[Any], Any], batch: Batch) -> None:
-        self._function, self._targets = function, [batch.targets_of(index) for index in range(len(batch.spans))]
-        self._weights = [float(weight_fn(targets)) for targets in self._targets]
-        self._total = 0.0 if any(self._weights) else math.nan
-        self._seeds: dict[int, Seeds] = {}
-
-    def add(self, result: Any, index: int) -> None:
-        with expecting_nan(not self._weights[index]):
-            loss = _checked(self._function(result, self._targets[index]))
-        if self._weights[index]:
-            share = self._weights[index] / sum(self._weights)
-            self._total += share * loss.item()
-            # Scaled by an op, since in 16 bits the share itself would be rounded.
-            scaled = _widened(loss) * share
-            self._seeds[index] = [(scaled, as_tensor(1, scaled.dtype, scaled.device).reshape(scaled.shape))]
-
-    def seeds(self, index: int) -> Seeds:
-        return self._seeds.pop(index, [])
-
-    def finish(self) -> float:
-        return self._total
-
-
-class Summed:
-    """A loss that is linear in sums over the samples, to which each micro-batch adds its terms. See `program.py`."""
-
-    def __init__(self, function: LossFunction, batch: Batch, first: Any) -> None:
-        self._batch, self._results, self._program = batch, Results(batch, first), Program(batch.samples, batch.mesh)
-        self._inputs = [
-            self._program.stand_in(shape, x.dtype, x.device, 0 if has_samples else None)
-            for x, (shape, has_samples) in zip(self._results.tensors(first, 0), self._results.outputs, strict=True)
-        ]
-        self._loss = self._program.trace(function, self._results.holding(self._inputs), batch.targets)
-        if not isinstance(self._loss, StandIn) or self._loss.size != 1:
-            raise NeedsWholeBatch
-        made = [*self._inputs, *(result for step in self._program.body for result in step.results)]
-        self._sums = [value for value in made if value.sample_dim is None]
-        self._totals: dict[Tensor, Tensor] = {}
-        self._constants: dict[Tensor, Tensor] = {}  # for each that has a history, a leaf that collects its gradient
-        self._factors = self._slopes() if recording.get() else {}
-        self._seeds: dict[int, Seeds] = {}
-
-    def add(self, result: Any, index: int) -> None:
-        values: dict[Tensor, Tensor] = dict(zip(self._inputs, self._results.tensors(result, index), strict=True))
-        terms = {}
-        for statistic in self._inputs:
-            # One of no labels is 0 / 0, and is left out.
-            if statistic.sample_dim is None and (share := self._batch.shares[index]):
-                terms[statistic] = _widened(values[statistic]) * share
-        for step in self._program.body:
-            self._run(step, values, index)
-            terms |= {x: _widened(values[x]) for x in step.results if x.sample_dim is None}
-        for value, term in terms.items():
-            wide = term.detach().astype(np.float64) if is_float(term.dtype) else term
-            self._totals[value] = self._totals[value] + wide if value in self._totals else wide
-        self._seeds[index] = [(term, self._factors[value]) for value, term in terms.items() if value in self._factors]
-
-    def seeds(self, index: int) -> Seeds:
-        return self._seeds.pop(index)
-
-    def finish(self) -> float:
-        totals = {
-            x: total.astype(arithmetic_dtype(x.dtype)) if is_float(x.dtype) else total
-            for x, total in self._totals.items()
+    def __init__(self, targets: Targets, rescaled: Callable[..., Tensor]) -> None:
+        self.sums: list[Tensor] = []  # the results of built-in losses with reduction="sum"
+        self._rescaled, self._means, self._trains = rescaled, 0, recording.get()
+        self._derivations: dict[Tensor, Derivation] = {
+            target: functools.partial(lambda place, targets: targets[place], place)
+            for place, target in enumerate(_listed(targets))
         }
-        values = self._after_tail(totals)
-        loss = values[self._loss]
-        if recording.get():
-            if loss.requires_grad:
-                backward([loss], [None])
-            run_backward([(constant, leaf.grad) for constant, leaf in self._constants.items()])
-        for stand_in, value in values.items():  # the function may have kept some, for a log
-            stand_in._hold(piece_of(value))
-        self._program.body, self._program.tail = [], []  # the stand-ins and their program refer to each other
-        return loss.item()
 
-    def _slopes(self) -> dict[Tensor, Tensor]:
-        """The loss's slope in each sum. The tail is linear, so any values will do."""
-        sums: dict[Tensor, Tensor] = {
-            x: ones(x.shape, dtype=arithmetic_dtype(x.dtype), device=x.device, requires_grad=is_float(x.dtype))
-            for x in self._sums
-        }
-        loss, varying = self._after_tail(sums)[self._loss], [x for x in self._sums if is_float(x.dtype)]
-        if not loss.requires_grad:
-            return {}
-        return dict(zip(varying, grad(loss, [sums[x] for x in varying]), strict=True))
+    def __call__(self, op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
+        if op.name not in _OVER_LABELS | _OVER_ELEMENTS or not self._counts(values[0]):
+            return self._noted(op, values, call())
+        reduction = values[op.schema.names.index("reduction")]
+        if reduction in ("mean", "batchmean"):
+            self._means += 1
+            derivation = self._derivations.get(values[1]) if isinstance(values[1], Tensor) else None
+            return self._rescaled(self._means, op, values, derivation)
+        result = call()
+        self.sums += [result] * (reduction == "sum")
+        return result
 
-    def _after_tail(self, sums: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        values = dict(sums)
-        for step in self._program.tail:
-            self._run(step, values, 0)
-        return values
+    def _counts(self, output: Any) -> bool:
+        """Not a loss that is only logged, nor one of a rank's own piece."""
+        if not isinstance(output, Tensor) or output._spec.layout.per_rank:
+            return False
+        return not self._trains or (recording.get() and output.requires_grad)
 
-    def _run(self, step: Step, values: dict[Tensor, Tensor], index: int) -> None:
-        operands = [
-            values[x] if isinstance(x, StandIn) else self._constant(x, dim, index)
-            for x, dim in zip(step.operands, step.sample_dims, strict=True)
-        ]
-        shapes = [self._batch.part_shape(x.shape, x.sample_dim, index) for x in step.results]
-        values.update(zip(step.results, step.run(operands, shapes), strict=True))
+    def _noted(self, op: Any, values: list[Any], result: Any) -> Any:
+        if not op.schema.updated and self._derives(values):
+            several = isinstance(result, list | tuple)
+            for place, item in enumerate(result if several else [result]):
+                if isinstance(item, Tensor) and not item.requires_grad and item not in self._derivations:
+                    self._derivations[item] = functools.partial(self._again, op, values, place if several else None)
+        return result
 
-    def _constant(self, x: Any, sample_dim: int | None, index: int) -> Any:
-        if isinstance(x, Tensor) and not x.is_leaf:  # backward may go through its history only once
-            x = self._constants.setdefault(x, x.detach().requires_grad_())
-        return x if sample_dim is None else self._batch.part(x, sample_dim, index)
+    def _derives(self, value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return any(map(self._derives, value))
+        return isinstance(value, Tensor) and value in self._derivations
 
+    def _again(self, op: Any, values: list[Any], place: int | None, targets: Sequence[Tensor]) -> Any:
+        def anew(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(anew, value))
+            return self._derivations[value](targets) if self._derives(value) else value
 
-class Joined:
-    """Any other loss, taken of all the results joined. No backward pass can start before the last forward one."""
-
-    def __init__(self, function: LossFunction, batch: Batch, first: Any) -> None:
-        self._function, self._batch, self._results = function, batch, Results(batch, first)
-        self._outputs: dict[int, list[tuple[Tensor, Tensor]]] = {}  # each with a leaf of its value
-        self._total = math.nan
-
-    def add(self, result: Any, index: int) -> None:
-        tensors = self._results.tensors(result, index)
-        self._outputs[index] = [(x, x.detach().requires_grad_(x.requires_grad)) for x in tensors]
-        if len(self._outputs) == len(self._batch.spans):
-            joined = [self._joined(place) for place in range(len(tensors))]
-            loss = _checked(self._function(self._results.holding(joined), self._batch.targets))
-            self._total = loss.item()
-            if recording.get() and loss.requires_grad:
-                backward([loss], [None])
-
-    def seeds(self, index: int) -> Seeds:
-        return [(x, leaf.grad) for x, leaf in self._outputs.pop(index)]
-
-    def finish(self) -> float:
-        return self._total
-
-    def _joined(self, place: int) -> Tensor:
-        parts = [outputs[place][1] for outputs in self._outputs.values()]
-        if self._results.outputs[place].has_samples:
-            return ops.concat(parts)
-        terms = [_widened(part) * share for part, share in zip(parts, self._batch.shares, strict=True) if share]
-        mean = functools.reduce(ops.add, terms)
-        return mean.astype(parts[0].dtype) if is_float(parts[0].dtype) else mean
+        given = anew(values)
+        if op.name == "reshape" and -1 not in (shape := np.ravel(given[1]).tolist()):
+            given[1] = [-1, *shape[1:]]  # micro-batches differ in length
+        result = op.schema.call(op, given)
+        return result if place is None else result[place]
 
 
-def run_backward(seeds: Seeds) -> None:
-    """One pass from all that have a gradient. That of a 16-bit leaf is float32, and a seed has its tensor's dtype."""
-    wanted = [(x, seed) for x, seed in seeds if seed is not None and x.requires_grad]
-    backward([x for x, _ in wanted], [seed if seed.dtype == x.dtype else seed.astype(x.dtype) for x, seed in wanted])
+def _total(op: Any, values: list[Any], targets: Any) -> float:
+    """What a call with these `targets` divides by, or a fixed multiple of that."""
+    if op.name in _OVER_ELEMENTS:
+        return float(targets.size)
+    named = dict(zip(op.schema.names, values, strict=True))
+    return float(ops._label_total(targets, named["weight"], named["ignore_index"]))
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(np.float32) if x.dtype in HALVES else x
+def _replaced(op: Any, values: list[Any], **changes: Any) -> list[Any]:
+    return [changes.get(name, value) for name, value in zip(op.schema.names, values, strict=True)]
 
 
-def _checked(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.size != 1 or loss._spec.layout.per_rank:
-        raise TypeError(f"Pipeline: loss_fn must return a global tensor of one element, not {describe(loss)}")
-    return loss
+def _fractions(weights: list[float]) -> list[float]:
+    total = sum(weights)
+    return [weight and weight / total for weight in weights]
+
+
+def _listed(targets: Targets) -> Sequence[Tensor]:
+    return targets if isinstance(targets, tuple) else [targets]
+
+
+def _default_weight(targets: Targets) -> Tensor | float:
+    first = _listed(targets)[0]
+    return (first != -100).sum() if first.dtype.kind == "i" else len(first)

@@ -1,5 +1,6 @@
 """The Pipeline module: its arguments, and how a batch is cut up."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._pipeline.batch import Batch
+from shardwise._pipeline.loss import BatchLoss, Targets
 from shardwise._pipeline.run import Run, predict
 from shardwise._pipeline.schedule import SCHEDULES
-from shardwise._pipeline.transfer import spread
+from shardwise._pipeline.transfer import carried_over
 from shardwise.core._tensor import Tensor, as_tensor
 from shardwise.core.errors import naming
 from shardwise.core.grad_mode import recording
@@ -22,9 +23,11 @@ from shardwise.nn import Module, ModuleList
 class Pipeline(Module):
     """Runs `stages` one after another, each only on the mesh where `shard_layer` put it, over micro-batches.
 
-    A stage returns a tensor or a tuple of tensors and Nones, which are the next one's arguments. The loss is
-    `loss_fn(output, targets)` of the whole batch; or with `weight_fn`, the mean of the micro-batches' own losses,
-    weighted by `weight_fn(targets)`. `schedule` is "1f1b" or "gpipe".
+    A stage returns a tensor, or a tuple of tensors and None, which are the next one's arguments.
+    `loss_fn(output, targets)` gives a micro-batch's mean loss, in which built-in losses count as they would in the
+    whole batch. A mean of your own is taken to be over the labels other than -100 for integer targets, and otherwise
+    over the samples. `weight_fn(targets)` overrules both, and says how much all of the loss is a mean over. `schedule`
+    is "1f1b" or "gpipe".
     """
 
     def __init__(
@@ -51,7 +54,7 @@ class Pipeline(Module):
         """The last stage's output for the whole batch, without gradients, and without data outside that stage."""
         with naming("Pipeline", inputs=list(inputs)):
             meshes = _meshes(self.stages)
-            given = [spread(_beside(x, self.stages), meshes[0]) for x in inputs]
+            given = [_spread(_beside(x, self.stages), meshes[0]) for x in inputs]
         return predict(list(self.stages), meshes, given)
 
     def step(self, inputs: Any, targets: Any) -> Tensor:
@@ -71,11 +74,17 @@ class Pipeline(Module):
                 raise ValueError("no gradient leaves a pipeline; detach the batch, or compute it in the first stage")
         ((samples,),) = lengths
         count = min(self.micro_batches, samples)
-        spans = list(itertools.pairwise(samples * index // count for index in range(count + 1)))
-        arguments = [[spread(x[start:stop], meshes[0]) for x in given[0]] for start, stop in spans]
-        labels = [spread(x, meshes[-1]) for x in given[1]]
-        batch = Batch(spans, tuple(labels) if _is_several(targets) else labels[0], meshes[-1])
-        return Run(list(self.stages), meshes, self.loss_fn, self._weight_fn, arguments, batch).execute(self.schedule)
+
+        def packed(labels: list[Tensor]) -> Targets:
+            return tuple(labels) if _is_several(targets) else labels[0]
+
+        arguments, parts = [], []
+        for span in itertools.pairwise(samples * index // count for index in range(count + 1)):
+            arguments.append(_cut(given[0], *span, meshes[0]))
+            parts.append(packed(_cut(given[1], *span, meshes[-1])))
+        whole = packed([_spread(x, meshes[-1]) for x in given[1]])
+        make_loss = functools.partial(BatchLoss, self.loss_fn, self._weight_fn, whole, parts)
+        return Run(list(self.stages), meshes, self.loss_fn, make_loss, arguments).execute(self.schedule)
 
 
 def _meshes(stages: ModuleList) -> list[ProcessMesh | None]:
@@ -111,3 +120,12 @@ def _is_several(value: Any) -> bool:
             "inputs and targets must each be a tensor, an array or a tuple of them; take them from the dict"
         )
     return isinstance(value, tuple) or (isinstance(value, list) and any(getattr(x, "ndim", 0) for x in value))
+
+
+def _cut(tensors: list[Tensor], start: int, stop: int, mesh: ProcessMesh | None) -> list[Tensor]:
+    """A slice of a split batch would lie on few ranks, so it is spread again."""
+    return [_spread(x[start:stop], mesh) for x in tensors]
+
+
+def _spread(x: Tensor, mesh: ProcessMesh | None) -> Tensor:
+    return x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x

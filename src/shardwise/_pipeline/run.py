@@ -1,18 +1,16 @@
 """One step of a pipeline, as one rank takes part in it."""
 
-import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shardwise._pipeline import tying
-from shardwise._pipeline.batch import Batch
-from shardwise._pipeline.loss import Joined, LossFunction, loss_for, run_backward
+from shardwise._pipeline.loss import BatchLoss
 from shardwise._pipeline.schedule import Event, events
 from shardwise._pipeline.transfer import announce, tell, transfer
 from shardwise._random import branch, next_key
 from shardwise.core import observing
-from shardwise.core._tensor import Tensor, from_piece, host_piece, placed_copy
+from shardwise.core._tape import backward
+from shardwise.core._tensor import Tensor, as_tensor, from_piece, host_piece, placed_copy
 from shardwise.core.dtypes import arithmetic_dtype, is_float
 from shardwise.core.errors import describe
 from shardwise.core.grad_mode import no_grad, recording
@@ -28,10 +26,9 @@ class Run:
         self,
         stages: list[Module],
         meshes: list[ProcessMesh | None],
-        loss_fn: LossFunction,
-        weight_fn: Callable[[Any], Any] | None,
+        loss_fn: Callable[[Any, Any], Tensor],
+        make_loss: Callable[[], BatchLoss],
         arguments: list[list[Tensor]],
-        batch: Batch,
     ) -> None:
         self._stages, self._meshes, self._count = stages, meshes, len(arguments)
         self._last, self._key = len(stages) - 1, next_key(None)
@@ -40,8 +37,7 @@ class Run:
         if isinstance(loss_fn, Module):
             self._modules[-1].append(loss_fn)
         self._loans = [tying.borrow(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
-        self._loss_for = functools.partial(loss_for, loss_fn, weight_fn, batch)
-        self._loss: Any = None  # on the last stage, from its first result on
+        self._loss = make_loss() if self._is_mine[-1] else None
         # By (stage, micro-batch). What a pass needs waits here until that pass, and no longer.
         self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): given for i, given in enumerate(arguments)}
         self._outputs: dict[tuple[int, int], list[Any]] = {}
@@ -49,48 +45,37 @@ class Run:
         self._outgoing: dict[int, list[Any]] = {}  # by stage
 
     def execute(self, schedule: str) -> Tensor:
-        for event in self._events(schedule):
+        for event in events(schedule, len(self._stages), self._count, recording.get()):
             if event.is_transfer:
                 self._transfer(event)
             elif self._is_mine[event.stage]:
                 (self._backward if event.is_backward else self._forward)(event.stage, event.micro_batch)
-        loss = self._loss.finish() if self._is_mine[-1] else math.nan
         if recording.get():
             for loan in (loan for loans in self._loans for loan in loans):
                 tying.repay(loan)
             self._announce_gradients()
-        return self._shared(loss)
-
-    def _events(self, schedule: str) -> Iterator[Event]:
-        """The schedules agree up to the last stage's first pass, which shows whether the loss allows 1F1B."""
-        order = functools.partial(events, stages=len(self._stages), micro_batches=self._count)
-        planned = order(schedule, with_backward=recording.get())
-        common = planned.index(Event(self._last, 0, False)) + 1
-        yield from planned[:common]
-        if schedule != "gpipe" and recording.get() and tell(isinstance(self._loss, Joined), *self._meshes[::-1]):
-            planned = order("gpipe", with_backward=True)
-        yield from planned[common:]
+        return self._shared_loss()
 
     def _forward(self, stage: int, index: int) -> None:
         inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
         # Each pass has random streams of its own, so that they depend neither on the schedule nor on who runs it.
         with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(observing.stage, stage):
             result = self._stages[stage](*inputs)
-            if stage == self._last:
-                self._loss = self._loss or self._loss_for(result)
-                self._loss.add(result, index)
-                return
-        self._outgoing[stage] = outputs = _checked(result, stage, self._meshes[stage])
+            if stage == self._last and self._loss is not None:
+                result, weight = self._loss.add(result, index)
+                seed = as_tensor(weight, result.dtype, result.device).reshape(result.shape) if weight else None
+                self._seeds[stage, index] = [seed]
+        outputs = _checked(result, stage, self._meshes[stage])
+        if stage != self._last:
+            self._outgoing[stage] = outputs
         if recording.get():
             self._outputs[stage, index] = outputs
 
     def _backward(self, stage: int, index: int) -> None:
-        if stage == self._last:
-            seeds = self._loss.seeds(index)
-        else:
-            seeds = list(zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True))
+        pairs = zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True)
+        wanted = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
         with tying.using(self._loans[stage]):  # `recompute` runs the stage again
-            run_backward(seeds)
+            backward([output for output, _ in wanted], [seed for _, seed in wanted])
         self._outgoing[stage] = [_gradient(value) for value in self._inputs.pop((stage, index))]
 
     def _transfer(self, event: Event) -> None:
@@ -107,10 +92,17 @@ class Run:
             for parameter, grad in zip(own, announce([p.grad for p in own], mesh, *self._meshes), strict=True):
                 parameter.grad = grad
 
-    def _shared(self, loss: float) -> Tensor:
+    def _shared_loss(self) -> Tensor:
         """In the dtype of the last parameter, which even a rank outside all stages knows."""
         dtypes = [p.dtype for stage in self._stages for p in stage.parameters() if is_float(p.dtype)]
-        loss = tell(loss, self._meshes[-1], *self._meshes)
+        outcome = self._loss and [self._loss.value, self._loss.is_exact()]
+        loss, is_exact = tell(outcome, self._meshes[-1], *self._meshes)
+        if not is_exact:
+            raise ValueError(
+                "Pipeline.step: a built-in loss in loss_fn is a mean over a total that could not be worked out from "
+                "the targets, so this step's gradients are wrongly weighted. Make its labels out of the targets with "
+                "tensor ops, or pass weight_fn(targets), which gives a micro-batch's total"
+            )
         mesh = None if None in self._meshes else ProcessMesh(ranks_of(*self._meshes))
         piece = host_piece(loss, arithmetic_dtype(dtypes[-1]) if dtypes else None)
         return from_piece(placed_copy(piece, Tiling.of(mesh, ())))

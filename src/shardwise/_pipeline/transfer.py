@@ -32,11 +32,6 @@ def carried_over(tiling: Tiling, mesh: ProcessMesh | None) -> Tiling:
     return Tiling.of(mesh, tiling.shape, [tuple(map(mesh.dim_names.index, kept)) for kept in splits])
 
 
-def spread(x: Tensor, mesh: ProcessMesh | None) -> Tensor:
-    """`x` evenly on `mesh`, where a slice of a split batch would lie on few ranks. One with no mesh stays so."""
-    return x._moved(carried_over(x._tiling, mesh)) if x.is_dist() and mesh else x
-
-
 def announce(
     values: Sequence[Tensor | SelectedRows | None], source: ProcessMesh | None, *others: ProcessMesh | None
 ) -> list[Any]:
