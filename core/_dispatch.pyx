@@ -27,7 +27,6 @@ from shardwise.core.grad_mode import in_backward, recording
 from shardwise.core.observing import observer
 from shardwise.core.schema import REQUIRED, Kind, length_of
 from shardwise.core.sparse import SelectedRows
-from shardwise.core.spellings import ElementCount
 from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout import Piece, common_mesh
@@ -43,7 +42,6 @@ cnp.import_array()
 MAX_PLANS_PER_OP = 1024
 
 cdef object ATTRIBUTE = Kind.ATTRIBUTE, LIST = Kind.LIST, MISSING = REQUIRED, SPARSE = SelectedRows
-cdef object COUNT = ElementCount
 cdef object OBSERVER = observer, RECORDING = recording, TRANSPORT = current_transport
 cdef uint64_t plans_made = 0
 cdef bint AUDITING = FULL
@@ -60,11 +58,26 @@ def plan_misses():
     return plans_made
 
 
-cpdef bint is_moderate(number) except -1:
-    """Whether the terms of a sum can be multiplied or divided by it one at a time, with no overflow to fear."""
-    if type(number) is float:
-        return 2.0**-32 <= fabs(<double>number) <= 2.0**32
-    return 0 < abs(number) <= 2**32
+cpdef bint is_moderate(operand) except -1:
+    """Whether it is a number by which the terms of a sum can be multiplied or divided, with no overflow to fear."""
+    if isinstance(operand, Tensor):
+        return (<Tensor>operand)._is_moderate
+    if type(operand) is float:
+        return 2.0**-32 <= fabs(<double>operand) <= 2.0**32
+    return 0 < abs(operand) <= 2**32
+
+
+cdef bint scales_a_pending_sum(list operands) except -1:
+    """Whether a moderate number meets one. Only then does a plan depend on a number's size."""
+    for operand in operands:
+        if is_moderate(operand):
+            break
+    else:
+        return False
+    for operand in operands:
+        if isinstance(operand, Tensor) and (<Tensor>operand)._spec.layout.partial:
+            return True
+    return False
 
 
 @cython.final
@@ -276,6 +289,8 @@ cdef class Dispatcher:
                 key[position] = tuple([add_operand(item, values, operands, not self.updated) for item in items])
             elif value is not None:
                 key[position] = add_operand(value, values, operands, not self.updated)
+        if scales_a_pending_sum(operands):
+            key.append(tuple([is_moderate(operand) for operand in operands]))
         return tuple(key)
 
     cdef list grouped(self, list values, list flat):
@@ -579,13 +594,11 @@ cdef object spelled(value):
 
 
 cdef object add_operand(value, list values, list operands, bint only_read):
-    """Append an operand, and return its part of the key. Of a number, that holds only whether it is moderate."""
+    """Append an operand, and return its part of the key. A number's value is left out, so it may change freely."""
     kind = type(value)
-    if kind is COUNT:
-        kind, value = int, int(value)
     if kind is float or kind is int or kind is bool:
         operands.append(value)
-        return kind, is_moderate(value), default_dtype[0] if kind is float else None
+        return (kind, default_dtype[0]) if kind is float else kind
     if not isinstance(value, Tensor):
         if isinstance(value, SPARSE):
             operands.append(value._as_operand())
@@ -596,7 +609,7 @@ cdef object add_operand(value, list values, list operands, bint only_read):
     elif (<Tensor>value)._resolved is not None and only_read:
         value = (<Tensor>value).settled()
     operands.append(value)
-    return (True, (<Tensor>value)._spec) if (<Tensor>value)._is_moderate else (<Tensor>value)._spec
+    return (<Tensor>value)._spec
 
 
 cdef detached(value):

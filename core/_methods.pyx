@@ -18,6 +18,18 @@ cdef tuple OPERAND_TYPES = (Methods, int, float, np.ndarray, np.generic, list, t
 
 @cython.auto_pickle(False)
 cdef class Methods:
+    def __getattr__(self, name):
+        raise no_attribute(name)
+
+    @property
+    def data(self):
+        """PyTorch's `data` is refused. Assigning to it would otherwise add an attribute, and change nothing."""
+        raise no_attribute("data")
+
+    @data.setter
+    def data(self, _value):
+        raise no_attribute("data")
+
     def astype(self, dtype):
         return ops.astype(self, dtype)
 
@@ -280,6 +292,10 @@ cdef class Methods:
         return ops.greater_equal(self, other)
 
 
+cdef no_attribute(str name):
+    return AttributeError(f"a Tensor has no attribute {name!r}{spellings.name_hint(name)}")
+
+
 cdef rebindable(tensor):
     if tensor.requires_grad and tensor.is_leaf:
         raise TypeError(
@@ -335,8 +351,6 @@ cdef add_hints_to_methods():
         if name[0] != "_" and callable(member):
             if name in spellings.CALLS or len(inspect.signature(member).parameters) > 1:
                 members[name] = with_hints(member)
-    for name in spellings.NAMES.keys() - members.keys():
-        members[name] = (spellings.Unsettable if name == "data" else spellings.Absent)(name)
     PyType_Modified(Methods)
 
 

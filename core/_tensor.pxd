@@ -12,7 +12,7 @@ cdef class Tensor(Methods):
     cdef readonly uint64_t _version  # counts mutations
     cdef bint _requires_grad
     cdef bint _from_indexing
-    cdef readonly bint _is_moderate  # whether it stands for a Python number that `is_moderate`
+    cdef bint _is_moderate  # whether it stands for a Python number that `is_moderate`
     cdef uint64_t _hashed  # the fingerprint of this version of the buffer; 0 until it is asked for
     cdef readonly object _origin  # where gradients go: a tape node, or the leaf that this is a moved copy of
     cdef readonly int _index  # which of the node's outputs this is

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -32,9 +32,9 @@ class Tensor:
     _version: int
     _origin: Any
     _index: int
+    data: Never
     requires_grad: bool
     grad: Any  # a Tensor, a SelectedRows or None
-    _is_moderate: bool
     def _fingerprint(self) -> int: ...
     def _identity(self) -> int: ...
     def _hold(self, piece: Piece) -> None: ...

@@ -9,6 +9,7 @@ from shardwise.core._methods cimport Methods
 from shardwise.core._pool cimport pooled
 
 import math
+from functools import partial
 from operator import methodcaller
 
 import numpy as np
@@ -16,11 +17,10 @@ import numpy as np
 from shardwise.core._dlpack import exported, is_shared, share
 from shardwise.core.dtypes import BFLOAT16, arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
-from shardwise.core.grad_mode import recording, region
+from shardwise.core.grad_mode import note_change, recording, region
 from shardwise.core.meta import Spec
 from shardwise.core.recipe import Recipe
 from shardwise.core.registry import ops
-from shardwise.core.spellings import ElementCount
 from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
 from shardwise.dist.guard.fingerprint import fingerprint
@@ -181,7 +181,7 @@ cdef class Tensor(Methods):
 
     cdef bint is_dense(self) except -1:
         """False for the stand-in of a SelectedRows."""
-        return type(self) is Tensor or not hasattr(self, "_stands_for")
+        return type(self) is Tensor or "_stands_for" not in self.__dict__
 
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
@@ -286,8 +286,18 @@ cdef class Tensor(Methods):
             target = self._tiling
             if piece.tiling.layout.per_rank and not self.is_dist():
                 target = piece.tiling
+            note_change(self._snapshot)
             self._hold(placed_copy(piece, target, self.device))
         return self
+
+    def _snapshot(self):
+        return partial(self._restore, piece_of(self, rounded=False))
+
+    def _restore(self, piece):
+        """Equal values stay the same version, since backward may need this one."""
+        if piece.array is not None and fingerprint(piece.array) | 1 != self._fingerprint():
+            self._hold(piece)
+        self._lineage, self._copies = piece.lineage, None  # as on the ranks whose pieces did change
 
     # Metadata
 
@@ -303,7 +313,7 @@ cdef class Tensor(Methods):
     @property
     def size(self):
         """The global number of elements."""
-        return ElementCount(math.prod(self._spec.shape))
+        return math.prod(self._spec.shape)
 
     @property
     def dtype(self):

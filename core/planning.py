@@ -189,7 +189,7 @@ def _measure(
 
 def _moderate_names(operands: list[tuple[str, Any]]) -> set[str]:
     """The parameters that are given only Python numbers, of a size that `is_moderate`."""
-    others = {name for name, x in operands if not (x._is_moderate if isinstance(x, Tensor) else is_moderate(x))}
+    others = {name for name, x in operands if not is_moderate(x)}
     return {name for name, _ in operands} - others
 
 

@@ -219,7 +219,9 @@ class Op(Differentiable):
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
         if self.split_form and rule and not call.sparse and splits_a_whole_dimension(call, rule):
             return self.split_form
-        multipliers = {self.schema.names[position] for position in self.variables} - call.moderate
+        multipliers = {self.schema.names[position] for position in self.variables}
+        if not any(meta.dtype in HALVES for _, meta in call.outputs):  # whose total may overflow as it is rounded
+            multipliers -= call.moderate
         return make_plan(call, rule, multipliers, functools.partial(self._fitted, kernel, call, rule))
 
     def _fitted(self, kernel: Kernel, call: Call, rule: Factors | None, stored: list[DType]) -> Kernel:

@@ -161,31 +161,3 @@ def refuse_attribute(module: str, name: str) -> NoReturn:
     """A module's `__getattr__`."""
     hint = f'; write "{_DTYPES[name]}"' if name in _DTYPES else name_hint(name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}{hint}")
-
-
-class Absent:
-    """Stands in the class for an attribute that tensors lack. A `__getattr__` would slow the lookup of all others."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
-        raise AttributeError(f"a Tensor has no attribute {self._name!r}{name_hint(self._name)}")
-
-
-class Unsettable(Absent):
-    """The same, where an assignment would otherwise land in a Parameter's `__dict__`, and change nothing."""
-
-    def __set__(self, instance: object, value: object) -> NoReturn:
-        self.__get__(instance)
-
-
-class ElementCount(int):
-    """`x.size`, which is a number as in NumPy, and a method in PyTorch."""
-
-    __slots__ = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "x.size is the number of elements; for PyTorch's size() or size(0), write x.shape or x.shape[0]"
-        )

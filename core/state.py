@@ -34,9 +34,13 @@ class ParameterNames(list[dict[str, Any]]):
 
 def checked_names(entries: Any) -> ParameterNames:
     """The "params" of a state that has been through a file, or through the user's hands."""
-    if not isinstance(entries, list) or not all(map(_is_entry, entries)):
+    if not are_names(entries):
         raise ValueError("its 'params' is not as state_dict() made it")
     return ParameterNames(entries, getattr(entries, "tensors", [None] * len(entries)))
+
+
+def are_names(entries: Any) -> bool:
+    return isinstance(entries, list) and bool(entries) and all(map(_is_entry, entries))
 
 
 def _is_entry(entry: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import shardwise as sw
 from shardwise._insight.catalogue import kernels_and_rule
 from shardwise.core.registry import registry
-from shardwise.core.spellings import Absent
 
 NOTICE = "Generated from the source by `make reference`."
 MODULES = {"sw": sw, "nn": sw.nn, "F": sw.nn.functional, "optim": sw.optim, "sw.testing": sw.testing}
@@ -44,7 +43,6 @@ def class_section(name: str, cls: type, owners: dict[Any, str]) -> Iterator[str]
     bases = [base for base in cls.__mro__[1:] if base in public or is_foreign(base)]
     hidden = {*getattr(cls, "_fields", ()), *getattr(cls, "__dataclass_fields__", ())}.union(*map(dir, bases))
     members = {key: inspect.getattr_static(cls, key) for key in dir(cls) if key[0] != "_" and key not in hidden}
-    members = {key: member for key, member in members.items() if not isinstance(member, Absent)}
     own = {key: member for key, member in members.items() if owners.setdefault(member, name) == name}
     yield "\n".join(item(f".{key}", member, is_method=True) for key, member in own.items())
     if shared := [key for key in members if key not in own]:

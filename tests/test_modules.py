@@ -217,3 +217,17 @@ def test_a_pytorch_name_gets_ours():
     ]:
         with pytest.raises(AttributeError, match=message):
             read()
+
+
+def test_attributes_may_have_the_names_of_newer_methods():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.buffers = model.children = []
+    sw.shard_layer(model.to("float64"), sw.init_mesh(x=-1)).apply(nn.Module.eval)
+    assert list(model.state_dict()) == ["0.weight", "0.bias"] and not model[0].training
+
+
+def test_pytorch_habits_that_would_pass_in_silence():
+    with pytest.raises(TypeError, match="assign"):
+        nn.Linear(2, 2).weight = np.zeros((2, 2), np.float32)
+    with pytest.raises(TypeError, match="padding_idx"):
+        nn.Embedding(10, 4, 0)

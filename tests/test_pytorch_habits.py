@@ -48,7 +48,6 @@ x, ids = sw.tensor(ARRAY), sw.tensor([[0], [1]])
         (lambda: F.softmax(x, dim=-1), "write axis="),
         (lambda: sw.ops.mean(x, keepdim=True), "write keepdims="),
         (lambda: x.view(-1), "x.reshape"),
-        (lambda: x.size(0), "x.shape[0]"),
         (lambda: sw.ops.cat, "sw.concat"),
         (lambda: x.unsqueeze(0), "sw.expand_dims"),
         (lambda: x.masked_fill(x > 0, 0), "sw.where(mask, value, x)"),

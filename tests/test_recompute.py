@@ -87,3 +87,27 @@ def test_one_changed_entry_is_an_error(value):
     mask[12_345] = np.nextafter(np.float32(1), 2)
     with pytest.raises(RuntimeError, match="other values"):
         y.sum().backward()
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(2, 2)
+        self.register_buffer("mean", sw.zeros(2))
+        self.register_buffer("count", sw.zeros(()))
+
+    def forward(self, x):
+        y = (self.layer(x) - self.mean).square() + self.count
+        with sw.no_grad():
+            self.mean = (self.mean + x.mean(0)) / 2
+            self.count.assign(self.count + 1)
+        return y
+
+
+def test_state_changes_once():
+    def outcome(wrap):
+        sw.manual_seed(0)
+        layer = Centring()
+        wrap(lambda x: wrap(layer, wrap(layer, x)), sw.ones((3, 2))).sum().backward()
+        return layer.count.item(), layer.mean.tolist(), layer.layer.weight.grad.tolist()
+
+    assert outcome(sw.recompute) == outcome(lambda function, x: function(x))

@@ -36,7 +36,7 @@ def _by_head(*arrays: Array) -> list[Array]:
 @outlined
 def _is_bounded(x: Array, zeros: Array, panel: Array) -> bool:
     """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
-    large = np.full((1, len(x)), 256 * math.sqrt(np.finfo(x.dtype).max), x.dtype)
+    large = np.full((1, len(x)), 2.0**72 if x.itemsize == 4 else 2.0**520, x.dtype)  # 256 times the root of the largest
     sums = np.empty((1, x.shape[1]), x.dtype)
     panels.multiply(large, x, zeros, sums, panel)
     total = 0.0

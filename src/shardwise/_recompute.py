@@ -4,16 +4,17 @@ The first run's tape stays, without its tensors, so gradients reach whatever the
 second run's nodes are its twins, in the same order, and hand over theirs.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from shardwise._random import Generator, key_source
 from shardwise.core._tensor import Tensor
-from shardwise.core.grad_mode import in_backward, recording, region
+from shardwise.core.grad_mode import Snapshot, changes, in_backward, recording, region
 from shardwise.core.sparse import SparseOperand
 from shardwise.dist.context import setting
 from shardwise.dist.devices import CPU
@@ -62,6 +63,7 @@ class _Region:
         self._results: list[int] = []
         self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._versions: dict[int, int] | None = None  # of what was read, once the first run has ended
+        self._changes: list[tuple[Snapshot, Callable[[], None]]] = []  # of state, each with how to undo it
         self._twins: dict[int, Kept] | None = None
 
     def run(self, arguments: list[Any]) -> Any:
@@ -72,8 +74,10 @@ class _Region:
             return self._keys[-1]
 
         self._read.update({id(value): value for value in arguments if isinstance(value, Tensor)})
-        with setting(region, self), setting(key_source, draw_and_note):
+        with setting(region, self), setting(key_source, draw_and_note), setting(changes, self._changes):
             result = self._function()
+        if (outer := changes.get()) is not None:
+            outer += self._changes
         self._versions = {key: tensor._version for key, tensor in self._read.items()}
         self._results = _fingerprints(result)
         return result
@@ -106,6 +110,8 @@ class _Region:
             return key
 
         with (
+            self._rewound(),
+            setting(changes, None),
             setting(region, second),
             setting(key_source, draw_again),
             setting(recording, True),
@@ -116,6 +122,18 @@ class _Region:
             raise _diverged()
         self._function = _diverged  # lets go of the arguments
         return second.kept
+
+    @contextlib.contextmanager
+    def _rewound(self) -> Iterator[None]:
+        """Within this block, what the first run changed, such as a running mean, is as it was before."""
+        present = [snapshot() for snapshot, _ in self._changes]
+        for _, undo in reversed(self._changes):
+            undo()
+        try:
+            yield
+        finally:
+            for restore in present:
+                restore()
 
 
 class _SecondRun:

@@ -47,7 +47,7 @@ def shard_layer(layer: Layer, mesh: ProcessMesh, shard_fn: Mapping[str, Placemen
 
 
 def _tensors(layer: Module) -> list[Tensor]:
-    return [*layer.parameters(), *layer.buffers()]
+    return [*layer.parameters(), *Module.buffers(layer)]
 
 
 def _matched(layer: Module, mesh: ProcessMesh, patterns: Mapping[str, Placements]) -> list[tuple[Tensor, Tiling]]:

@@ -66,6 +66,8 @@ def test_16_bit_terms_beside_a_split():
 
 def test_a_total_that_overflows_is_found():
     pending = product([[300, 300]], [[200], [200]], "float16")
+    assert (pending / 4).item() == np.inf
+    pending = product([[300, 300]], [[200], [200]], "float16")
     assert sw.ops.check_finite_and_unscale_([pending], 4.0).found_infinite.item()
 
 

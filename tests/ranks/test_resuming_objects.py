@@ -276,6 +276,29 @@ def test_a_checkpoint_whose_optimizer_state_has_no_names(as_dict):
     assert [group["lr"] for group in optimizer.param_groups] == [0.75, 1.5]
 
 
+def test_copies_of_a_state_take_a_checkpoint_without_names_or_with_a_frozen_parameters_slots(shared_folder):
+    old, new = Named("ab"), Named("ab")
+    first, second = sgd(old.parameters()), sgd(new.parameters())
+    step(first, a=old.a, b=old.b)
+    new.a.requires_grad = False
+    saved = {name: part for name, part in first.state_dict().items() if name != "params"}
+    state = copy.deepcopy(second.state_dict())
+    with pytest.warns(UserWarning, match="state.0.velocity"):
+        as_objects(saved, state, shared_folder)
+    second.load_state_dict(state)
+    assert step(second, b=new.b) == {"b": -150}
+
+
+def test_momenta_follow_names_when_the_weights_go_to_a_copy(shared_folder):
+    old, new = Named("ab"), Named("ba")
+    first, second = sgd(old.parameters()), sgd(new.parameters())
+    step(first, a=old.a, b=old.b)
+    weights = copy.deepcopy(new.state_dict())
+    as_objects({"model": old, "optimizer": first}, {"model": weights, "optimizer": second}, shared_folder)
+    new.load_state_dict(weights)
+    assert step(second, a=new.a, b=new.b) == {"a": -2.5, "b": -250}
+
+
 class Trainer:
     def __init__(self, names, refuses=False):
         self.model, self.seen, self.average, self.refuses = Named(names), {}, np.zeros(2), refuses

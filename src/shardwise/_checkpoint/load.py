@@ -20,7 +20,7 @@ from shardwise.core._tensor import Tensor, piece_on
 from shardwise.core.dtypes import DType, is_float
 from shardwise.core.parameter import restorer
 from shardwise.core.rank_rows import RankRows
-from shardwise.core.state import ParameterNames
+from shardwise.core.state import ParameterNames, are_names
 from shardwise.dist.layout import Array, Box, Piece, ways
 from shardwise.dist.lineage import next_leaf
 from shardwise.dist.world import current_transport, get_rank, get_world_size
@@ -85,7 +85,7 @@ class _Load:
         for place, part in self._parts.items():
             part.adapt(self._outline(place), tensors)
         missing = {}
-        for key, leaf in self._leaves().items():
+        for key, leaf in (leaves := self._leaves()).items():
             if key in self.reader.unreadable:
                 raise TypeError(
                     f"{key!r} is stored as {self.reader.unreadable[key]}, which Shardwise lacks; convert it"
@@ -94,7 +94,10 @@ class _Load:
                 self.passed_over.update(self._keys_under(leaf.path))
             elif isinstance(leaf.value, ParameterNames):
                 if key in self.reader.entries:
-                    _require_same_order(key, leaf.value, resolved(getattr(self._own(key), "value", None), tensors))
+                    saved = getattr(self._own(key), "value", None)
+                    _require_same_order(key, leaf.value, resolved(saved, tensors, leaf.value))
+            elif key not in self.reader.entries and _is_optional(leaf, leaves):
+                continue
             elif (stored := self._own(key) if key in self.reader.entries else self._branch(leaf)) is not None:
                 _require_fit(key, leaf, stored, isinstance(self.reader.entries.get(key), list))
                 self._matches.append((key, leaf, stored))
@@ -206,6 +209,13 @@ def _converted(key: str, array: Array, dtype: DType) -> Array:
         if result is not array and (np.isinf(result) & np.isfinite(array)).any():
             raise ValueError(f"{key!r} has values too large for {dtype}; load it into a wider dtype")
     return result
+
+
+def _is_optional(leaf: Leaf, leaves: Mapping[str, Leaf]) -> bool:
+    """In a copy of an optimizer's state: the names, which a checkpoint may lack, or a frozen parameter's no slots."""
+    if leaf.path[-2:-1] == ("state",) and isinstance(leaf.value, dict):
+        leaf = leaves.get(key_of((*leaf.path[:-2], "params")), leaf)
+    return leaf.path[-1] == "params" and are_names(leaf.value)
 
 
 def _require_same_order(key: str, own: ParameterNames, saved: ParameterNames) -> None:

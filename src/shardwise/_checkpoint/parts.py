@@ -32,7 +32,7 @@ class Part:
         if isinstance(own.get("params"), ParameterNames):
             self.state.pop("params", None)
             if "params" in saved:
-                self.state["params"] = resolved(saved["params"], tensors)
+                self.state["params"] = resolved(saved["params"], tensors, own["params"])
             if hasattr(self._maker, "_slots_for") and "state" in saved:
                 self.state["state"] = self._maker._slots_for(self.state | {"state": saved["state"]})
 
@@ -53,8 +53,10 @@ class Part:
             self.given.update(self._owner.state_dict())
 
 
-def resolved(entries: Any, tensors: Mapping[str, Tensor]) -> ParameterNames:
+def resolved(entries: Any, tensors: Mapping[str, Tensor], own: ParameterNames) -> ParameterNames:
     """Saved "params", each with the tensor that is loaded from one of its keys, if there is one."""
+    if {*own.tensors}.isdisjoint(tensors.values()):  # the weights go to a copy, so their keys tell nothing
+        tensors = {}
     names = checked_names(entries)
     keys = (filter(tensors.__contains__, entry.get("keys", ())) for entry in names)
     return ParameterNames(names, (next(map(tensors.get, found), None) for found in keys))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise._creation import filled
@@ -46,6 +47,8 @@ class Embedding(Module):
 
     def __init__(self, count: int, width: int, sparse: bool = False, *, dtype: DTypeLike | None = None) -> None:
         require_sizes(self, count=count, width=width)
+        if not isinstance(sparse, bool | np.bool_):
+            raise TypeError(f"Embedding: sparse must be a bool, got {sparse!r}; for a padding_idx, mask with sw.where")
         self.weight, self.sparse = parameter((count, width), normal(), dtype), bool(sparse)
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """Modules: objects whose Parameter and Module attributes form a tree."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise.core._tensor import Tensor
 from shardwise.core.dtypes import as_dtype, is_float
 from shardwise.core.errors import describe, naming
+from shardwise.core.grad_mode import note_change
 from shardwise.core.parameter import Parameter, convert, live_modules
 from shardwise.core.state import assign_all
 from shardwise.dist.devices import checked_device
@@ -34,7 +37,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old: Any = vars(self).get(name)
-        if isinstance(old, Parameter) and isinstance(value, Tensor):
+        if isinstance(old, Parameter) and isinstance(value, Tensor | np.ndarray):
             if not isinstance(value, Parameter):
                 raise TypeError(
                     f"{type(self).__name__}.{name} is a Parameter, and a plain tensor in its place would not be "
@@ -52,6 +55,8 @@ class Module:
             )
         elif name in self._buffer_names and _is_update(value, old):
             value = value._moved(old._tiling)  # a pipeline's other ranks still have the old layout, and save with it
+        if name in self._buffer_names and name in vars(self):
+            note_change(lambda: partial(vars(self).__setitem__, name, vars(self).get(name)))
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -105,7 +110,7 @@ class Module:
 
         def visit(module: Module) -> None:
             seen.add(id(module))
-            for child in module.children():
+            for child in Module.children(module):
                 if id(child) not in seen:
                     visit(child)
             fn(module)
@@ -138,10 +143,10 @@ class Module:
         return _distinct(self._all_buffers())
 
     def buffers(self) -> Iterator[Tensor]:
-        return (buffer for _, buffer in self.named_buffers())
+        return (buffer for _, buffer in _distinct(self._all_buffers()))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The live parameters and persistent buffers, not copies, under all their names."""
+        """The parameters and present persistent buffers themselves, not copies, under all their names."""
         self._detach_buffers(lambda buffer: not buffer.is_leaf)  # only a leaf can be loaded into
         return dict([*self._members(Parameter), *self._all_buffers(only_persistent=True)])
 
@@ -195,7 +200,7 @@ class Module:
                 raise TypeError("parameters can be converted only to a float dtype")
             target = None if device is None else checked_device(device)
             self._detach_buffers()
-            for tensor in [*self.parameters(), *self.buffers()]:
+            for tensor in [*self.parameters(), *Module.buffers(self)]:
                 converts = dtype is not None and is_float(tensor.dtype)
                 if converts or target not in (None, tensor.device):
                     convert(tensor, as_dtype(dtype) if converts else tensor.dtype, target or tensor.device)
@@ -234,7 +239,7 @@ class Module:
 
     def _detach_buffers(self, chosen: Callable[[Tensor], bool] = lambda buffer: True) -> None:
         """Swap buffers for aliases, which can change in place without touching the tensors that the user passed."""
-        aliases = {buffer: buffer.detach() for buffer in self.buffers() if chosen(buffer)}
+        aliases = {buffer: buffer.detach() for buffer in Module.buffers(self) if chosen(buffer)}
         for module in self.modules():
             for name in module._buffer_names:
                 if (buffer := getattr(module, name)) in aliases:

@@ -178,8 +178,11 @@ class MoE(Module):
         return _Decision(weights, choices, logits, probabilities)
 
     def _gate_output(self, x: Tensor) -> Any:
-        """In 16 bits close logits would round to a tie, so the gate gets float32 copies of its input and parameters."""
-        if x.dtype not in HALVES:
+        """In 16 bits close logits would round to a tie, so the gate gets float32 copies of its input and parameters.
+
+        A user's own class may hold other 16-bit tensors, so its dtypes are left to it.
+        """
+        if x.dtype not in HALVES or any(not type(m).__module__.startswith("shardwise.") for m in self.gate.modules()):
             return self.gate(x)
         with substituted(self.gate, {p: _widened(p) for p in self.gate.parameters() if p.dtype in HALVES}):
             return self.gate(remade_for_backward(_widened, x))
