@@ -14,8 +14,7 @@ FLOAT32 = np.dtype(np.float32)
 
 def is_half(value: Array | np.dtype[Any]) -> bool:
     """Whether it is a 16-bit float dtype, or an array of one."""
-    dtype = value if isinstance(value, np.dtype) else value.dtype
-    return dtype.itemsize == 2 and dtype.kind not in "iu"
+    return value.itemsize == 2 and (value if isinstance(value, np.dtype) else value.dtype).kind not in "iu"
 
 
 def stored_dtype(dtype: np.dtype[Any], layout: Layout) -> np.dtype[Any]:

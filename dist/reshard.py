@@ -24,7 +24,7 @@ Action = Callable[[Any, Piece], Array | None]
 
 def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
-    if stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
+    if piece.tiling.layout.partial and stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
         wide = piece._replace(array=converted(piece.array, FLOAT32), dtype=FLOAT32)
         moved = move(wide, target, general=general)
         return moved._replace(array=converted(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)

@@ -46,7 +46,9 @@ class Turn:
 
     def __enter__(self) -> None:
         # This stops the job instead of raising, since on another rank the other thread may have come second.
-        if not self.take(timeout=0):
+        if self._lock.acquire(False):  # as `take`, which would add to every collective
+            self._holder = threading.current_thread()
+        else:
             own, other = threading.current_thread().name, self._holder.name
             self._fail(
                 RuntimeError(f"thread {own!r} uses the job while thread {other!r} is in a collective. {_REMEDY}")

@@ -1,5 +1,7 @@
 """Losses over class labels. The classes may be split: ranks then exchange three numbers a token, and no logits."""
 
+from typing import Any
+
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
@@ -64,16 +66,16 @@ def nll_loss(
 def _reduced(losses: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Tensor:
     if reduction != "mean":
         return losses if reduction == "none" else losses.sum()
-    return losses.sum() / _label_total(targets, weight, ignore_index).astype(losses.dtype)
+    return losses.sum() / _label_total(targets, weight, ignore_index, losses.dtype)
 
 
-@composite(constant="weight", samples=[(_LABELS, None, -100), (_LABELS, _WEIGHTS, -100)])
-def _label_total(targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+@composite(constant="weight", samples=[(_LABELS, None, -100, np.float32), (_LABELS, _WEIGHTS, -100, np.float64)])
+def _label_total(targets: Tensor, weight: Tensor | None, ignore_index: int, dtype: Any) -> Tensor:
     """A mean's denominator. It needs only the targets, so that a pipeline knows it before it has the logits."""
     counted = targets != ignore_index
     if weight is None:
-        return counted.sum()
-    weights = weight.detach().astype(np.float64).take(ops.where(counted, targets, 0), 0)
+        return counted.astype(dtype).sum()
+    weights = weight.detach().astype(dtype).take(ops.where(counted, targets, 0), 0)
     return ops.where(counted, weights, 0).sum()
 
 

@@ -158,7 +158,7 @@ def _total(op: Any, values: list[Any], targets: Any) -> float:
     if op.name in _OVER_ELEMENTS:
         return float(targets.size)
     named = dict(zip(op.schema.names, values, strict=True))
-    return float(ops._label_total(targets, named["weight"], named["ignore_index"]))
+    return float(ops._label_total(targets, named["weight"], named["ignore_index"], np.float64))
 
 
 def _replaced(op: Any, values: list[Any], **changes: Any) -> list[Any]:
