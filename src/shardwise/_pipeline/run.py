@@ -1,5 +1,6 @@
 """One step of a pipeline, as one rank takes part in it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -95,7 +96,7 @@ class Run:
     def _shared_loss(self) -> Tensor:
         """In the dtype of the last parameter, which even a rank outside all stages knows."""
         dtypes = [p.dtype for stage in self._stages for p in stage.parameters() if is_float(p.dtype)]
-        outcome = self._loss and [self._loss.value, self._loss.is_exact()]
+        outcome = [math.nan, True] if self._loss is None else [self._loss.value, self._loss.is_exact()]
         loss, is_exact = tell(outcome, self._meshes[-1], *self._meshes)
         if not is_exact:
             raise ValueError(
