@@ -57,7 +57,7 @@ def test_a_step_of_the_moe_example(axis, stage, routing):
     same_on_both_devices(lambda device: example(device, axis, stage, **routing)(), 2e-5)
 
 
-def test_a_step_waits_only_to_communicate_and_to_read_the_routing_counts(simulator, monkeypatch):
+def test_a_step_waits_only_to_communicate_to_compare_replicas_and_to_read_the_routing_counts(simulator, monkeypatch):
     step, waits = example("cuda", "ep", capacity_factor=1.0), Counter()
 
     late_check = ("raise_if_any_was_bad", "<lambda>")  # runs within a wait
@@ -72,6 +72,8 @@ def test_a_step_waits_only_to_communicate_and_to_read_the_routing_counts(simulat
     monkeypatch.setattr(simulator, "synchronize", note)
     step()
     assert waits.pop("plugins.moe.tally") > 0
+    # One read for all the replicas, which counts twice: the wait, and then the copy.
+    assert waits.pop("dist.guard.fingerprint", 0) == 2 * (sw.get_world_size() > 1)
     assert waits.keys() <= ({"dist.collectives", "dist.staging", "dist.mpi"} if sw.get_world_size() > 1 else set())
 
 
