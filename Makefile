@@ -2,7 +2,7 @@ PYTHON ?= python3
 RANKS ?= 2
 CUDA ?= cuda13
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py $(wildcard core/*.pyx core/*.pxd)
+SOURCES := pyproject.toml setup.py $(wildcard core/*/*.pyx core/*/*.pxd)
 
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -29,7 +29,7 @@ gpu-kit: | $(BIN)/python
 lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint core/*.pyx core/*.pxd
+	$(BIN)/cython-lint core/*/*.pyx core/*/*.pxd
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -48,7 +48,7 @@ wheel: .venv/with-dev
 	$(BIN)/python -m build --outdir wheelhouse
 
 clean:
-	rm -rf .venv wheelhouse build core/*.so src/*.egg-info *.egg-info
+	rm -rf .venv wheelhouse build core/*/*.so src/*.egg-info *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'

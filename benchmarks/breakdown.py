@@ -19,15 +19,15 @@ PARTS = {  # by the first that an op's name contains
     "GELU": ("gelu",),
     "other kernels": ("",),
 }
-MOVING, WAITING, REST = "moving data", "meeting and waiting", "engine, routing, Python"
+MOVING, WAITING, REST = "moving data", "handshake and waiting", "engine, routing, Python"
 
 
 def as_rank(workload: str) -> None:
     import run_shardwise  # only here, since importing it starts MPI
 
-    from shardwise.core.registry import registry
-    from shardwise.dist.collectives import all_gather_json
-    from shardwise.dist.world import current_transport
+    from shardwise.core.opdef.registry import registry
+    from shardwise.dist.comm.collectives import all_gather_json
+    from shardwise.dist.runtime.world import current_transport
     from shardwise.plugins.moe import grouped
 
     seconds: Counter[str] = Counter()

@@ -16,9 +16,9 @@ import measure
 import run_shardwise
 
 import shardwise as sw
-from shardwise.core import _tensor
-from shardwise.dist import lineage
-from shardwise.dist.world import current_transport
+from shardwise.core.tensor import _tensor
+from shardwise.dist.guard import lineage
+from shardwise.dist.runtime.world import current_transport
 from shardwise.optim import _base
 
 
@@ -30,7 +30,7 @@ def measured() -> measure.Figures:
 
         def run(*arguments: Any) -> Any:
             entered = time.perf_counter()
-            if part == "meetings":
+            if part == "handshakes":
                 transport.barrier(arguments[0].group)
             running.append(part)
             start, result, end = time.perf_counter(), work(*arguments), time.perf_counter()
@@ -44,22 +44,22 @@ def measured() -> measure.Figures:
 
     step = run_shardwise.moe_step("small")
     step_seconds = measure.median_seconds(step, 10, sw.barrier)
-    transport.meet = timed(transport.meet, "meetings")
+    transport.meet = timed(transport.meet, "handshakes")
     _base.agree_after_step = timed(_base.agree_after_step, "replicas")
     for module in (_tensor, lineage):
         module.fingerprint = timed(module.fingerprint, "inputs")
     for _ in range(steps := 100):
         step()
-    parts = {part: 1e3 * seconds[part] / steps for part in ("meetings", "inputs", "replicas")}
-    return {"step_ms": 1e3 * step_seconds, "count": calls["meetings"] / steps, **parts}
+    parts = {part: 1e3 * seconds[part] / steps for part in ("handshakes", "inputs", "replicas")}
+    return {"step_ms": 1e3 * step_seconds, "count": calls["handshakes"] / steps, **parts}
 
 
 if __name__ == "__main__":
     if sw.get_world_size() == 1:
-        step, count, meetings, inputs, replicas = measure.output_of(sys.argv[:1], measure.RANKS).values()
+        step, count, handshakes, inputs, replicas = measure.output_of(sys.argv[:1], measure.RANKS).values()
         print(
-            f"{count:.0f} meetings take {meetings:.2f} ms, hashing the inputs {inputs:.2f} and the replicas "
-            f"{replicas:.2f}, of a {step:.1f} ms step: {(meetings + inputs + replicas) / step:.1%}"
+            f"{count:.0f} handshakes take {handshakes:.2f} ms, hashing the inputs {inputs:.2f} and the replicas "
+            f"{replicas:.2f}, of a {step:.1f} ms step: {(handshakes + inputs + replicas) / step:.1%}"
         )
     elif (figures := measured()) and sw.get_rank() == 0:
         measure.emit(figures)

@@ -3,7 +3,14 @@
 What is exported here is all that a plugin uses, built in or not.
 """
 
-from shardwise.core._tensor import (
+from shardwise.core.autograd.grad_mode import is_grad_enabled
+from shardwise.core.dispatch.upcast import widening
+from shardwise.core.opdef.composition import collective, composite
+from shardwise.core.opdef.hookspecs import hookimpl
+from shardwise.core.opdef.primitive import Op, op
+from shardwise.core.opdef.registry import ops
+from shardwise.core.spmd.factors import Factors, Scaled, Window
+from shardwise.core.tensor._tensor import (
     Tensor,
     as_tensor,
     from_piece,
@@ -13,8 +20,7 @@ from shardwise.core._tensor import (
     remade_for_backward,
     tiling_of,
 )
-from shardwise.core.composition import collective, composite
-from shardwise.core.dtypes import (
+from shardwise.core.tensor.dtypes import (
     ALL_DTYPES,
     FLOATS,
     HALVES,
@@ -24,15 +30,9 @@ from shardwise.core.dtypes import (
     is_float,
     result_type,
 )
-from shardwise.core.factors import Factors, Scaled, Window
-from shardwise.core.grad_mode import is_grad_enabled
-from shardwise.core.halves import widening
-from shardwise.core.hookspecs import hookimpl
-from shardwise.core.meta import Meta
-from shardwise.core.primitive import Op, op
-from shardwise.core.registry import ops
-from shardwise.core.sparse import SelectedRows
-from shardwise.dist.layout import common_mesh
+from shardwise.core.tensor.meta import Meta
+from shardwise.core.tensor.sparse import SelectedRows
+from shardwise.dist.layout.tiling import common_mesh
 
 __all__ = [
     "ALL_DTYPES",

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.placements import DistAttr, Placement
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.placements import DistAttr, Placement
 
 # What bad input raises, most specific first.
 INPUT_ERRORS = (np.exceptions.AxisError, IndexError, OverflowError, TypeError, ValueError)

@@ -3,16 +3,16 @@
 What is exported here is all that a plugin's collective op uses, built in or not.
 """
 
-from shardwise.dist.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.comm.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.devices import after_each_wait, device_of, to_device
-from shardwise.dist.joining import gather_shapes, joined
-from shardwise.dist.layout import Array, Box, Piece, Tiling, ways
-from shardwise.dist.lineage import next_leaf
-from shardwise.dist.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
-from shardwise.dist.placements import Partial, Shard, per_axis
-from shardwise.dist.replicas import require_equal_replicas
-from shardwise.dist.reshard import resolve
-from shardwise.dist.world import get_rank, get_world_size, require_usable
+from shardwise.dist.guard.lineage import next_leaf
+from shardwise.dist.guard.replicas import require_equal_replicas
+from shardwise.dist.layout.mesh import Axes, Group, ProcessMesh, coordinate_of, group_along
+from shardwise.dist.layout.placements import Partial, Shard, per_axis
+from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling, ways
+from shardwise.dist.reshard.executor import resolve
+from shardwise.dist.reshard.joining import gather_shapes, joined
+from shardwise.dist.runtime.world import get_rank, get_world_size, require_usable
 
 __all__ = [
     "Array",

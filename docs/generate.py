@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import shardwise as sw
-from shardwise._insight.catalogue import kernels_and_rule
-from shardwise.core.registry import registry
+from shardwise._cli.catalogue import kernels_and_rule
+from shardwise.core.opdef.registry import registry
 
 NOTICE = "Generated from the source by `make reference`."
 MODULES = {"sw": sw, "nn": sw.nn, "F": sw.nn.functional, "optim": sw.optim, "sw.testing": sw.testing}

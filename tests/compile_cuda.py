@@ -21,13 +21,13 @@ from numba import cuda
 from numba.cuda import dispatcher
 
 import shardwise as sw
-from shardwise.core.primitive import Op
-from shardwise.core.registry import registry
-from shardwise.core.samples import sample_values
+from shardwise.core.opdef.primitive import Op
+from shardwise.core.opdef.registry import registry
+from shardwise.core.opdef.samples import sample_values
 from shardwise.dist import devices
 from shardwise.dist.devices import simulated
 from shardwise.dist.devices.compiler import prepare_compiler
-from shardwise.testing._twins import twin_calls
+from shardwise.testing._devices import twin_calls
 
 ARCHITECTURES = [(8, 0), (9, 0)]
 found = {"definitions": set(), "compiled": {}, "with_float64": set(), "cupy": set(), "faults": []}

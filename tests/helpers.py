@@ -6,8 +6,8 @@ import numpy as np
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
-from shardwise.core.samples import sample_values
-from shardwise.dist.collectives import all_gather_json
+from shardwise.core.opdef.samples import sample_values
+from shardwise.dist.comm.collectives import all_gather_json
 from shardwise.testing._case import Case, Draw
 from shardwise.testing._layouts import outcome
 

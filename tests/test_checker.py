@@ -251,7 +251,7 @@ def test_what_cannot_be_checked_fails_or_is_reported():
 
 
 def test_the_command_checks_and_lists_without_mpi():
-    without_mpi = "import sys; sys.modules['mpi4py'] = None; from shardwise.cli import main; sys.exit(main())"
+    without_mpi = "import sys; sys.modules['mpi4py'] = None; from shardwise._cli.main import main; sys.exit(main())"
     checked = run_python("-c", without_mpi, "check", "max", "reshard")
     assert (checked.returncode, checked.stdout.splitlines()[-1]) == (0, "2 passed, 0 failed")
     listed = run_python("-m", "shardwise", "ops").stdout.splitlines()

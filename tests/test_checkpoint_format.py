@@ -10,7 +10,7 @@ from launching import ROOT, succeeds
 from safetensors.numpy import load_file
 
 import shardwise as sw
-from shardwise.cli import main
+from shardwise._cli.main import main
 
 # Written by 2 ranks, and never to be written again.
 VERSION_1 = ROOT / "tests" / "checkpoints" / "version-1"

@@ -13,8 +13,8 @@ from launching import started
 from safetensors.numpy import load_file
 
 import shardwise as sw
-from shardwise._checkpoint import claim, reader, save
-from shardwise.cli import main
+from shardwise._cli.main import main
+from shardwise._training.checkpoint import claim, reader, save
 
 
 def saved(number, folder):
@@ -97,7 +97,7 @@ def test_an_interrupted_save_does_not_block_the_next(tmp_path, interrupt):
 def test_a_live_job_keeps_the_folder_and_a_killed_one_does_not(tmp_path):
     program = """
 import signal, sys, shardwise as sw
-from shardwise._checkpoint import claim
+from shardwise._training.checkpoint import claim
 claim.Claim.commit = lambda *arguments: (print("saving", flush=True), signal.pause())
 sw.save_state_dict({"x": sw.tensor([1])}, sys.argv[1])
 """

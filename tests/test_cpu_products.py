@@ -26,7 +26,7 @@ def check_products(dtype):
         a, b, bias = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((m, k), (k, n), (1, n)))
         for x, y in itertools.product(forms(a), forms(b)):
             guarded = np.full((m + 2, n + 2), 7, dtype)
-            products._by_panels(x, y, bias, guarded[1:-1, 1:-1])
+            products._own_gemm(x, y, bias, guarded[1:-1, 1:-1])
             np.testing.assert_array_equal(guarded, np.pad(a @ b + bias, 1, constant_values=7))
 
 
@@ -48,10 +48,10 @@ test_cpu_products.check_products("float32")
 
 
 def test_linear_by_panels(monkeypatch):
-    calls, by_panels = [], products._by_panels
-    monkeypatch.setattr(products, "PREFERS_PANELS", True)
+    calls, by_panels = [], products._own_gemm
+    monkeypatch.setattr(products, "PREFERS_OWN_GEMM", True)
     monkeypatch.setattr(products, "thread_count", lambda: 1)
-    monkeypatch.setattr(products, "_by_panels", lambda *arrays: calls.append(by_panels(*arrays)))
+    monkeypatch.setattr(products, "_own_gemm", lambda *arrays: calls.append(by_panels(*arrays)))
     rng = np.random.default_rng(0)
     x, w, b, g = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((70, 90), (90, 50), 50, (70, 50)))
     x[3, 4] = np.nan

@@ -12,7 +12,7 @@ import pytest
 from launching import ROOT, run_python, started, succeeds
 
 import shardwise as sw
-from shardwise.core.primitive import Op
+from shardwise.core.opdef.primitive import Op
 from shardwise.dist.devices import simulated
 
 SIMULATOR = {"NUMBA_ENABLE_CUDASIM": "1"}

@@ -8,7 +8,7 @@ from numba import cuda
 
 import shardwise as sw
 from shardwise import Factors, Meta
-from shardwise.core.registry import registry
+from shardwise.core.opdef.registry import registry
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from launching import succeeds
 
 import shardwise as sw
 from shardwise import Shard
-from shardwise.core import _dispatch, _pool
+from shardwise.core.dispatch import _dispatch
+from shardwise.core.tensor import _pool
 
 
 def misses(work):
@@ -86,7 +87,7 @@ def test_the_pool_is_capped_and_leaves_other_arrays_alone():
 def test_blocks_never_overlap_and_merge_again():
     program = """
 import numpy as np
-from shardwise.core import _pool
+from shardwise.core.tensor import _pool
 rng, live = np.random.default_rng(0), {}
 with _pool.pooled():
     for turn in range(3000):

@@ -55,7 +55,8 @@ assert row_sums(sw.ones((1, 3), mesh=mesh["dp"])).tolist() == [3]
 
 def test_the_ops_page_names_every_function():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ops.md").read_text()))
-    math = {name for name in sw.__all__ if getattr(getattr(sw, name), "__module__", "").startswith("shardwise._math")}
+    homes = {name: getattr(getattr(sw, name), "__module__", "") for name in sw.__all__}
+    math = {name for name, home in homes.items() if re.search(r"_functions\.(?!creation|random|placing)", home)}
     assert len(math) > 100 and math | set(sw.nn.functional.__all__) <= named
 
 

@@ -16,7 +16,7 @@ def test_nothing_piles_up_over_5000_steps():
     program = """
 import gc, json, sys, numpy as np, shardwise as sw
 from shardwise import Shard, nn, optim
-from shardwise.dist.world import current_transport
+from shardwise.dist.runtime.world import current_transport
 mesh = sw.init_mesh(ep=-1)
 model = sw.shard_layer(nn.MoE(4, 4, 3, capacity_factor=1.1), mesh, {"experts.*": [Shard(0)]})
 optimizer = optim.AdamW(model.parameters())

@@ -8,7 +8,7 @@ import time
 import pytest
 from launching import run_python, started, succeeds
 
-from shardwise.dist.guard.ledger import Entry, first_difference
+from shardwise.dist.guard.checksums import Entry, first_difference
 
 PRELUDE = """\
 import copy, os, signal, subprocess, sys, time, numpy as np, shardwise as sw

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from shardwise.kernels import jit
+from shardwise.kernels.runtime import jit
 
 DAMAGES = {
     "emptied": lambda data: b"",

@@ -7,8 +7,8 @@ import reference
 from launching import succeeds
 
 import shardwise as sw
-from shardwise.kernels import philox, scalar, transcendental, updates
-from shardwise.kernels.jit import EXACT
+from shardwise.kernels.math import philox, scalar, transcendental, updates
+from shardwise.kernels.runtime.jit import EXACT
 from shardwise.nn import functional as F
 
 # Every 4099th float32 of either sign, subnormals included.

@@ -5,9 +5,9 @@ import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
-from shardwise.dist.layout import Tiling, default_edges
-from shardwise.dist.mesh import group_along
-from shardwise.dist.planner import plan
+from shardwise.dist.layout.mesh import group_along
+from shardwise.dist.layout.tiling import Tiling, default_offsets
+from shardwise.dist.reshard.planner import plan
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 LINE, GRID = sw.ProcessMesh([0, 1, 2]), sw.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
@@ -28,7 +28,7 @@ def tiling(mesh, placements, shape=(10, 7)):
     ],
 )
 def test_default_cuts(length, sizes, pieces):
-    assert np.diff(default_edges(length, sizes)).tolist() == pieces
+    assert np.diff(default_offsets(length, sizes)).tolist() == pieces
 
 
 def test_pieces_follow_coordinates_and_not_rank_numbers():

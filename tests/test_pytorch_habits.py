@@ -10,7 +10,7 @@ from helpers import same
 
 import shardwise as sw
 from shardwise import nn
-from shardwise.core import spellings
+from shardwise.core.tensor import spellings
 from shardwise.nn import functional as F
 
 ARRAY = np.arange(24, dtype=np.float32).reshape(2, 12)
@@ -74,8 +74,8 @@ def test_the_spellings_exist():
 def test_numpys_forms_keep_their_meaning():
     same(x.transpose(1, 0), ARRAY.T)
     same(x.transpose((0, 1)), ARRAY)
-    for cuts in ([4, 8], [4, 4], [2, 4, 6], 4, np.array([4, 4, 4])):
-        for part, expected in zip(x.split(cuts, -1), np.split(ARRAY, cuts, -1), strict=True):
+    for offsets in ([4, 8], [4, 4], [2, 4, 6], 4, np.array([4, 4, 4])):
+        for part, expected in zip(x.split(offsets, -1), np.split(ARRAY, offsets, -1), strict=True):
             same(part, expected)
 
 

@@ -7,7 +7,7 @@ import pytest
 from launching import run_python, succeeds
 
 import shardwise as sw
-from shardwise.core import _tensor
+from shardwise.core.tensor import _tensor
 from shardwise.dist.guard.fingerprint import fingerprint
 
 PRELUDE = """\
@@ -54,7 +54,7 @@ DRIFTS = {
         "sw.local_map(lambda x: sw.tensor(odd), [Replicate()], [Replicate()])(model.bias)",
         r"dtensor_from_local .*placed as Replicate\(\)",
     ),
-    "the gradient of a pending sum": (
+    "the gradient of a partial sum": (
         2,
         "x = sw.ones(2, mesh=mesh, placements=[Partial()], requires_grad=True)\n(x.to_local() * rank).sum().backward()",
         "the gradient of to_local",

@@ -85,7 +85,7 @@ show(*(optimizer.state_dict()["state"]["0"][slot].tolist() for slot in "uv"))
 def test_a_save_killed_after_one_rank_s_file(tmp_path, mpi):
     program = """
 import glob, time
-from shardwise._checkpoint import save
+from shardwise._training.checkpoint import save
 state = {"x": sw.shard_tensor(np.arange(6) * saving, mesh, [Shard(0)])}
 if saving:
     sw.save_state_dict(state, folder)

@@ -8,7 +8,7 @@ import time
 import pytest
 from launching import run_python, started, succeeds
 
-from shardwise.dist import cores, launchers
+from shardwise.dist.runtime import cores, launchers
 
 SIZE = "import shardwise as sw; print(sw.get_world_size())"
 OWN_RANK = "import os, sys, time\nrank = int(os.environ.get('PMI_RANK') or os.environ['PMIX_RANK'])\n"

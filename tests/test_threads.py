@@ -11,8 +11,7 @@ from launching import succeeds
 
 import shardwise as sw
 from shardwise import optim
-from shardwise.kernels import jit
-from shardwise.kernels.cpu import threads
+from shardwise.kernels.runtime import jit, threads
 from shardwise.nn import functional as F
 
 
@@ -56,8 +55,8 @@ def test_each_row_is_done_once_and_a_helper_s_error_is_raised(use_threads):
 def test_threads_work_after_a_fork_and_during_exit():
     program = """
 import atexit, os, shardwise as sw
-from shardwise.kernels import jit
-from shardwise.kernels.cpu import threads
+from shardwise.kernels.runtime import jit
+from shardwise.kernels.runtime import threads
 threads.thread_count = lambda: 2
 x = sw.ones(2**21)
 work = lambda: print((x + x).sum().item(), flush=True)
@@ -74,7 +73,7 @@ atexit.register(work)
 def test_a_rank_takes_only_its_share_of_the_cores():
     program = """
 import os, shardwise as sw
-from shardwise.kernels.cpu.threads import thread_count
+from shardwise.kernels.runtime.threads import thread_count
 sw.ones(3).exp()
 assert thread_count() == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ
 """

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.dist.layout import Array, Shape
+from shardwise.dist.layout.tiling import Array, Shape
 
 DEVICES = CPU, CUDA = "cpu", "cuda"
 

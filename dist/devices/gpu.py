@@ -10,7 +10,7 @@ import cupyx
 import numpy as np
 
 from shardwise.dist.devices.compiler import prepare_compiler
-from shardwise.dist.layout import Array, Shape
+from shardwise.dist.layout.tiling import Array, Shape
 
 prepare_compiler()
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from shardwise.dist.layout import Array, Shape
+from shardwise.dist.layout.tiling import Array, Shape
 
 # All of them are CuPy's too.
 PROPERTIES = {"shape", "dtype", "size", "ndim", "itemsize", "nbytes", "strides", "flags", "T"}

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from shardwise.dist.guard.report import Status
-from shardwise.dist.sites import user_line
+from shardwise.dist.guard.sites import user_line
 
 
 def watch_the_end(transport: Any) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from shardwise.dist.devices import CPU, device_of, to_device
-from shardwise.dist.layout import Array
+from shardwise.dist.layout.tiling import Array
 
 _BLOCK_BYTES = 2**22  # the most that is copied at a time
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from shardwise.dist.guard.meeting import Header
+from shardwise.dist.guard.handshake import Header
 from shardwise.dist.guard.settings import TIMEOUT_SECONDS
 
 

@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NoReturn
 
-from shardwise.dist import launchers, node
 from shardwise.dist.guard.exits import flush_output
 from shardwise.dist.guard.report import spelled
 from shardwise.dist.guard.settings import NOTICE_SECONDS, START_TIMEOUT_SECONDS
+from shardwise.dist.runtime import launchers, node
 
 _POLL_SECONDS = 1
 _POLLS_UNTIL_GONE = 3  # a rank that is missing only for a moment has yet to be launched

@@ -1,5 +1,5 @@
 """CPU kernels: loops that LLVM vectorises, and matrix products. Outputs arrive allocated and contiguous."""
 
-from shardwise.kernels.lazy import submodules_of
+from shardwise.kernels.runtime.lazy import submodules_of
 
 __getattr__ = submodules_of(__name__)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.cpu import panels
+from shardwise.kernels.cpu import gemm
 from shardwise.kernels.cpu.softmax import softmax_grad_lines, softmax_lines
-from shardwise.kernels.cpu.threads import threaded
-from shardwise.kernels.jit import Array, outlined, strided
+from shardwise.kernels.runtime.jit import Array, outlined, strided
+from shardwise.kernels.runtime.threads import threaded
 
 _BLOCK = 32
 
@@ -38,7 +38,7 @@ def _is_bounded(x: Array, zeros: Array, panel: Array) -> bool:
     """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
     large = np.full((1, len(x)), 2.0**72 if x.itemsize == 4 else 2.0**520, x.dtype)  # 256 times the root of the largest
     sums = np.empty((1, x.shape[1]), x.dtype)
-    panels.multiply(large, x, zeros, sums, panel)
+    gemm.multiply(large, x, zeros, sums, panel)
     total = 0.0
     for value in sums[0]:
         total += value
@@ -52,7 +52,7 @@ def _weights(
     """[queries, keys], in `space`. If it `skips`, only the keys that the last query sees."""
     keys = min(first_sees + len(q) - 1, len(k)) if skips else len(k)
     scores = space[: len(q) * keys].reshape(len(q), keys)
-    panels.multiply(q, k[:keys].T, zeros, scores, panel)
+    gemm.multiply(q, k[:keys].T, zeros, scores, panel)
     hidden = scores.dtype.type(-np.inf)
     for i in range(len(q)):
         visible = np.int32(min(first_sees + i, keys))
@@ -64,20 +64,20 @@ def _weights(
 
 
 def _forward(q: Array, k: Array, v: Array, out: Array, first_sees: int, scale: Any) -> None:
-    panel, space = panels.new_panel(q), np.empty(_BLOCK * k.shape[2], q.dtype)
+    panel, space = gemm.new_panel(q), np.empty(_BLOCK * k.shape[2], q.dtype)
     zeros = np.zeros((1, max(k.shape[2], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         skips = first_sees < k.shape[2] and _is_bounded(v[head], zeros, panel)
         for first in range(0, q.shape[2], _BLOCK):
             block = slice(first, first + _BLOCK)
             weights = _weights(q[head][block], k[head], first_sees + first, skips, scale, zeros, panel, space)
-            panels.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], panel)
+            gemm.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], panel)
 
 
 def _backward(
     upstream: Array, q: Array, k: Array, v: Array, dq: Array, dk: Array, dv: Array, first_sees: int, scale: Any
 ) -> None:
-    panel, space = panels.new_panel(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
+    panel, space = gemm.new_panel(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
     zeros = np.zeros((1, max(k.shape[2], k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         skips = first_sees < k.shape[2]
@@ -89,11 +89,11 @@ def _backward(
             weights = _weights(queries, k[head], first_sees + first, skips, scale, zeros, panel, space[0])
             seen, weights_grad = slice(0, weights.shape[1]), space[1][: weights.size].reshape(weights.shape)
             scores_grad = space[2][: weights.size].reshape(weights.shape)
-            panels.multiply(given, v[head][seen].T, zeros, weights_grad, panel)
+            gemm.multiply(given, v[head][seen].T, zeros, weights_grad, panel)
             softmax_grad_lines(weights_grad, weights, scale, scores_grad)
-            panels.multiply(scores_grad, k[head][seen], zeros, dq[head][block], panel)
-            panels.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], panel)
-            panels.multiply(weights.T, given, dv[head][seen], dv[head][seen], panel)
+            gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][block], panel)
+            gemm.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], panel)
+            gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], panel)
 
 
 _attend = threaded(strided(_forward, reads=3), *range(4), weight=16)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardwise.kernels.jit import Array, compiled
-from shardwise.kernels.radix import DIGITS, MAGNITUDE
+from shardwise.kernels.math.radix import DIGITS, MAGNITUDE
+from shardwise.kernels.runtime.jit import Array, compiled
 
 
 def take_largest(u: Array, v: Array, k: int) -> tuple[Array, Array]:

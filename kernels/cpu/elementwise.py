@@ -1,14 +1,14 @@
 """Loops that apply a scalar function, with NumPy's broadcasting."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numba
 import numpy as np
 
-from shardwise.kernels.cpu.threads import threaded
-from shardwise.kernels.jit import Array, Function, address_of, compiled, inlined
-from shardwise.kernels.shapes import spread
+from shardwise.kernels.runtime.jit import Array, Function, address_of, compiled, inlined
+from shardwise.kernels.runtime.shapes import spread
+from shardwise.kernels.runtime.threads import threaded
 
 _ONE_ROW = np.array([[0, 1, 1]], np.int64)  # the walk when nothing broadcasts; a length of 0 stands for all
 
@@ -51,10 +51,7 @@ def binary(function: Function, *, compares: bool = False) -> Function:
                 i, j = i + index * walk[dim, 1], j + index * walk[dim, 2]
             line(x[i:], y[j:], out[row * length : (row + 1) * length], walk[0, 1], walk[0, 2])
 
-    def at_pointers(x: Any, y: Any, out: Any, size: int, x_moves: int, y_moves: int) -> None:
-        line(x, y, numba.carray(out, size), x_moves, y_moves)
-
-    broadcasting, bare = compiled(pairs, function.__name__), compiled(at_pointers, function.__name__)
+    broadcasting = compiled(pairs, function.__name__)
     alike = threaded(broadcasting, 0, 1, 2)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
@@ -63,11 +60,21 @@ def binary(function: Function, *, compares: bool = False) -> Function:
         else:
             broadcasting(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
 
-    def loop_address(*dtypes: np.dtype[Any]) -> int:
-        pointers = [numba.types.CPointer(numba.from_dtype(dtype)) for dtype in dtypes]
-        return address_of(bare, *pointers, *[numba.types.intp] * 3)
+    @cache
+    def c_loop(*dtypes: np.dtype[Any]) -> int:
+        x_type, y_type, out_type = (dtype.type for dtype in dtypes)
 
-    kernel._loop_address = loop_address  # type: ignore[attr-defined]  # the dispatcher calls that without Python
+        def at_pointers(data: Any, steps: Any, size: int) -> None:
+            x, y = numba.carray(data[0], size, x_type), numba.carray(data[1], size, y_type)
+            line(x, y, numba.carray(data[2], size, out_type), steps[0], steps[1])
+
+        bare = compiled(at_pointers, "_".join([function.__name__, *map(str, dtypes)]))
+        kept.append(bare)
+        types = numba.types
+        return address_of(bare, types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp)
+
+    kept: list[Function] = []  # an address is valid for as long as its kernel lives
+    kernel.c_loop = c_loop  # type: ignore[attr-defined]  # the dispatcher calls that without Python
     return kernel
 
 

@@ -1,6 +1,6 @@
 """Reading and adding by index, in arrays of [before, indexed, after]. What is out of range reads as zero."""
 
-from shardwise.kernels.jit import Array, compiled
+from shardwise.kernels.runtime.jit import Array, compiled
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.kernels.jit import Array, compiled
+from shardwise.kernels.runtime.jit import Array, compiled
 
 
 def checked(indices: Array, low: int, high: int, what: str, ignored: int | None = None) -> Array:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.jit import Array, inlined, summing
-from shardwise.kernels.transcendental import with_float32_form
+from shardwise.kernels.math.transcendental import with_float32_form
+from shardwise.kernels.runtime.jit import Array, inlined, summing
 
 
 @summing

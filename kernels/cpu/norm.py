@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_sum
-from shardwise.kernels.cpu.threads import threaded
-from shardwise.kernels.jit import Array, compiled, inlined
+from shardwise.kernels.runtime.jit import Array, compiled, inlined
+from shardwise.kernels.runtime.threads import threaded
 
 _ROWS_PER_FLUSH = 64
 

@@ -4,9 +4,9 @@ import math
 from functools import cache
 from typing import Any
 
-from shardwise.kernels import scalar
-from shardwise.kernels.cpu.threads import threaded
-from shardwise.kernels.jit import Array, Function, compiled
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function, compiled
+from shardwise.kernels.runtime.threads import threaded
 
 
 @cache

@@ -1,18 +1,18 @@
 """Matrix products. Transposed and sliced operands are read where they lie, without a copy.
 
-With AVX2, BLAS and `panels` are equally near the processor's peak, and BLAS needs no compiling. With AVX-512 the
-arithmetic is so fast that what BLAS spends on copying shows, so `panels` takes the products that fit in the caches.
+With AVX2, BLAS and `gemm` are equally near the processor's peak, and BLAS needs no compiling. With AVX-512 the
+arithmetic is so fast that what BLAS spends on copying shows, so `gemm` takes the products that fit in the caches.
 """
 
 import numpy as np
 
-from shardwise.kernels.cpu import panels
-from shardwise.kernels.cpu.threads import thread_count
+from shardwise.kernels.cpu import gemm
 from shardwise.kernels.cpu.vectors import VECTOR_BYTES
-from shardwise.kernels.jit import Array, compiled, strided
-from shardwise.kernels.shapes import contiguous
+from shardwise.kernels.runtime.jit import Array, compiled, strided
+from shardwise.kernels.runtime.shapes import contiguous
+from shardwise.kernels.runtime.threads import thread_count
 
-PREFERS_PANELS = VECTOR_BYTES == 64
+PREFERS_OWN_GEMM = VECTOR_BYTES == 64
 _FEWEST_PRODUCTS = 2**18  # below this, the call costs more than it saves
 _LARGEST_OPERAND = 2**20
 
@@ -20,8 +20,8 @@ _LARGEST_OPERAND = 2**20
 def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     """`x @ y + bias`, with NumPy's rules for vectors and batches."""
     x, y = _usable(x, out), _usable(y, out)
-    if PREFERS_PANELS and _suits_panels(x, y, out):
-        _by_panels(
+    if PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out):
+        _own_gemm(
             x,
             y,
             (np.zeros(out.shape[1], out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype))[None],
@@ -39,16 +39,16 @@ def _usable(operand: Array, out: Array) -> Array:
     return operand if usable and operand.dtype is out.dtype else np.ascontiguousarray(operand, out.dtype)
 
 
-def _suits_panels(x: Array, y: Array, out: Array) -> bool:
+def _suits_own_gemm(x: Array, y: Array, out: Array) -> bool:
     fits = x.ndim == y.ndim == 2 and x.size <= _LARGEST_OPERAND and x.size * y.shape[1] >= _FEWEST_PRODUCTS
     return fits and out.dtype == np.float32 and y.itemsize in y.strides and thread_count() == 1
 
 
 def _multiply(x: Array, y: Array, start: Array, out: Array) -> None:
-    panels.multiply(x, y, start, out, panels.new_panel(out))
+    gemm.multiply(x, y, start, out, gemm.new_panel(out))
 
 
-_by_panels = strided(_multiply, reads=3)
+_own_gemm = strided(_multiply, reads=3)
 
 
 @compiled

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from shardwise.kernels.jit import Array, Function, compiled
+from shardwise.kernels.runtime.jit import Array, Function, compiled
 
 
 @cache

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels import scalar
-from shardwise.kernels.jit import Array, Function, compiled, summing
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function, compiled, summing
 
 
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:

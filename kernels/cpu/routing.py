@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot
-from shardwise.kernels.jit import Array, compiled
+from shardwise.kernels.runtime.jit import Array, compiled
 
 
 def slots_of(ids: Array, counts: Array) -> Array:

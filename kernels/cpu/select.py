@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardwise.kernels.jit import Array, compiled, inlined
-from shardwise.kernels.scalar import beats
+from shardwise.kernels.math.scalar import beats
+from shardwise.kernels.runtime.jit import Array, compiled, inlined
 
 MOST_SELECTED = 2**62  # a heap never loses to a sort
 

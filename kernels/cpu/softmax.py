@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot, line_max, line_sum
-from shardwise.kernels.cpu.threads import threaded
-from shardwise.kernels.jit import Array, compiled, inlined, outlined
-from shardwise.kernels.transcendental import flushed_exp, log
+from shardwise.kernels.math.transcendental import flushed_exp, log
+from shardwise.kernels.runtime.jit import Array, compiled, inlined, outlined
+from shardwise.kernels.runtime.threads import threaded
 
 _BLOCK = 4096  # elements that pass through all stages together, while they are in the first-level cache
 

@@ -3,6 +3,6 @@
 No kernel waits for the device, and none adds floats atomically: replicas must agree to the last bit.
 """
 
-from shardwise.kernels.lazy import submodules_of
+from shardwise.kernels.runtime.lazy import submodules_of
 
 __getattr__ = submodules_of(__name__)

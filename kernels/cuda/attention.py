@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda.elementwise import apply
 from shardwise.kernels.cuda.jit import Kernel
 from shardwise.kernels.cuda.softmax import softmax_grad_rows, softmax_rows
-from shardwise.kernels.jit import Array
-from shardwise.kernels.shapes import rows
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.shapes import rows
 
 BLOCK = 512
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from numba import cuda
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda.jit import cooperative
-from shardwise.kernels.jit import Array, Function
-from shardwise.kernels.transcendental import flushed_exp
+from shardwise.kernels.math import scalar
+from shardwise.kernels.math.transcendental import flushed_exp
+from shardwise.kernels.runtime.jit import Array, Function
 
 
 def across_block(combine: Function) -> Function:

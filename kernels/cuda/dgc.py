@@ -4,8 +4,8 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array
-from shardwise.kernels.radix import DIGITS, MAGNITUDE
+from shardwise.kernels.math.radix import DIGITS, MAGNITUDE
+from shardwise.kernels.runtime.jit import Array
 
 _TIE = 1 << 32  # one running sum counts the ties in its high half, and those above the threshold in its low half
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda import ufuncs
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array, Function, inlined
-from shardwise.kernels.shapes import contiguous, filled, spread
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function, inlined
+from shardwise.kernels.runtime.shapes import contiguous, filled, spread
 
 
 def apply(function: Function, out: Array, *operands: Array) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.jit import Array
 
 
 def take_rows(table: Array, rows: Array, out: Array) -> None:

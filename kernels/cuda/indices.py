@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.jit import SIMULATED, Kernel
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.jit import Array
 
 _AT_ONCE = os.environ.get("CUDA_LAUNCH_BLOCKING", "1" if SIMULATED else "0") == "1"
 _NAMES = ("id", "index", "label", "expert")

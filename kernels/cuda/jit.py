@@ -6,7 +6,7 @@ from typing import Any
 from numba import config, cuda
 
 from shardwise.kernels import cuda as backend
-from shardwise.kernels.jit import Function
+from shardwise.kernels.runtime.jit import Function
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels import libm, scalar
 from shardwise.kernels.cuda.blocks import block_sum
 from shardwise.kernels.cuda.jit import Kernel, cooperative
 from shardwise.kernels.cuda.reduce import fold
-from shardwise.kernels.jit import Array
+from shardwise.kernels.math import libm, scalar
+from shardwise.kernels.runtime.jit import Array
 
 
 def layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from numba import cuda
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda.elementwise import apply
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array, Function
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function
 
 
 @cache

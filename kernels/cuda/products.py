@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda.elementwise import apply
-from shardwise.kernels.jit import Array
-from shardwise.kernels.shapes import contiguous
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.shapes import contiguous
 
 
 def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array, Function
+from shardwise.kernels.runtime.jit import Array, Function
 
 
 @cache

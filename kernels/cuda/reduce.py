@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels import scalar
 from shardwise.kernels.cuda.blocks import across_block
 from shardwise.kernels.cuda.jit import BLOCK, WARP, Kernel
-from shardwise.kernels.jit import Array, Function, inlined
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function, inlined
 
 _PER_THREAD = max(BLOCK // 8, 2)  # the terms that one thread folds in a pass
 

@@ -5,7 +5,7 @@ from numba import cuda
 
 from shardwise.kernels.cuda.blocks import line_dot
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.jit import Array
 
 
 def slots_of(ids: Array, counts: Array) -> Array:

@@ -4,8 +4,8 @@ from numba import cuda
 
 from shardwise.kernels.cuda.blocks import across_block
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array, inlined
-from shardwise.kernels.scalar import beats
+from shardwise.kernels.math.scalar import beats
+from shardwise.kernels.runtime.jit import Array, inlined
 
 MOST_SELECTED = 8  # beyond that, the rows are sorted
 

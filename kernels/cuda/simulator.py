@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba.cuda.simulator import kernel as simulator
 
-from shardwise.kernels.jit import Function
+from shardwise.kernels.runtime.jit import Function
 
 
 def as_on_a_gpu(arguments: tuple[Any, ...]) -> warnings.catch_warnings:

@@ -6,8 +6,8 @@ from numba import cuda
 
 from shardwise.kernels.cuda.blocks import line_dot, shift_and_sum
 from shardwise.kernels.cuda.jit import Kernel
-from shardwise.kernels.jit import Array
-from shardwise.kernels.transcendental import flushed_exp, log
+from shardwise.kernels.math.transcendental import flushed_exp, log
+from shardwise.kernels.runtime.jit import Array
 
 
 def softmax_rows(x: Array, out: Array) -> None:

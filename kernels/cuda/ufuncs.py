@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels import libm
-from shardwise.kernels.jit import Function, inlined
+from shardwise.kernels.math import libm
+from shardwise.kernels.runtime.jit import Function, inlined
 
 _LN2 = math.log(2)
 

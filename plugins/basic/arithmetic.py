@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, as_dtype, op, ops, widening
-from shardwise.kernels import scalar
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Array, Function
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Array, Function
 from shardwise.plugins.basic.logic import where
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, binary_kernel, unary
 
@@ -93,7 +93,7 @@ def _(x: Array, dtype: Any) -> Array:
 
 @astype.kernel(BOTH, dtypes=FLOATS[:1], strided=True, returns=True, override=True)
 def _(x: Array, dtype: Any) -> Array:
-    # The engine rounds to 16 bits, unless these are the terms of a pending sum.
+    # The engine rounds to 16 bits, unless these are the terms of a partial sum.
     with np.errstate(all="ignore"):
         return x.astype(arithmetic_dtype(as_dtype(dtype)), copy=False)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardwise.core import INTEGERS, Factors, Meta, Tensor, as_dtype, composite, is_float, op, ops
 from shardwise.dist import Tiling
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.basic.gathering import _scatter, blank, require_integers
 
 MAX_CLASSES = 2**28

@@ -1,13 +1,14 @@
 """`einsum`, as products of two operands at a time. Its labels are the factors of their rule."""
 
+import math
 import string
 from collections.abc import Iterable
 
 import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, as_tensor, composite, op, result_type, widening
-from shardwise.kernels import products as kernels
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import products as kernels
+from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.basic.gathering import looked_up
 
 Labelled = tuple[Tensor, str]
@@ -28,6 +29,11 @@ def _contract(x: Meta, y: Meta, x_labels: str, y_labels: str, labels: str) -> Me
 _contract.kernel(BOTH, strided=True)(kernels.contract)
 _contract.grad(lambda grad, y, x_labels, y_labels, labels: _contract(grad, y, labels, y_labels, x_labels), of="x")
 _contract.grad(lambda grad, x, x_labels, y_labels, labels: _contract(x, grad, x_labels, labels, y_labels), of="y")
+
+
+@_contract.cost
+def _(x: Meta, y: Meta, x_labels: str, y_labels: str, labels: str, out: Meta) -> int:
+    return 2 * math.prod(dict(zip(x_labels + y_labels, x.shape + y.shape, strict=True)).values())
 
 
 @composite(

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Op, widening
-from shardwise.kernels import scalar, transcendental
-from shardwise.kernels.jit import Function
+from shardwise.kernels.math import scalar, transcendental
+from shardwise.kernels.runtime.jit import Function
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
 
 _WITHIN_ONE = POSITIVE / 2 - 0.6

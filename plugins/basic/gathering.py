@@ -1,6 +1,6 @@
 """Reading at integer indices, and adding at them.
 
-A table that is split along an indexed dimension is never gathered: each rank supplies its own entries of a pending sum.
+A table that is split along an indexed dimension is never gathered: each rank supplies its own entries of a partial sum.
 """
 
 from collections.abc import Sequence
@@ -24,9 +24,9 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Tiling
-from shardwise.kernels import gather
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array
+from shardwise.kernels.ops import gather
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import one_axis, resized, term
 from shardwise.plugins.basic.placing import _retile
 
@@ -45,7 +45,7 @@ def blank(tiling: Tiling, like: Tensor) -> Tensor:
 
 
 def _zero_filled(x: Meta) -> dict[str, Any]:
-    """How the ranks' zero-filled results combine. Booleans cannot hold a pending sum."""
+    """How the ranks' zero-filled results combine. Booleans cannot hold a partial sum."""
     return {"combine": "max"} if x.dtype.kind == "b" else {"linear": "x"}
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from shardwise.core import Meta, Tensor, collective, composite, from_piece, op, ops, piece_of, result_type, tiling_of
 from shardwise.dist import Piece, Tiling, get_rank, ways
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import along, one_axis, resized
 
 
@@ -36,21 +36,25 @@ def _(tensors: list[Tensor], axis: int) -> Tensor:
 
 @collective()
 def _concat_across(tensors: list[Tensor], axis: int) -> Piece:
-    edges = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
+    dim_offsets = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
     model = max(map(tiling_of, tensors), key=lambda t: (ways(t.layout, t.layout.splits[axis]), t.shape[axis]))
-    whole = model._replace(shape=resized(model.shape, axis, edges[-1])).with_partial(())
+    whole = model._replace(shape=resized(model.shape, axis, dim_offsets[-1])).with_partial(())
     whole = whole.with_dim(axis, model.layout.splits[axis])
-    parts: list[Any] = [piece_of(x, part).array for x, part in zip(tensors, _windows(whole, axis, edges), strict=True)]
+    parts: list[Any] = [
+        piece_of(x, part).array for x, part in zip(tensors, _windows(whole, axis, dim_offsets), strict=True)
+    ]
     return Piece(None if parts[0] is None else np.concatenate(parts, axis), whole, tensors[0].dtype)
 
 
-def _windows(whole: Tiling, axis: int, edges: Sequence[int]) -> list[Tiling]:
+def _windows(whole: Tiling, axis: int, dim_offsets: Sequence[int]) -> list[Tiling]:
     """The tilings of the parts between `edges`, as they lie within `whole`."""
     return [
         whole._replace(shape=resized(whole.shape, axis, stop - start)).with_dim(
-            axis, whole.layout.splits[axis], tuple(min(max(cut, start), stop) - start for cut in whole.edges(axis))
+            axis,
+            whole.layout.splits[axis],
+            tuple(min(max(cut, start), stop) - start for cut in whole.dim_offsets(axis)),
         )
-        for start, stop in itertools.pairwise(edges)
+        for start, stop in itertools.pairwise(dim_offsets)
     ]
 
 
@@ -60,12 +64,12 @@ def _(grad: Tensor, tensors: list[Meta], axis: int) -> list[Tensor]:
     return split(grad, list(itertools.accumulate(x.shape[axis] for x in tensors[:-1])), axis)
 
 
-def _edges(length: int, indices_or_sections: int | Sequence[int]) -> list[int]:
+def _dim_offsets(length: int, indices_or_sections: int | Sequence[int]) -> list[int]:
     if isinstance(indices_or_sections, Sequence):
-        edges = [0, *(slice(index).indices(length)[1] for index in indices_or_sections), length]
-        if edges != sorted(edges):
+        dim_offsets = [0, *(slice(index).indices(length)[1] for index in indices_or_sections), length]
+        if dim_offsets != sorted(dim_offsets):
             raise ValueError("the indices must ascend")
-        return edges
+        return dim_offsets
     if not 0 < indices_or_sections <= max(length, 2**16) or length % indices_or_sections:
         raise ValueError(
             f"a length of {length} has no {indices_or_sections} equal parts; give the indices to cut at, "
@@ -77,26 +81,28 @@ def _edges(length: int, indices_or_sections: int | Sequence[int]) -> list[int]:
 @op(spmd=lambda x, indices_or_sections, axis: along(x, axis, linear="x"), samples=[((5, 6), 3, 1), ((5, 3), [1, 1, 4])])
 def split(x: Meta, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Meta]:
     """A list of that many equal parts, or of the parts between those indices."""
-    edges = _edges(x.shape[one_axis(axis, x.ndim)], indices_or_sections)
-    return [Meta(resized(x.shape, axis, stop - start), x.dtype) for start, stop in itertools.pairwise(edges)]
+    dim_offsets = _dim_offsets(x.shape[one_axis(axis, x.ndim)], indices_or_sections)
+    return [Meta(resized(x.shape, axis, stop - start), x.dtype) for start, stop in itertools.pairwise(dim_offsets)]
 
 
 @split.view
 def _(x: Array, indices_or_sections: int | Sequence[int], axis: int) -> list[Array]:
     before = (slice(None),) * (axis % x.ndim)
-    return [x[*before, start:stop] for start, stop in itertools.pairwise(_edges(x.shape[axis], indices_or_sections))]
+    return [
+        x[*before, start:stop] for start, stop in itertools.pairwise(_dim_offsets(x.shape[axis], indices_or_sections))
+    ]
 
 
 @split.when_split
 def _(x: Tensor, indices_or_sections: int | Sequence[int], axis: int) -> list[Tensor]:
-    return _split_across(x, _edges(x.shape[axis], indices_or_sections), axis % x.ndim)
+    return _split_across(x, _dim_offsets(x.shape[axis], indices_or_sections), axis % x.ndim)
 
 
 @collective()
-def _split_across(x: Tensor, edges: Sequence[int], axis: int) -> list[Piece]:
+def _split_across(x: Tensor, dim_offsets: Sequence[int], axis: int) -> list[Piece]:
     """Each part is spread over all the ranks again, or the queries of a fused product would all lie on the first."""
     piece, parts, start = piece_of(x, rounded=False), [], 0
-    for window in _windows(piece.tiling, axis, edges):
+    for window in _windows(piece.tiling, axis, dim_offsets):
         box, block = window.box_of(get_rank()), None
         if piece.array is not None and box is not None:
             block = piece.array[*[slice(None)] * axis, start : (start := start + box.shape[axis])]

@@ -4,9 +4,10 @@ import ml_dtypes
 import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, composite, is_float, op, result_type, widening
-from shardwise.kernels import cpu, cuda, scalar
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Function
+from shardwise.kernels import cpu, cuda
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Function
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, broadcast, unary
 
 _BITS = np.arange(15).reshape(5, 3)

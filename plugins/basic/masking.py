@@ -16,7 +16,7 @@ _MASK = np.array([True, False, False, True, True])
 def _selection(whole: Tiling, mask: Tensor, axis: int) -> tuple[tuple[slice | Array, ...], Tiling]:
     """The local index of the selected entries, and their tiling. Communicates if `axis` is split."""
     mesh, axes = whole.layout.mesh, whole.layout.splits[axis]
-    flags = piece_of(mask, Tiling.of(mesh, mask.shape, [axes], cuts=[whole.edges(axis)]))
+    flags = piece_of(mask, Tiling.of(mesh, mask.shape, [axes], offsets=[whole.dim_offsets(axis)]))
     if flags.array is None:
         raise ValueError(
             f"the shape of its result depends on data, which rank {get_rank()} lacks, being outside {mesh}; "
@@ -24,8 +24,8 @@ def _selection(whole: Tiling, mask: Tensor, axis: int) -> tuple[tuple[slice | Ar
         )
     group = group_along(mesh, axes, get_rank())
     counts = all_gather(np.array([int(np.count_nonzero(flags.array))]), [1] * len(group), group, flags)
-    edges = tuple(itertools.accumulate(counts.tolist(), initial=0))
-    selected = whole._replace(shape=resized(whole.shape, axis, edges[-1])).with_dim(axis, axes, edges)
+    dim_offsets = tuple(itertools.accumulate(counts.tolist(), initial=0))
+    selected = whole._replace(shape=resized(whole.shape, axis, dim_offsets[-1])).with_dim(axis, axes, dim_offsets)
     return (*[slice(None)] * axis, flags.array), selected
 
 
@@ -36,7 +36,7 @@ def _beside(x: Tensor, mask: Tensor, axis: int) -> Tiling:
         return own
     per_rank = own.layout.per_rank or flags.layout.per_rank
     whole = Tiling.of(common_mesh([own.layout, flags.layout]), x.shape, per_rank=per_rank)
-    return whole.with_dim(axis, flags.layout.splits[0], flags.edges(0))
+    return whole.with_dim(axis, flags.layout.splits[0], flags.dim_offsets(0))
 
 
 @collective(constant="mask", samples=[((5, 3), _MASK, 0), ((2, 5), _MASK, 1)])

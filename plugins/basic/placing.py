@@ -120,7 +120,7 @@ def _resolved(piece: Piece, axis: int, how: str, requires_grad: bool) -> Piece:
     if (how == "avg" and not is_float(piece.dtype)) or (how in ("any", "all") and piece.dtype.kind != "b"):
         raise TypeError(f"Partial({how!r}) needs {'floats' if how == 'avg' else 'booleans'}")
     if how != "avg" and piece.tiling.layout.partial:
-        raise ValueError(f"Partial({how!r}) and a pending sum would depend on their order; resolve one first")
+        raise ValueError(f"Partial({how!r}) and a partial sum would depend on their order; resolve one first")
     array = resolve(piece._replace(tiling=piece.tiling.with_partial([axis])), "sum" if how == "avg" else how).array
     if how == "avg" and array is not None:
         array = np.divide(array, ways(piece.tiling.layout, [axis]), out=np.empty_like(array), casting="unsafe")

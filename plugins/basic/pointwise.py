@@ -8,8 +8,8 @@ import numpy as np
 from shardwise.core import Factors, Meta, Op, Tensor, op, result_type
 from shardwise.kernels import cuda
 from shardwise.kernels.cpu import elementwise
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Function
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Function
 
 POSITIVE = np.linspace(0.3, 2.5, 15).reshape(5, 3)
 _PAIRS = [((5, 3), (5, 3)), ((4, 1, 3), (5, 1)), ((5, 3), ()), ((), (4,))]

@@ -3,8 +3,8 @@
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, op, result_type
-from shardwise.kernels import products as kernels
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import products as kernels
+from shardwise.kernels.runtime.devices import BOTH
 
 
 def _matmul_rule(x: Meta, y: Meta) -> Factors:
@@ -33,6 +33,7 @@ def matmul(x: Meta, y: Meta) -> Meta:
 
 
 matmul.kernel(BOTH, strided=True)(kernels.matmul)
+matmul.cost(lambda x, y, out: 2 * out.size * x.shape[-1])
 
 
 @matmul.grad(of="x")
@@ -58,6 +59,7 @@ def _outer_sum(x: Meta, y: Meta) -> Meta:
 
 
 _outer_sum.kernel(BOTH, strided=True)(kernels.outer_sum)
+_outer_sum.cost(lambda x, y, out: 2 * x.size * y.shape[-1])
 _outer_sum.grad(lambda grad, y: y @ grad.T, of="x")
 _outer_sum.grad(lambda grad, x: x @ grad, of="y")
 
@@ -76,6 +78,7 @@ def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
 
 
 linear.kernel(BOTH, dtypes=FLOATS, strided=True)(kernels.linear)
+linear.cost(lambda x, weight, bias, out: 2 * out.size * x.shape[-1])
 linear.grad(lambda grad, weight: grad @ weight.T, of="x")
 linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight")
 linear.grad(lambda grad: grad, of="bias")

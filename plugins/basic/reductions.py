@@ -1,4 +1,4 @@
-"""Reductions. Splitting a reduced dimension leaves a pending sum, or for max and min costs one all-reduce."""
+"""Reductions. Splitting a reduced dimension leaves a partial sum, or for max and min costs one all-reduce."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Op, Tensor, arithmetic_dtype, composite, is_float, op, ops, widening
-from shardwise.kernels import reduce
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array, Function
+from shardwise.kernels.ops import reduce
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array, Function
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
 _SAMPLES: list[Any] = [((5, 3),), ((5, 3), 0), ((4, 5, 3), -1, True), ((3, 4, 5), (0, 2)), ((),)]

@@ -4,8 +4,8 @@ import numpy as np
 
 from shardwise.core import Meta, Tensor, collective, composite, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_gather, get_rank, group_along
-from shardwise.kernels import reduce
-from shardwise.kernels.devices import BOTH, on
+from shardwise.kernels.ops import reduce
+from shardwise.kernels.runtime.devices import BOTH, on
 from shardwise.plugins.axes import along, one_axis
 from shardwise.plugins.basic.reductions import total_dtype
 

@@ -21,8 +21,8 @@ from shardwise.core import (
     widening,
 )
 from shardwise.dist import Array, Piece, Tiling, get_rank
-from shardwise.kernels import select
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import select
+from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.axes import along, one_axis, positions, resized
 from shardwise.plugins.basic.gathering import _add_along_axis, blank, take_along_axis
 
@@ -46,8 +46,13 @@ def _best_across(x: Tensor, k: int, axis: int, largest: bool) -> Piece:
     result = tiling._replace(shape=resized(x.shape, axis, k)).with_dim(axis, ())
     if piece.array is None or box is None:
         return Piece(None, result, _INDEX)
-    edges = (0, *itertools.accumulate(min(k, stop - start) for start, stop in itertools.pairwise(tiling.edges(axis))))
-    offers = tiling._replace(shape=resized(x.shape, axis, edges[-1])).with_dim(axis, tiling.layout.splits[axis], edges)
+    dim_offsets = (
+        0,
+        *itertools.accumulate(min(k, stop - start) for start, stop in itertools.pairwise(tiling.dim_offsets(axis))),
+    )
+    offers = tiling._replace(shape=resized(x.shape, axis, dim_offsets[-1])).with_dim(
+        axis, tiling.layout.splits[axis], dim_offsets
+    )
 
     def best(values: Array, count: int) -> Array:
         found = np.empty(resized(values.shape, axis, count), _INDEX, like=values)

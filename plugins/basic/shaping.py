@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Scaled, Tensor, composite, op
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import Axis, broadcasts_to, factor_names, one_axis, some_axes, term
 from shardwise.plugins.basic.pointwise import broadcast
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, Window, collective, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_to_all, get_rank, group_along
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
 Spans = Sequence[tuple[int, ...]]  # for each dimension, the start, stop and step of an ascending `range`
@@ -99,8 +99,11 @@ def _(x: Tensor, axis: Axis) -> Tensor:
 def _mirror(x: Tensor, dim: int) -> Piece:
     """Each rank reverses its block, and swaps it with the rank as far from the other end."""
     piece, tiling = piece_of(x, rounded=False), tiling_of(x)
-    axes, edges = tiling.layout.splits[dim], tuple(x.shape[dim] - edge for edge in reversed(tiling.edges(dim)))
-    target = tiling if edges == tiling.edges(dim) else tiling.with_dim(dim, axes, edges)
+    axes, dim_offsets = (
+        tiling.layout.splits[dim],
+        tuple(x.shape[dim] - edge for edge in reversed(tiling.dim_offsets(dim))),
+    )
+    target = tiling if dim_offsets == tiling.dim_offsets(dim) else tiling.with_dim(dim, axes, dim_offsets)
     if piece.array is None or (box := target.box_of(get_rank())) is None:
         return Piece(None, target, x.dtype)
     group, array = (

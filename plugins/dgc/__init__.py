@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, SelectedRows, Tensor, as_tensor, composite, hookimpl, op, ops
-from shardwise.kernels import optim, sparse, updates
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Array
-from shardwise.kernels.shapes import filled
+from shardwise.kernels.math import updates
+from shardwise.kernels.ops import optim, sparse
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.shapes import filled
 from shardwise.plugins.optim.descent import Regularization, momentum_kernel
 from shardwise.plugins.optim.operands import SHAPE, STORED, check_update
 

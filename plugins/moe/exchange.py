@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.core import Tensor, collective, piece_of
 from shardwise.dist import Piece, Tiling, get_rank
-from shardwise.kernels import routing
+from shardwise.kernels.ops import routing
 from shardwise.plugins.moe.route import Route
 
 
@@ -44,5 +44,5 @@ def _extended(tiling: Tiling, shape: tuple[int, ...]) -> Tiling:
     """The same splits for `shape`, which has one more dimension, whole."""
     layout = tiling.layout
     return Tiling.of(
-        layout.mesh, shape, (*layout.splits, ()), (), tiling.cuts and (*tiling.cuts, None), layout.per_rank
+        layout.mesh, shape, (*layout.splits, ()), (), tiling.offsets and (*tiling.offsets, None), layout.per_rank
     )

@@ -7,8 +7,8 @@ each expert's rows beside its weights. The widths may still be split, which is t
 from typing import Any
 
 from shardwise.core import Factors, Meta, Tensor, is_grad_enabled, op, ops
-from shardwise.kernels import products
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import products
+from shardwise.kernels.runtime.devices import BOTH
 
 _PINNED = "g e r"
 _COUNTS: dict[str, Any] = {"constant": "counts", "on_host": "counts"}
@@ -32,6 +32,8 @@ def grouped_sum(counts: Meta, x: Meta) -> Meta:
 grouped_linear.kernel(BOTH, strided=True)(products.grouped_linear)
 grouped_outer_sum.kernel(BOTH)(products.grouped_outer_sum)
 grouped_sum.kernel(BOTH)(products.grouped_sum)
+grouped_linear.cost(lambda counts, x, weight, bias, out: 2 * out.size * x.shape[-1])
+grouped_outer_sum.cost(lambda counts, x, y, out: 2 * x.size * y.shape[-1])
 
 # The weight's gradient comes first, so that an `x` that was made again dies before its own gradient is born.
 grouped_linear.grad(lambda grad, counts, x: grouped_outer_sum(counts, x, grad), of="weight")

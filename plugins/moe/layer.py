@@ -98,11 +98,11 @@ def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) 
     owners, local = tiling_of(route.counts), rows.to_local()
     box: Any = owners.box_of(get_rank())
     stacks = [_beside_rows(parameter, owners).to_local() for parameter in parameters]
-    edges = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
-    *parts, dropped = ops.split(local, edges[1:]) if box.shape[1] else [local]
+    dim_offsets = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
+    *parts, dropped = ops.split(local, dim_offsets[1:]) if box.shape[1] else [local]
     numbers, results = _row_numbers(route, rows.device), []
     for place, (part, *own) in enumerate(zip(parts, *(stack.unbind() for stack in stacks if parts), strict=True)):
-        result = expert(box.start[1] + place, part, numbers[edges[place] : edges[place + 1]], own)
+        result = expert(box.start[1] + place, part, numbers[dim_offsets[place] : dim_offsets[place + 1]], own)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (part.shape, part.dtype):
             raise ValueError(f"an expert must map [rows, width] to the same shape and dtype, and returned {result!r}")
         results.append(result)
@@ -128,7 +128,7 @@ def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
     if owners.layout.mesh is None:
         return parameter
     whole = Tiling.of(owners.layout.mesh, parameter.shape)
-    return _retile(parameter, whole.with_dim(0, owners.layout.splits[1], owners.edges(1)))
+    return _retile(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
 
 
 def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor], experts: Activation | Expert) -> None:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, is_grad_enabled, op
-from shardwise.kernels import routing
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import routing
+from shardwise.kernels.runtime.devices import BOTH
 
 
 @op(spmd=Factors("... k c, ... k -> ... c", summed="k"), samples=[((5, 2, 3), (5, 2))])

@@ -18,10 +18,10 @@ import numpy as np
 
 from shardwise.core import Tensor, from_piece, piece_of, piece_on, tiling_of
 from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, get_rank, group_along, ways
-from shardwise.kernels import routing
-from shardwise.kernels.shapes import rows
+from shardwise.kernels.ops import routing
+from shardwise.kernels.runtime.shapes import rows
+from shardwise.plugins.moe.capacity import tally
 from shardwise.plugins.moe.messages import Messages
-from shardwise.plugins.moe.tally import tally
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +43,7 @@ def plan_route(
     Choices that `spared` does not mark are dropped after they have used up capacity, which takes a second count.
     """
     rank, count = get_rank(), experts.shape[0]
-    owners, expert_axes = tiling_of(experts).edges(0), tiling_of(experts).layout.splits[0]
+    owners, expert_axes = tiling_of(experts).dim_offsets(0), tiling_of(experts).layout.splits[0]
     tiling = _token_tiling(mesh, tiling_of(x), choices.shape, expert_axes)
     layout = tiling.layout
     replica_axes = tuple(axis for axis in layout.split_axes if axis not in expert_axes)
@@ -69,18 +69,20 @@ def plan_route(
     per_replica = sent.sum(axis=1)
     before = np.concatenate([np.zeros((replicas, 1), np.int64), per_replica.cumsum(axis=1)], axis=1)
     heights = heights + np.diff(before[:, owners])
-    cuts = (0, *heights.cumsum().tolist()[:-1], math.prod(choices.shape))
+    offsets = (0, *heights.cumsum().tolist()[:-1], math.prod(choices.shape))
 
-    def tensor(whole: Array, splits: list[Axes], edges: list[tuple[int, ...] | None], device: str) -> Tensor:
-        target = Tiling.of(mesh, whole.shape, splits, cuts=edges, per_rank=layout.per_rank)
+    def tensor(whole: Array, splits: list[Axes], dim_offsets: list[tuple[int, ...] | None], device: str) -> Tensor:
+        target = Tiling.of(mesh, whole.shape, splits, offsets=dim_offsets, per_rank=layout.per_rank)
         box = target.box_of(rank)
         local = None if box is None else whole[box.within(box._replace(start=(0,) * whole.ndim))]
         return from_piece(piece_on(Piece(local, target, whole.dtype, chosen.lineage), device))
 
     return Route(
         choices=tiling,
-        rows=Tiling.of(mesh, cuts[-1:], [replica_axes + expert_axes], cuts=[cuts], per_rank=layout.per_rank),
-        counts=tensor(per_replica, [replica_axes, expert_axes], [None, (tiling_of(experts).cuts or [None])[0]], "cpu"),
+        rows=Tiling.of(mesh, offsets[-1:], [replica_axes + expert_axes], offsets=[offsets], per_rank=layout.per_rank),
+        counts=tensor(
+            per_replica, [replica_axes, expert_axes], [None, (tiling_of(experts).offsets or [None])[0]], "cpu"
+        ),
         demand=tensor(demand, [()], [None], x.device),
         served=tensor(per_replica.sum(axis=0), [()], [None], x.device),
         slots=slots,
@@ -97,7 +99,7 @@ def _sizes(tiling: Tiling, group: Group) -> Array:
 @lru_cache(maxsize=64)
 def _token_tiling(mesh: ProcessMesh | None, x: Tiling, shape: tuple[int, ...], expert_axes: Axes) -> Tiling:
     """The tokens as they lie, but sliced along experts' axes that replicate them, or each copy would be served."""
-    tiling = Tiling.of(mesh, shape, x.layout.splits, cuts=x.cuts, per_rank=x.layout.per_rank)
+    tiling = Tiling.of(mesh, shape, x.layout.splits, offsets=x.offsets, per_rank=x.layout.per_rank)
     tiling = tiling.with_dim(len(shape) - 1, ())
     for axis in expert_axes:
         layout = tiling.layout

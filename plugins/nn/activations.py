@@ -4,8 +4,8 @@ import math
 from typing import Literal
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
-from shardwise.kernels import scalar
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.basic.pointwise import binary_kernel, unary_kernel
 
 Approximation = Literal["none", "tanh"]

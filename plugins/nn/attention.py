@@ -18,9 +18,9 @@ from shardwise.core import (
     ops,
     widening,
 )
-from shardwise.kernels import attention
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array
+from shardwise.kernels.ops import attention
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import broadcasts_to
 
 _SAMPLES: list[Any] = [((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True), ((2, 3, 4), (2, 5, 4), (2, 5, 2), False)]
@@ -109,6 +109,12 @@ def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, boxes: Any) -> 
     attention.attend(q, k, v, is_causal, boxes.q, out)
 
 
+@_attention.cost
+def _flops(q: Meta, k: Meta, v: Meta, is_causal: bool, out: Meta) -> int:
+    """A causal mask is taken to save nothing, and backward to compute nothing again."""
+    return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+
+
 class Gradients(NamedTuple):
     q_grad: Meta
     k_grad: Meta
@@ -136,6 +142,11 @@ def _(
     boxes: Any,
 ) -> None:
     attention.attend_grad(upstream, q, k, v, is_causal, boxes.q, q_grad, k_grad, v_grad)
+
+
+_attention_grad.cost(
+    lambda upstream, q, k, v, is_causal, q_grad, k_grad, v_grad: 2 * _flops(q, k, v, is_causal, upstream)
+)
 
 
 @_attention.grad

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
-from shardwise.kernels import softmax
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import softmax
+from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.nn.losses import Reduction
 
 _LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])

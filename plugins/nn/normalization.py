@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, composite, is_grad_enabled, op, widening
-from shardwise.kernels import norm
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import norm
+from shardwise.kernels.runtime.devices import BOTH
 
 
 @op(spmd=Factors("... c, c, c -> ... c", whole="c"), samples=[((2, 5, 4), (4,), (4,)), ((5, 4),), ((4,), None, (4,))])

@@ -1,8 +1,8 @@
 """Softmax and its logarithm."""
 
 from shardwise.core import FLOATS, Meta, Tensor, is_grad_enabled, op, widening
-from shardwise.kernels import softmax as softmax_kernels
-from shardwise.kernels.devices import BOTH
+from shardwise.kernels.ops import softmax as softmax_kernels
+from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.axes import along, one_axis
 
 

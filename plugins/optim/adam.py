@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, op
-from shardwise.kernels import optim, updates
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Array
+from shardwise.kernels.math import updates
+from shardwise.kernels.ops import optim
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.optim.operands import POSITIVE, SHAPE, STORED, check_update, dense_and_sparse
 
 _RULE = Factors("..., ..., *, ..., ..., ..., *, *, ..., * ->")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shardwise.core import FLOATS, HALVES, Meta, Op, arithmetic_dtype, is_float
-from shardwise.kernels.devices import BOTH
-from shardwise.kernels.jit import Function
+from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels.runtime.jit import Function
 
 SHAPE = (5, 3)
 POSITIVE = np.linspace(0.1, 2, 15).reshape(SHAPE)

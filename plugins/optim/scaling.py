@@ -19,9 +19,9 @@ from shardwise.core import (
     result_type,
     widening,
 )
-from shardwise.kernels import optim, sparse
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Array
+from shardwise.kernels.ops import optim, sparse
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.optim.operands import SHAPE, STORED
 
 
@@ -102,7 +102,7 @@ class Finding(NamedTuple):
 def check_finite_and_unscale_(x: list[Meta], scale: Meta) -> Finding:
     """Divide each of `x` by `scale`, and tell all ranks whether any element is infinite or NaN.
 
-    A pending sum stays pending, and each rank checks its own term, so only that flag is communicated.
+    A partial sum stays pending, and each rank checks its own term, so only that flag is communicated.
     """
     if scale.size != 1 or not all(is_float(entry.dtype) for entry in x):
         raise ValueError("x must be a list of floats, and scale one number")

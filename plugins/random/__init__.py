@@ -22,9 +22,10 @@ from shardwise.core import (
     placeholder,
     tiling_of,
 )
-from shardwise.kernels import philox, random
-from shardwise.kernels.devices import BOTH, on
-from shardwise.kernels.jit import Array, Function
+from shardwise.kernels.math import philox
+from shardwise.kernels.ops import random
+from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.jit import Array, Function
 
 
 def _distribution(name: str, draw: Function) -> Op:

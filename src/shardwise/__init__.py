@@ -4,14 +4,10 @@ import functools as _functools
 import typing as _typing
 
 from shardwise import nn, optim, testing
-from shardwise._checkpoint.load import load_state_dict
-from shardwise._checkpoint.save import save_state_dict
-from shardwise._creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
-from shardwise._data import shard_dataloader
-from shardwise._insight.drawing import visualize
-from shardwise._insight.trace import trace
-from shardwise._local import dtensor_from_local, local_map, unshard_dtensor
-from shardwise._math.elementwise import (
+from shardwise._debug.drawing import visualize
+from shardwise._debug.trace import trace
+from shardwise._functions.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
+from shardwise._functions.elementwise import (
     abs,
     add,
     allclose,
@@ -74,7 +70,7 @@ from shardwise._math.elementwise import (
     trunc,
     where,
 )
-from shardwise._math.indexing import (
+from shardwise._functions.indexing import (
     argsort,
     bincount,
     index_add,
@@ -86,8 +82,19 @@ from shardwise._math.indexing import (
     take_along_axis,
     topk,
 )
-from shardwise._math.products import einsum, matmul, outer
-from shardwise._math.reductions import (
+from shardwise._functions.placing import dtensor_from_fn, from_dlpack, reshard, shard_tensor, tensor
+from shardwise._functions.products import einsum, matmul, outer
+from shardwise._functions.random import (
+    Generator,
+    default_generator,
+    manual_seed,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+)
+from shardwise._functions.reductions import (
     all,
     any,
     argmax,
@@ -105,7 +112,7 @@ from shardwise._math.reductions import (
     sum,
     var,
 )
-from shardwise._math.shapes import (
+from shardwise._functions.shapes import (
     broadcast_tensors,
     broadcast_to,
     concat,
@@ -127,25 +134,27 @@ from shardwise._math.shapes import (
     triu,
     unbind,
 )
-from shardwise._pipeline.pipeline import Pipeline
-from shardwise._placing import dtensor_from_fn, from_dlpack, reshard, shard_tensor, tensor
-from shardwise._random import Generator, default_generator, manual_seed, rand, rand_like, randint, randn, randn_like
-from shardwise._recompute import recompute
-from shardwise._shard_layer import shard_layer
-from shardwise._signals import StopSignal
+from shardwise._parallel.local import dtensor_from_local, local_map, unshard_dtensor
+from shardwise._parallel.pipeline.pipeline import Pipeline
+from shardwise._parallel.recompute import recompute
+from shardwise._parallel.shard_layer import shard_layer
+from shardwise._training.checkpoint.load import load_state_dict
+from shardwise._training.checkpoint.save import save_state_dict
+from shardwise._training.data import shard_dataloader
+from shardwise._training.signals import StopSignal
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
-from shardwise.core._methods import add_hints as _add_hints
-from shardwise.core._tape import grad
-from shardwise.core.dtypes import get_default_dtype, set_default_dtype
-from shardwise.core.grad_mode import is_grad_enabled, no_grad
-from shardwise.core.registry import PluginWarning, register
-from shardwise.core.registry import registry as _registry
-from shardwise.core.sparse import SelectedRows
-from shardwise.core.spellings import refuse_attribute as _refuse_attribute
-from shardwise.dist.collectives import barrier
-from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.placements import DistAttr, Partial, Replicate, Shard
-from shardwise.dist.world import get_rank, get_world_size, init_mesh
+from shardwise.core.autograd._tape import grad
+from shardwise.core.autograd.grad_mode import is_grad_enabled, no_grad
+from shardwise.core.opdef.registry import PluginWarning, register
+from shardwise.core.opdef.registry import registry as _registry
+from shardwise.core.tensor._methods import add_hints as _add_hints
+from shardwise.core.tensor.dtypes import get_default_dtype, set_default_dtype
+from shardwise.core.tensor.sparse import SelectedRows
+from shardwise.core.tensor.spellings import refuse_attribute as _refuse_attribute
+from shardwise.dist.comm.collectives import barrier
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.placements import DistAttr, Partial, Replicate, Shard
+from shardwise.dist.runtime.world import get_rank, get_world_size, init_mesh
 from shardwise.optim._zero import ShardingStage1, ShardingStage2, ShardingStage3, shard_optimizer
 
 __all__ = [
@@ -331,7 +340,7 @@ __all__ = [
 
 _registry.builtin += [f"shardwise.plugins.{name}" for name in ("basic", "nn", "random", "moe", "optim", "dgc")]
 
-_MATH = ("shardwise._math", "shardwise._creation", "shardwise._random")
-_add_hints(globals(), [name for name in __all__ if getattr(globals()[name], "__module__", "").startswith(_MATH)])
+_MODULES = {name: getattr(globals()[name], "__module__", "") for name in __all__}
+_add_hints(globals(), [name for name, home in _MODULES.items() if "._functions." in home and "placing" not in home])
 if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
     __getattr__ = _functools.partial(_refuse_attribute, __name__)

@@ -1,5 +1,5 @@
 import sys
 
-from shardwise.cli import main
+from shardwise._cli.main import main
 
 sys.exit(main())

@@ -3,7 +3,7 @@
 import pytest
 
 from shardwise.dist import devices
-from shardwise.testing._twins import has_cuda
+from shardwise.testing._devices import has_cuda
 
 
 @pytest.fixture(autouse=True)

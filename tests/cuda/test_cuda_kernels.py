@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_close
 
 import shardwise as sw
-from shardwise.core.primitive import Op
+from shardwise.core.opdef.primitive import Op
 from shardwise.nn import functional as F
 
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, -3.0, 7.0, 1e30, np.inf, -np.inf, np.nan]

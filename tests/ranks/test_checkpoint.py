@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim
-from shardwise._checkpoint.claim import Claim
-from shardwise.cli import main
-from shardwise.core.dtypes import ALL_DTYPES, HALVES
+from shardwise._cli.main import main
+from shardwise._training.checkpoint.claim import Claim
+from shardwise.core.tensor.dtypes import ALL_DTYPES, HALVES
 
 VALUES = np.arange(35.0).reshape(7, 5) - 11
 parallel = pytest.mark.skipif(WORLD == 1, reason="needs ranks that differ")

@@ -95,10 +95,10 @@ def test_uneven_optimizer_state():
     assert_close(weights(sw.ShardingStage1("x")), weights(None))
 
 
-# Pending sums and scalars
+# Partial sums and scalars
 
 
-def test_pending_sums():
+def test_partial_sums():
     x = place(np.array([5.0, -3.0]), line(), [P])
     with sw.trace() as trace:
         linear = [x + 5, x + sw.tensor(5.0), x * 1, x * 2, x * -5, x / 2, 1 - x]

@@ -117,7 +117,7 @@ def test_one_ranks_overflow_is_found_on_all(placement, bad):
     assert found.to_local().tolist() == [True]
 
 
-def test_scaling_a_pending_sum_adds_the_bias_once():
+def test_scaling_a_partial_sum_adds_the_bias_once():
     array = np.arange(6.0).reshape(3, 2)
     x = place(array, line(), [Partial()])
     with sw.trace() as trace:

@@ -6,7 +6,7 @@ from helpers import RANK, WORLD, assert_close, line
 
 import shardwise as sw
 from shardwise import Replicate, nn, optim
-from shardwise._pipeline.schedule import events
+from shardwise._parallel.pipeline.schedule import events
 from shardwise.nn import functional as F
 
 X, Y = np.random.default_rng(0).standard_normal((2, 7, 3))
@@ -60,7 +60,7 @@ def test_several_values_between_meshes_of_any_shape(meshes):
     assert fork.ranks == ({RANK} if meshes[0] is None or meshes[0].contains(RANK) else set())
 
 
-def test_ranks_outside_a_stage_know_that_its_gradients_hold_pending_sums():
+def test_ranks_outside_a_stage_know_that_its_gradients_hold_partial_sums():
     stages = [nn.Linear(3, 3), nn.Linear(3, 3)]
     (slope,) = sw.grad(F.mse_loss(stages[1](stages[0](X)), Y), stages[0].weight)
     pipeline = sw.Pipeline([sw.shard_layer(stages[0], OTHERS), sw.shard_layer(stages[1], FIRST)], F.mse_loss, 2)

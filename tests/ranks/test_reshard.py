@@ -7,8 +7,8 @@ from helpers import RANK, WORLD, all_placements, assert_close, grid, if_parallel
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.core import from_piece, piece_of, tiling_of
-from shardwise.dist.reshard import move
-from shardwise.dist.world import current_transport
+from shardwise.dist.reshard.executor import move
+from shardwise.dist.runtime.world import current_transport
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 

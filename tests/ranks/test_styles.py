@@ -67,8 +67,8 @@ def test_recomputation_under_stage_3():
 
 def pipelined(mesh, schedule, micro_batches, stage=None):
     layer, count = model(), mesh.shape[0]
-    cuts = [0, *range(len(layer) - count + 1, len(layer) + 1)] if count > 2 else [0, 2, 4][:: 3 - count]
-    parts = [placed(layer[start:stop], mesh[index]) for index, (start, stop) in enumerate(itertools.pairwise(cuts))]
+    offsets = [0, *range(len(layer) - count + 1, len(layer) + 1)] if count > 2 else [0, 2, 4][:: 3 - count]
+    parts = [placed(layer[start:stop], mesh[index]) for index, (start, stop) in enumerate(itertools.pairwise(offsets))]
     pipeline = sw.Pipeline(parts, F.cross_entropy, micro_batches, schedule)
     assert_close(train(pipeline, pipeline.step, mesh, stage), one_process_history(), 1e-9)
 

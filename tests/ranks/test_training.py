@@ -7,7 +7,9 @@ from helpers import WORLD, assert_close, grid, if_parallel, kinds, line
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim
-from shardwise.core import Op, _dispatch, buckets
+from shardwise.core import Op
+from shardwise.core.dispatch import _dispatch
+from shardwise.core.parallel import buckets
 from shardwise.nn import functional as F
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)

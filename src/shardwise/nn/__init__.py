@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shardwise.core.parameter import Parameter
+from shardwise.core.tensor.parameter import Parameter
 from shardwise.nn import functional
 from shardwise.nn._containers import ModuleDict, ModuleList, Sequential
 from shardwise.nn._layers import (

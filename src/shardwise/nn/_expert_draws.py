@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._random import Generator, default_generator, key_source, next_key
-from shardwise.core._tensor import Tensor
-from shardwise.core.grad_mode import no_grad
-from shardwise.core.observing import observing
-from shardwise.core.registry import ops
-from shardwise.dist.context import setting
-from shardwise.dist.layout import Array, Shape
+from shardwise._functions.random import Generator, default_generator, key_source, next_key
+from shardwise.core.autograd.grad_mode import no_grad
+from shardwise.core.dispatch.modes import observing
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._tensor import Tensor
+from shardwise.dist.layout.tiling import Array, Shape
+from shardwise.dist.runtime.context import setting
 
 
 class Streams:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core._tensor import Tensor, from_piece
-from shardwise.core.parameter import Parameter, convert
-from shardwise.dist.layout import Box, Piece, Tiling
-from shardwise.dist.world import get_rank
+from shardwise.core.tensor._tensor import Tensor, from_piece
+from shardwise.core.tensor.parameter import Parameter, convert
+from shardwise.dist.layout.tiling import Box, Piece, Tiling
+from shardwise.dist.runtime.world import get_rank
 from shardwise.nn._expert_draws import Streams
 from shardwise.nn._layers import for_inputs, parameter
 from shardwise.nn._module import Module

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise._creation import filled
-from shardwise._random import normal, uniform
-from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import as_array, as_dtype, get_default_dtype, is_float
-from shardwise.core.meta import checked_shape
-from shardwise.core.parameter import Initializer, Parameter, convert
-from shardwise.dist.layout import Tiling
+from shardwise._functions.creation import filled
+from shardwise._functions.random import normal, uniform
+from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.dtypes import as_array, as_dtype, get_default_dtype, is_float
+from shardwise.core.tensor.meta import checked_shape
+from shardwise.core.tensor.parameter import Initializer, Parameter, convert
+from shardwise.dist.layout.tiling import Tiling
 from shardwise.nn import functional as F
 from shardwise.nn._module import Module
 

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from shardwise.core._tensor import Tensor
-from shardwise.core.registry import ops
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._tensor import Tensor
 
 Reduction = Literal["mean", "sum", "none"]
 

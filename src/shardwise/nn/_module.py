@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import as_dtype, is_float
+from shardwise.core.autograd.grad_mode import note_change
 from shardwise.core.errors import describe, naming
-from shardwise.core.grad_mode import note_change
-from shardwise.core.parameter import Parameter, convert, live_modules
-from shardwise.core.state import assign_all
+from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.dtypes import as_dtype, is_float
+from shardwise.core.tensor.parameter import Parameter, convert, live_modules
+from shardwise.core.tensor.state import assign_all
 from shardwise.dist.devices import checked_device
-from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.nn._pytorch_names import OF_MODULES
 
 Member = TypeVar("Member")
@@ -54,7 +54,9 @@ class Module:
                 f"convert that with tensor(), or use assign()"
             )
         elif name in self._buffer_names and _is_update(value, old):
-            value = value._moved(old._tiling)  # a pipeline's other ranks still have the old layout, and save with it
+            value = value._resharded(
+                old._tiling
+            )  # a pipeline's other ranks still have the old layout, and save with it
         if name in self._buffer_names and name in vars(self):
             note_change(lambda: partial(vars(self).__setitem__, name, vars(self).get(name)))
         super().__setattr__(name, value)
@@ -128,7 +130,7 @@ class Module:
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Make an attribute that is placed, converted and, if `persistent`, saved with the module, but not trained.
 
-        A tensor that is later assigned to the attribute is the buffer from then on. If it has a pending sum, that is
+        A tensor that is later assigned to the attribute is the buffer from then on. If it has a partial sum, that is
         resolved, which communicates.
         """
         with naming(f"{type(self).__name__}.register_buffer", name=name, tensor=tensor):
@@ -260,7 +262,7 @@ class Module:
 
 
 def _is_update(new: Tensor | None, old: Tensor | None) -> bool:
-    """Whether `new` is a buffer's next value with a pending sum, as a mean over a split batch is."""
+    """Whether `new` is a buffer's next value with a partial sum, as a mean over a split batch is."""
     if new is None or old is None or not new._spec.layout.partial:
         return False
     return (new.process_mesh, new.shape) == (old.process_mesh, old.shape) and new._tiling != old._tiling

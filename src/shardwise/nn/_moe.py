@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise._creation import like, zeros_like
-from shardwise._random import uniform
-from shardwise.core._tensor import Tensor, as_tensor, remade_for_backward
-from shardwise.core.dtypes import HALVES, arithmetic_dtype, is_float
+from shardwise._functions.creation import like, zeros_like
+from shardwise._functions.random import uniform
 from shardwise.core.errors import describe, naming
-from shardwise.core.registry import ops
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._tensor import Tensor, as_tensor, remade_for_backward
+from shardwise.core.tensor.dtypes import HALVES, arithmetic_dtype, is_float
 from shardwise.nn import functional as F
 from shardwise.nn._experts import Experts, Runner, stacked, substituted
 from shardwise.nn._layers import Linear, require_sizes

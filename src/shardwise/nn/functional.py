@@ -3,14 +3,14 @@
 import functools
 from typing import TYPE_CHECKING, Literal
 
-from shardwise._math.elementwise import sigmoid, tanh
-from shardwise._math.indexing import one_hot
-from shardwise._random import Generator, next_key
-from shardwise.core._methods import add_hints
-from shardwise.core._tensor import Tensor, as_tensor
+from shardwise._functions.elementwise import sigmoid, tanh
+from shardwise._functions.indexing import one_hot
+from shardwise._functions.random import Generator, next_key
 from shardwise.core.errors import naming
-from shardwise.core.registry import ops
-from shardwise.core.spellings import refuse_attribute
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._methods import add_hints
+from shardwise.core.tensor._tensor import Tensor, as_tensor
+from shardwise.core.tensor.spellings import refuse_attribute
 from shardwise.nn._losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,

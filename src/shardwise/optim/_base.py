@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._agreement import agree_after_step
-from shardwise._placing import tensor
-from shardwise.core._tensor import Tensor, from_piece, piece_of, placeholder
-from shardwise.core.buckets import gather_parameters, reduce_gradients
-from shardwise.core.dtypes import HALVES, arithmetic_dtype
+from shardwise._functions.placing import tensor
+from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import describe, naming
-from shardwise.core.grad_mode import no_grad
-from shardwise.core.parameter import convert, hold_copy
-from shardwise.core.registry import ops
-from shardwise.core.sparse import SelectedRows
-from shardwise.core.state import ParameterNames, StateDict, assign_all, checked_names
-from shardwise.dist.layout import Tiling
+from shardwise.core.opdef.registry import ops
+from shardwise.core.parallel.agreement import agree_after_step
+from shardwise.core.parallel.buckets import gather_parameters, reduce_gradients
+from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of, placeholder
+from shardwise.core.tensor.dtypes import HALVES, arithmetic_dtype
+from shardwise.core.tensor.parameter import convert, hold_copy
+from shardwise.core.tensor.sparse import SelectedRows
+from shardwise.core.tensor.state import ParameterNames, StateDict, assign_all, checked_names
+from shardwise.dist.layout.tiling import Tiling
 from shardwise.optim._names import REMEDY, is_frozen, match_groups, match_parameters, names_in_models
 
 Group = dict[str, Any]
@@ -183,7 +183,7 @@ class Optimizer(ABC):
         shards = {}  # under ZeRO stages 1 and 2, the part of a parameter that this rank updates
         masters = {}
         for parameter, group in stepping:
-            target, sharding, slots = parameter, parameter._sharding, self._slots_of(parameter, group)
+            target, sharding, slots = parameter, parameter._zero, self._slots_of(parameter, group)
             if sharding is not None and sharding.stored is not sharding.split:
                 target = shards[parameter] = from_piece(piece_of(parameter, sharding.split))
             if (master := slots.get("master_param")) is not None:
@@ -251,11 +251,11 @@ class Optimizer(ABC):
         slots, initial = self._slots[parameter], self._initial_slots(parameter, group)
         if parameter.dtype in HALVES:
             initial["master_param"] = None
-        situation = (parameter._spec, parameter._cuts, parameter._sharding, *initial)
+        situation = (parameter._spec, parameter._offsets, parameter._zero, *initial)
         if self._situations.get(parameter) == situation:
             return {name: slots[name] for name in initial}
         self._situations[parameter] = situation
-        tiling = parameter._tiling if parameter._sharding is None else parameter._sharding.split
+        tiling = parameter._tiling if parameter._zero is None else parameter._zero.split
         dtype = arithmetic_dtype(parameter.dtype)  # in 16 bits, a mean of squared gradients would underflow
         for name, number in initial.items():
             if name == "master_param" and name not in slots:

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from functools import reduce
 from numbers import Real
 
-from shardwise._placing import tensor
-from shardwise.core._tensor import Tensor, placeholder
-from shardwise.core.buckets import reduce_gradients
-from shardwise.core.dtypes import FLOATS, is_float, result_type
+from shardwise._functions.placing import tensor
+from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import describe
-from shardwise.core.grad_mode import no_grad
-from shardwise.core.registry import ops
-from shardwise.dist.layout import Tiling
-from shardwise.dist.mesh import ProcessMesh
+from shardwise.core.opdef.registry import ops
+from shardwise.core.parallel.buckets import reduce_gradients
+from shardwise.core.tensor._tensor import Tensor, placeholder
+from shardwise.core.tensor.dtypes import FLOATS, is_float, result_type
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.tiling import Tiling
 from shardwise.optim._base import optimizers
 from shardwise.optim._meshes import homes_of, on, spanning
 
@@ -54,7 +54,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
 
 
 def _total(terms: list[Tensor]) -> Tensor:
-    """Terms of one layout are added first. Pending sums then add up where they are, and one all-reduce ends it."""
+    """Terms of one layout are added first. Partial sums then add up where they are, and one all-reduce ends it."""
     alike: dict[object, Tensor] = {}
     for term in terms:
         alike[term._spec] = alike[term._spec] + term if term._spec in alike else term

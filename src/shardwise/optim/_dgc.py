@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise._placing import tensor
-from shardwise.core._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
-from shardwise.core.dtypes import FLOATS
-from shardwise.core.rank_rows import RankRows
-from shardwise.core.registry import ops
-from shardwise.core.sparse import SelectedRows, densified
-from shardwise.core.state import assign_all
-from shardwise.dist.collectives import all_gather
-from shardwise.dist.layout import Piece, Tiling, ways
-from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.world import get_rank, get_world_size
+from shardwise._functions.placing import tensor
+from shardwise.core.opdef.registry import ops
+from shardwise.core.parallel.rank_rows import RankRows
+from shardwise.core.tensor._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
+from shardwise.core.tensor.dtypes import FLOATS
+from shardwise.core.tensor.sparse import SelectedRows, densified
+from shardwise.core.tensor.state import assign_all
+from shardwise.dist.comm.collectives import all_gather
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.tiling import Piece, Tiling, ways
+from shardwise.dist.runtime.world import get_rank, get_world_size
 from shardwise.optim._base import (
     Gradient,
     Group,
@@ -78,7 +78,7 @@ class DGCMomentum(Optimizer):
             weight_decay=weight_decay,
             clip_norm=clip_norm,
         )
-        if any(parameter._sharding is not None for parameter in self._parameters):
+        if any(parameter._zero is not None for parameter in self._parameters):
             raise ValueError("DGCMomentum: it compresses whole gradients, which ZeRO splits; use one or the other")
         self._steps = tensor([0], np.int64)
         self._own: dict[Tensor, Slots] = {}

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from shardwise.core._tensor import Tensor, from_piece, piece_of
-from shardwise.dist.layout import Tiling
-from shardwise.dist.mesh import ProcessMesh
-from shardwise.dist.world import ranks_of
+from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.tiling import Tiling
+from shardwise.dist.runtime.world import ranks_of
 
 
 def homes_of(leaves: Sequence[Tensor]) -> list[ProcessMesh | None]:

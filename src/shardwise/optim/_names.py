@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from shardwise.core._tensor import Tensor
-from shardwise.core.parameter import Parameter, live_modules
-from shardwise.core.state import ParameterNames
+from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.parameter import Parameter, live_modules
+from shardwise.core.tensor.state import ParameterNames
 
 Entry = dict[str, Any]
 Labels = Callable[[Entry], Iterable[Hashable]]

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardwise.core._tensor import Tensor
-from shardwise.core.dtypes import arithmetic_dtype
-from shardwise.core.registry import ops
-from shardwise.core.sparse import densified
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.dtypes import arithmetic_dtype
+from shardwise.core.tensor.sparse import densified
 from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, arguments, require_options, require_within
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._placing import tensor
-from shardwise.core._tensor import Tensor, piece_of, piece_on, placeholder
-from shardwise.core.dtypes import arithmetic_dtype
+from shardwise._functions.placing import tensor
+from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import naming
-from shardwise.core.grad_mode import no_grad
-from shardwise.core.registry import ops
-from shardwise.core.sparse import SelectedRows
-from shardwise.core.state import StateDict
+from shardwise.core.opdef.registry import ops
+from shardwise.core.tensor._tensor import Tensor, piece_of, piece_on, placeholder
+from shardwise.core.tensor.dtypes import arithmetic_dtype
+from shardwise.core.tensor.sparse import SelectedRows
+from shardwise.core.tensor.state import StateDict
 from shardwise.dist.devices import CPU
-from shardwise.dist.layout import Tiling
-from shardwise.dist.mesh import ProcessMesh
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.tiling import Tiling
 from shardwise.optim._base import Optimizer, require_within
 from shardwise.optim._meshes import homes_of, on, spanning
 
@@ -61,7 +61,7 @@ class GradScaler:
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, as clipping needs.
 
-        Pending sums stay pending. Communicates: an all-reduce of one flag.
+        Partial sums stay pending. Communicates: an all-reduce of one flag.
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"GradScaler: it needs an optimizer, got {type(optimizer).__name__}")

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from shardwise.core.errors import naming
-from shardwise.core.state import StateDict
+from shardwise.core.tensor.state import StateDict
 from shardwise.optim._base import Optimizer, require_within
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from shardwise.core.errors import naming
-from shardwise.core.parameter import declared_tiling, hold_copy
-from shardwise.core.sharding import Sharding
+from shardwise.core.parallel.zero import ZeroSpec
+from shardwise.core.tensor.parameter import declared_tiling, hold_copy
 from shardwise.optim._base import Optimizer
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -55,11 +55,11 @@ def shard_optimizer(
             raise ValueError("DGCMomentum compresses whole gradients, which ZeRO would split; use one or the other")
         frozen = [] if model is None else [p for p in model.parameters() if not p.requires_grad]
         shardings = {
-            p: Sharding.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name)
+            p: ZeroSpec.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name)
             for p in [*optimizer._parameters, *frozen]
         }
     for parameter, sharding in shardings.items():
-        parameter._sharding = sharding
+        parameter._zero = sharding
         if parameter._tiling != sharding.stored:
             hold_copy(parameter, parameter, sharding.declared)
     return optimizer

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.core import dtypes
-from shardwise.core._tensor import Tensor, as_tensor
-from shardwise.core.declaration import Declaration
-from shardwise.core.dtypes import FLOATS, DType
 from shardwise.core.errors import describe
-from shardwise.core.sparse import LocalRows, SelectedRows
+from shardwise.core.opdef.declaration import Declaration
+from shardwise.core.tensor import dtypes
+from shardwise.core.tensor._tensor import Tensor, as_tensor
+from shardwise.core.tensor.dtypes import FLOATS, DType
+from shardwise.core.tensor.sparse import LocalRows, SelectedRows
 from shardwise.dist.devices import CPU
-from shardwise.dist.layout import Array
+from shardwise.dist.layout.tiling import Array
 
 TOLERANCES = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core.declaration import Declaration
-from shardwise.core.dtypes import FLOATS, HALVES, as_dtype
-from shardwise.core.grad_mode import recording
-from shardwise.core.kernel import summary
-from shardwise.core.primitive import Op
-from shardwise.core.registry import registry
-from shardwise.core.samples import Sample, sample_values
-from shardwise.core.schema import DeclarationError
-from shardwise.dist.context import setting
+from shardwise.core.autograd.grad_mode import recording
+from shardwise.core.opdef.declaration import Declaration
+from shardwise.core.opdef.kernel import summary
+from shardwise.core.opdef.primitive import Op
+from shardwise.core.opdef.registry import registry
+from shardwise.core.opdef.samples import Sample, sample_values
+from shardwise.core.opdef.schema import DeclarationError
+from shardwise.core.tensor.dtypes import FLOATS, HALVES, as_dtype
 from shardwise.dist.devices import CPU, CUDA, checked_device
+from shardwise.dist.runtime.context import setting
 from shardwise.testing._case import TOLERANCES, Case, CheckError, Draw, Fault, require_close, require_defined, under
+from shardwise.testing._devices import check_kernels, check_whole_op, has_cuda
 from shardwise.testing._gradients import check_gradients
 from shardwise.testing._kernels import KernelCall
 from shardwise.testing._layouts import check_layouts, outcome
 from shardwise.testing._strategies import check_strategies
-from shardwise.testing._twins import check_kernels, check_whole_op, has_cuda
 
 MAX_SAMPLE_ELEMENTS = 100_000
 

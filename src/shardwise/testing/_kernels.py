@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core._tape import regrouped
-from shardwise.core.binding import boxes_by_name
-from shardwise.core.dtypes import DType
-from shardwise.core.halves import adapted
-from shardwise.core.kernel import select
-from shardwise.core.primitive import Op
-from shardwise.core.sparse import LocalRows, SelectedRows
+from shardwise.core.autograd._tape import regrouped
+from shardwise.core.dispatch.local_plan import boxes_by_name
+from shardwise.core.dispatch.upcast import adapted
+from shardwise.core.opdef.kernel import select
+from shardwise.core.opdef.primitive import Op
+from shardwise.core.tensor.dtypes import DType
+from shardwise.core.tensor.sparse import LocalRows, SelectedRows
 from shardwise.dist.devices import CPU, cuda, to_device
-from shardwise.dist.layout import Array, Box, Shape
+from shardwise.dist.layout.tiling import Array, Box, Shape
 from shardwise.testing._case import Case, Fault, require_close, show, under
 
 _MARGIN = 512  # bytes on either side of each array, so that a small overrun is seen and not suffered

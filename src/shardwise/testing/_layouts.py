@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core._tape import grad
-from shardwise.core._tensor import Tensor, from_piece, piece_of, piece_on
-from shardwise.dist.layout import Array, Piece, Shape, Tiling, ways
-from shardwise.dist.lineage import next_leaf
-from shardwise.dist.mesh import ProcessMesh, coordinate_of
-from shardwise.dist.placements import Partial, Replicate, Shard
-from shardwise.dist.world import get_rank
+from shardwise.core.autograd._tape import grad
+from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of, piece_on
+from shardwise.dist.guard.lineage import next_leaf
+from shardwise.dist.layout.mesh import ProcessMesh, coordinate_of
+from shardwise.dist.layout.placements import Partial, Replicate, Shard
+from shardwise.dist.layout.tiling import Array, Piece, Shape, Tiling, ways
+from shardwise.dist.runtime.world import get_rank
 from shardwise.testing._case import Case, Fault, require_close, under
 from shardwise.testing._gradients import projection, recorded_call, variables_of, weighted
-from shardwise.testing._pieces import ragged_edges, scattered, simulated_mesh, where
+from shardwise.testing._pieces import ragged_offsets, scattered, simulated_mesh, where
 from shardwise.testing._simulation import simulate
 
 _RANDOM_TRIALS: dict[Shape, int] = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
@@ -84,5 +84,5 @@ def _random_tiling(operand: Any, mesh: ProcessMesh, rng: np.random.Generator) ->
     tiling = Tiling.placed(mesh, operand.shape, placements, operand.dtype)
     for dim, axes in enumerate(tiling.layout.splits):
         if axes and rng.random() < 0.4:
-            tiling = tiling.with_dim(dim, axes, ragged_edges(operand.shape[dim], ways(tiling.layout, axes), rng))
+            tiling = tiling.with_dim(dim, axes, ragged_offsets(operand.shape[dim], ways(tiling.layout, axes), rng))
     return tiling

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core.sparse import LocalRows
-from shardwise.dist.layout import Array, Box, Edges, Tiling
-from shardwise.dist.mesh import Coordinate, ProcessMesh
-from shardwise.dist.transport import REDUCERS
+from shardwise.core.tensor.sparse import LocalRows
+from shardwise.dist.comm.transport import REDUCERS
+from shardwise.dist.layout.mesh import Coordinate, ProcessMesh
+from shardwise.dist.layout.tiling import Array, Box, DimOffsets, Tiling
 
 
 def simulated_mesh(*shape: int) -> ProcessMesh:
@@ -18,12 +18,12 @@ def simulated_mesh(*shape: int) -> ProcessMesh:
     return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), [f"simulated {axis}" for axis in range(len(shape))])
 
 
-def ragged_edges(length: int, pieces: int, rng: np.random.Generator) -> Edges:
+def ragged_offsets(length: int, pieces: int, rng: np.random.Generator) -> DimOffsets:
     return (0, *sorted(rng.integers(0, length + 1, pieces - 1).tolist()), length)
 
 
 def scattered(whole: Any, tiling: Tiling, rng: np.random.Generator, mixed: bool = True) -> dict[Coordinate, Any]:
-    """Each coordinate's piece. If `mixed`, the terms of a pending sum have both signs: (x, 0, 0) hides most faults."""
+    """Each coordinate's piece. If `mixed`, the terms of a partial sum have both signs: (x, 0, 0) hides most faults."""
     layout = tiling.layout
     coordinates = list(np.ndindex(layout.mesh_shape))
     if isinstance(whole, LocalRows):
@@ -52,8 +52,10 @@ def replicas(pieces: Mapping[Coordinate, Array], tiling: Tiling, combine: str) -
 
 
 def where(tiling: Tiling) -> str:
-    cuts = [f", dimension {dim} cut at {tiling.edges(dim)}" for dim, axes in enumerate(tiling.layout.splits) if axes]
-    return f"{tiling.layout.placements}{''.join(cuts)}"
+    offsets = [
+        f", dimension {dim} cut at {tiling.dim_offsets(dim)}" for dim, axes in enumerate(tiling.layout.splits) if axes
+    ]
+    return f"{tiling.layout.placements}{''.join(offsets)}"
 
 
 def _index(box: Box) -> tuple[Any, ...]:

@@ -4,9 +4,9 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from shardwise.dist.layout import Array
-from shardwise.dist.transport import Messages, Transport
-from shardwise.dist.world import use_transport
+from shardwise.dist.comm.transport import Messages, Transport
+from shardwise.dist.layout.tiling import Array
+from shardwise.dist.runtime.world import use_transport
 
 
 class Stuck(RuntimeError):

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardwise.core.factors import Factors
-from shardwise.core.solver import Choice, Problem
-from shardwise.dist.joining import joined
-from shardwise.dist.layout import Array, Edges, Shape, Tiling, default_edges, ways
+from shardwise.core.spmd.factors import Factors
+from shardwise.core.spmd.solver import Choice, Problem
+from shardwise.dist.layout.tiling import Array, DimOffsets, Shape, Tiling, default_offsets, ways
+from shardwise.dist.reshard.joining import joined
 from shardwise.testing._case import require_close, under
 from shardwise.testing._kernels import KernelCall
-from shardwise.testing._pieces import ragged_edges, replicas, scattered, simulated_mesh, where
+from shardwise.testing._pieces import ragged_offsets, replicas, scattered, simulated_mesh, where
 
 # Smallest first. An axis of 6 leaves shards of most samples empty.
 _MESHES = [(2,), (3,), (6,), (2, 3), (2, 2, 2)]
@@ -31,7 +31,7 @@ def check_strategies(run: KernelCall, rule: Factors, expected: list[Array], mesh
 
 
 def _combinations(problem: Problem) -> Iterator[Sequence[Choice]]:
-    # The solver carries a pending sum only where no conversion comes between its terms and the result.
+    # The solver carries a partial sum only where no conversion comes between its terms and the result.
     able = {s.name for s in problem.operands if all(s.meta.dtype == out.meta.dtype for out in problem.outputs)}
     choices = [choice for choice in problem.choices() if not choice.carries or able & {*choice.carries}]
     if len(set(problem.mesh.shape)) > 1:
@@ -43,10 +43,10 @@ def _combinations(problem: Problem) -> Iterator[Sequence[Choice]]:
 def _tilings(problem: Problem, choices: Sequence[Choice], ragged: bool, rng: np.random.Generator) -> list[Tiling]:
     strategy = problem.strategy(choices)
     layout = strategy.tilings[0].layout
-    edges: dict[str, Edges] = {
-        factor: ragged_edges(problem.lengths[factor], ways(layout, axes), rng)
+    dim_offsets: dict[str, DimOffsets] = {
+        factor: ragged_offsets(problem.lengths[factor], ways(layout, axes), rng)
         if ragged
-        else default_edges(problem.lengths[factor], layout.sizes(axes))
+        else default_offsets(problem.lengths[factor], layout.sizes(axes))
         for factor, axes in strategy.factor_axes.items()
     }
     return [
@@ -55,7 +55,10 @@ def _tilings(problem: Problem, choices: Sequence[Choice], ragged: bool, rng: np.
             tiling.shape,
             tiling.layout.splits,
             tiling.layout.partial,
-            [dim and dim.edges(edges[dim.factor], length) for dim, length in zip(slot.dims, tiling.shape, strict=True)],
+            [
+                dim and dim.dim_offsets(dim_offsets[dim.factor], length)
+                for dim, length in zip(slot.dims, tiling.shape, strict=True)
+            ],
         )
         for slot, tiling in zip(problem.slots, strategy.tilings, strict=True)
     ]

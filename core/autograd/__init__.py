@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: the tape, and what ops declare for it."""

@@ -1,0 +1,1 @@
+"""Declaring ops (`op`, `composite`, `collective`), and the registry that plugins fill with them."""

@@ -1,0 +1,1 @@
+"""What data parallelism does to parameters: gradient buckets, ZeRO, and keeping replicas equal."""

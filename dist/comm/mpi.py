@@ -1,0 +1,152 @@
+"""The transport over mpi4py. Importing this module starts MPI."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+from mpi4py import MPI
+
+from shardwise.dist import devices
+from shardwise.dist.comm.transport import Messages, Transport
+from shardwise.dist.guard.checksums import Entry, first_difference
+from shardwise.dist.guard.handshake import Handshake
+from shardwise.dist.guard.report import Status
+from shardwise.dist.guard.settings import ENABLED, FULL
+from shardwise.dist.guard.watchdog import Watchdog
+from shardwise.dist.layout.mesh import Group
+from shardwise.dist.layout.tiling import Array
+from shardwise.dist.reshard.precision import is_half
+
+
+class MpiTransport(Transport):
+    """Uses MPI's own collectives where they are safe, and the point-to-point forms of the base class elsewhere."""
+
+    # Libraries older than MPI 4 count in 32 bits, so no call may carry more bytes than this.
+    max_bytes = 2**31 - 1
+
+    def __init__(self) -> None:
+        self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
+        super().__init__(self._world.rank, self._world.size)
+        self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+        self.watch, self._has_left = Watchdog(self._world), False
+        self.reads_cuda = _is_cuda_aware()
+
+    def ranks_sharing(self, cores: set[int]) -> int:
+        """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
+        node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        firsts, users = np.empty((2, node.size), np.int64)
+        node.Allgather(np.array([min(cores)], np.int64), firsts)
+        node.Allreduce(np.array([core in cores for core in firsts], np.int64), users)
+        count, self.place_on_node = int(users[node.rank]), node.rank
+        node.Free()
+        return count
+
+    def turn(self, group: Group) -> AbstractContextManager[None]:
+        if len(group) == 1:
+            return super().turn(group)
+        self.watch.turn.require_usable()
+        return self.watch.turn
+
+    def meet(self, handshake: Handshake) -> int:
+        if FULL:  # operands first, since the one that differs says more than the lineage that it has changed
+            self.watch.meet(handshake._replace(subject=handshake.subject._replace(lineage=0)))
+            self._compare_checksums(handshake.group)
+        return self.watch.meet(handshake) if ENABLED else handshake.subject.lineage
+
+    def leave(self, status: Status) -> None:
+        """The last thing that a rank does."""
+        if not self._has_left:
+            self._has_left = True
+            with self.watch.turn:
+                self.watch.leave(status)
+                if FULL:
+                    self._compare_checksums(tuple(range(self.size)))
+
+    def before_finalizing(self, action: Callable[[], None]) -> None:
+        """Should the program finalize MPI itself, that begins by deleting the attributes of COMM_SELF."""
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
+
+    def _compare_checksums(self, group: Group) -> None:
+        ledgers = self.gather_json(self.ledger.news(group), group)
+        if entries := first_difference([[Entry(*entry) for entry in ledger] for ledger in ledgers]):
+            own = entries[group.index(self.rank)]
+            self.watch.stop("values", Status(own.doing, own.site) if own else Status("holds another block"))
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        if sends or receives:
+            _await_kernels((sends or receives)[0][1])
+        requests = self._started(self._world.Irecv, receives) + self._started(self._world.Isend, sends)
+        MPI.Request.Waitall(requests)
+
+    def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
+        if whole.nbytes > self.max_bytes:
+            super().all_gather(part, whole, counts, group)
+            return
+        _await_kernels(part)
+        if is_half(part):
+            part, whole = _bits(part), _bits(whole)
+        if counts.count(counts[0]) == len(counts):  # for which libraries have faster algorithms
+            self._communicator(group).Allgather(part, whole)
+        else:
+            self._communicator(group).Allgatherv(part, (whole, counts))
+
+    def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
+        # Open MPI 5.0 reports CUDA support, but lacks it in this one collective.
+        if self._mpi_can_reduce(whole, how) and isinstance(whole, np.ndarray):
+            self._communicator(group).Reduce_scatter(whole, part, counts)
+        else:
+            super().reduce_scatter(whole, part, counts, group, how)
+
+    def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
+        if self._mpi_can_reduce(term, how):
+            _await_kernels(term)
+            self._communicator(group).Allreduce(term, total)
+        else:
+            super().all_reduce(term, total, group, how)
+
+    def barrier(self, group: Group) -> None:
+        self._communicator(group).Barrier()
+
+    def _mpi_can_reduce(self, term: Array, how: str) -> bool:
+        # MPI's MAX and MIN give different ranks different answers when a term is NaN. Open MPI's sums of 8- and 16-bit
+        # integers saturate where NumPy's wrap around, and 16-bit floats are to be added up in float32.
+        return how == "sum" and term.nbytes <= self.max_bytes and term.itemsize >= 4
+
+    def _started(self, start: Callable[..., MPI.Request], messages: Messages) -> list[MPI.Request]:
+        requests = []
+        for peer, buffer in messages:
+            if buffer.nbytes <= self.max_bytes:
+                requests.append(start((_bits(buffer), MPI.BYTE), peer))
+            else:
+                flat, length = _bits(buffer).reshape(-1), self.max_bytes // buffer.itemsize
+                requests += [start((flat[i : i + length], MPI.BYTE), peer) for i in range(0, flat.size, length)]
+        return requests
+
+    def _communicator(self, group: Group) -> MPI.Intracomm:
+        if group not in self._communicators:
+            everyone = self._world.Get_group()
+            members = everyone.Incl(group)
+            self._communicators[group] = self._world.Create_group(members)  # only the members take part
+            members.Free()
+            everyone.Free()
+        return self._communicators[group]
+
+
+def _is_cuda_aware() -> bool:
+    """Open MPI and MPICH have a function to ask. For any other library, or to overrule it, there is a variable."""
+    if (given := os.environ.get("SHARDWISE_CUDA_AWARE_MPI", "")) not in ("", "0", "1"):
+        raise ValueError(f"SHARDWISE_CUDA_AWARE_MPI must be 0 or 1; got {given!r}")
+    ask = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)  # found in the library that it links to
+    return given == "1" if given else ask is not None and ask() == 1
+
+
+def _await_kernels(buffer: Array) -> None:
+    """MPI knows nothing of streams: kernels may still be writing a CUDA buffer, or reading what it was before."""
+    if not isinstance(buffer, np.ndarray):
+        devices.cuda().synchronize()
+
+
+def _bits(buffer: Array) -> Array:
+    return buffer.view(np.uint16) if is_half(buffer) else buffer

@@ -1,0 +1,41 @@
+"""Ranks compare what decides their collectives: their plugins, and the meshes of a move."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shardwise.dist.comm.transport import Transport
+from shardwise.dist.guard.naming import of_name
+from shardwise.dist.layout.mesh import Group, ProcessMesh
+
+describe_plugins: Callable[[], str] = str  # a line for each; the layer above supplies it
+
+
+def require_same_plugins(transport: Transport, group: Group) -> None:
+    """Communicates, once for each group."""
+    if group in transport.agreed:
+        return
+    texts = transport.gather_json(describe_plugins(), group)
+    if len(set(texts)) > 1:
+        found = [set(text.splitlines()) for text in texts]
+        differences = [
+            f"{plugin} only on rank(s) {[rank for rank, has in zip(group, found, strict=True) if plugin in has]}"
+            for plugin in sorted(set.union(*found) - set.intersection(*found))
+        ]
+        raise RuntimeError(
+            f"the ranks have different plugins: {'; '.join(differences) or 'their order differs'}. "
+            f"Install and register the same ones on every rank"
+        )
+    transport.agreed.add(group)
+
+
+def require_same_part(transport: Transport, part: ProcessMesh, group: Group) -> None:
+    """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
+    found = np.empty(len(group), np.uint64)
+    with transport.turn(group):
+        transport.all_gather(np.array([of_name(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group)
+    if (found != found[0]).any():
+        raise ValueError(
+            f"the ranks name different sub-meshes, this one {part}, as they do with mesh['name']; "
+            f"use one that is the same on all, such as mesh[0], or go through to_local() and dtensor_from_local()"
+        )

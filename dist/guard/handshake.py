@@ -1,0 +1,52 @@
+"""What ranks compare before a collective. Source lines are no part of it: they only go into reports."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.dist.guard.naming import of_name
+from shardwise.dist.layout.mesh import Group
+from shardwise.dist.layout.tiling import Layout, Piece, Shape
+
+default_stream: Callable[[], tuple[int, int]] = lambda: (0, 0)  # noqa: E731  (the layer above supplies seed and draws)
+
+
+class Header(NamedTuple):
+    """Six 64-bit numbers, which must be equal on all ranks of the group."""
+
+    form: int  # the kind, the group, and the value's shape, dtype and placements
+    lineage: int  # 0 if this rank cannot know it, being outside the value's mesh
+    data: int
+    replicas: int
+    seed: int
+    draws: int
+
+
+class Handshake(NamedTuple):
+    kind: str
+    group: Group
+    subject: Piece
+    purpose: str = ""  # such as "to [Replicate()]"
+    sizes: Any = None  # of the buffers, where all ranks must pass the same
+    data: int = 0  # a fingerprint of what all ranks must pass alike
+    replicas: int = 0  # a fingerprint of the blocks that all ranks must hold alike
+
+    def header(self) -> tuple[int, ...]:
+        _, tiling, dtype, lineage, _ = self.subject
+        form = _form(self.kind, self.group, tiling.layout, tiling.shape, dtype, self.purpose, self.sizes)
+        return form, lineage, self.data, self.replicas, *default_stream()
+
+    def __str__(self) -> str:
+        _, tiling, dtype, *_ = self.subject
+        if not tiling.shape and tiling.layout.mesh is None:
+            return f"{self.kind} {self.purpose}".strip()
+        placed = f" as {tiling.layout.placements}" if tiling.layout.mesh else ""
+        return f"{self.kind} of {dtype}{list(tiling.shape)}{placed} {self.purpose}".strip()
+
+
+@lru_cache(maxsize=4096)
+def _form(kind: str, group: Group, layout: Layout, shape: Shape, dtype: np.dtype[Any], purpose: str, sizes: Any) -> int:
+    numbers = [*map(int, shape), -1, *map(int, np.ravel(() if sizes is None else sizes))]
+    return of_name(repr((kind, group, layout.splits, layout.partial, dtype.name, purpose, numbers)))

@@ -1,0 +1,38 @@
+"""Lineage ids: 64-bit names for how a distributed value was computed, equal on all ranks that run one program.
+
+0 means "no mesh". Only a call that all ranks of a mesh must make may number a leaf. Any other, such as `zeros` or
+`assign`, may be made by one rank alone, and names its result after the contents.
+"""
+
+import numpy as np
+
+from shardwise.dist.guard.fingerprint import fingerprint
+from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.replicas import is_guarded
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.tiling import Piece
+from shardwise.dist.runtime.world import current_transport
+
+
+def next_leaf(mesh: ProcessMesh | None) -> int:
+    """The id of a tensor just placed. Counting by mesh keeps work on one mesh from renumbering another's."""
+    if mesh is None:
+        return 0
+    leaves = current_transport.get().leaves
+    leaves[mesh] += 1
+    return (of_name(repr(mesh)) + leaves[mesh]) % 2**64
+
+
+def blank_leaf(mesh: ProcessMesh | None) -> int:
+    """The id of zeros, or of a tensor that has no values yet."""
+    return int(mesh is not None)
+
+
+def of_contents(piece: Piece) -> int:
+    """The id of a value that is about to join a mesh. One that was on none is known by its fingerprint.
+
+    That is not taken on a GPU, which would have to be waited for.
+    """
+    if piece.lineage or not isinstance(piece.array, np.ndarray) or not is_guarded():
+        return piece.lineage or 1
+    return fingerprint(piece.array) | 1

@@ -1,0 +1,206 @@
+"""Layout arithmetic: which rank holds which block of a tensor."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.dist.layout.interning import Interned
+from shardwise.dist.layout.mesh import Axes, Coordinate, ProcessMesh, coordinate_of, group_along, same_grid
+from shardwise.dist.layout.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
+
+MAX_DIMS = 32
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+DimOffsets = tuple[int, ...]  # piece i of a dimension is edges[i]:edges[i + 1]
+Offsets = tuple[DimOffsets | None, ...] | None  # edges for the ragged dimensions; None if there are none
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Interned):
+    """How a tensor of any size lies on a mesh."""
+
+    mesh: ProcessMesh | None
+    splits: tuple[Axes, ...]  # for each tensor dimension, the mesh axes that split it, outermost first
+    partial: Axes  # the axes with a partial sum, ascending
+    ragged: tuple[bool, ...]  # dimensions with explicit cuts, which live on the tensor since they may depend on data
+    per_rank: bool = False  # no mesh, and the values differ between ranks
+
+    @property
+    def placements(self) -> list[Placement] | None:
+        return None if self.mesh is None else [self.placement(axis) for axis in range(self.mesh.ndim)]
+
+    @cached_property
+    def mesh_shape(self) -> Shape:
+        return () if self.mesh is None else self.mesh.shape
+
+    @cached_property
+    def split_axes(self) -> Axes:
+        return tuple(axis for axes in self.splits for axis in axes)
+
+    @cached_property
+    def replicated_axes(self) -> Axes:
+        busy = self.split_axes + self.partial
+        return tuple(axis for axis in range(len(self.mesh_shape)) if axis not in busy)
+
+    def placement(self, axis: int) -> Placement:
+        dim = self.dim_split_by(axis)
+        if dim is not None:
+            return Shard(dim)
+        return Partial() if axis in self.partial else Replicate()
+
+    def dim_split_by(self, axis: int) -> int | None:
+        return next((dim for dim, axes in enumerate(self.splits) if axis in axes), None)
+
+    def sizes(self, axes: Iterable[int]) -> tuple[int, ...]:
+        return tuple([self.mesh_shape[axis] for axis in axes])
+
+
+class Box(NamedTuple):
+    """The block of a tensor that one rank holds."""
+
+    start: Shape
+    shape: Shape
+    global_shape: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape, shape)
+
+    def overlap(self, other: "Box") -> "Box":
+        start = tuple(map(max, self.start, other.start))
+        ends = zip(start, self.start, self.shape, other.start, other.shape, strict=True)
+        return Box(start, tuple(max(0, min(a + m, b + n) - low) for low, a, m, b, n in ends), self.global_shape)
+
+    def within(self, outer: "Box") -> tuple[Any, ...]:
+        """The index of this block in an array that holds `outer`. It gives an array even at 0-d."""
+        spans = zip(self.start, self.shape, outer.start, strict=True)
+        return (*(slice(start - base, start - base + length) for start, length, base in spans), ...)
+
+
+class Tiling(NamedTuple):
+    """A layout applied to a global shape: all it takes to know every rank's box."""
+
+    layout: Layout
+    shape: Shape
+    offsets: Offsets = None
+
+    @staticmethod
+    def of(
+        mesh: ProcessMesh | None,
+        shape: Shape,
+        splits: Sequence[Axes] | None = None,
+        partial: Iterable[int] = (),
+        offsets: Sequence[DimOffsets | None] | None = None,
+        per_rank: bool = False,
+    ) -> "Tiling":
+        """A tiling from its parts; by default replicated."""
+        splits = tuple(splits) if splits else ((),) * len(shape)
+        ragged = (False,) * len(shape)
+        if offsets:
+            offsets = tuple([dim_offsets if axes else None for axes, dim_offsets in zip(splits, offsets, strict=True)])
+            ragged = tuple(map(bool, offsets))
+        layout = Layout(mesh, splits, tuple(sorted(partial)), ragged, per_rank)
+        return Tiling(layout, shape, tuple(offsets) if offsets and any(ragged) else None)
+
+    @staticmethod
+    def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
+        """The tiling that `placements` spell. Only a sum can stay pending: other reduce types replicate."""
+        return Tiling._spelled(mesh, shape, dtype, *per_axis(mesh, placements))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def _spelled(mesh: ProcessMesh, shape: Shape, dtype: np.dtype[Any], *placements: Placement) -> "Tiling":
+        splits: list[Axes] = [()] * len(shape)
+        partial = []
+        for axis, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                if not -len(shape) <= placement.dim < len(shape):
+                    raise ValueError(f"{placement} names no dimension of shape {shape}; name one, or use Replicate()")
+                splits[placement.dim] += (axis,)
+            elif placement == Partial():
+                if dtype.kind == "b":
+                    raise TypeError("booleans cannot hold a partial sum; convert them to integers")
+                partial.append(axis)
+        return Tiling.of(mesh, shape, splits, partial)
+
+    def dim_offsets(self, dim: int) -> DimOffsets:
+        explicit = self.offsets[dim] if self.offsets else None
+        return explicit or default_offsets(self.shape[dim], self.layout.sizes(self.layout.splits[dim]))
+
+    def box(self, coordinate: Coordinate) -> Box:
+        """The block held at a mesh coordinate. Kernels, reshards and random numbers all get their bounds here."""
+        start, shape = [0] * len(self.shape), list(self.shape)
+        for dim, axes in enumerate(self.layout.splits):
+            if axes:
+                index = 0
+                for axis in axes:
+                    index = index * self.layout.mesh_shape[axis] + coordinate[axis]
+                dim_offsets = self.dim_offsets(dim)
+                start[dim], shape[dim] = dim_offsets[index], dim_offsets[index + 1] - dim_offsets[index]
+        return Box(tuple(start), tuple(shape), self.shape)
+
+    def term_of(self, rank: int) -> int:
+        """Which term of the partial sum `rank` holds."""
+        return group_along(self.layout.mesh, self.layout.partial, rank).index(rank)
+
+    @lru_cache(maxsize=1024)  # noqa: B019  (tilings are small values)
+    def box_of(self, rank: int) -> Box | None:
+        """The block that `rank` holds, or None outside the mesh."""
+        coordinate = coordinate_of(self.layout.mesh, rank)
+        return None if coordinate is None else self.box(coordinate)
+
+    def with_dim(self, dim: int, axes: Axes, dim_offsets: DimOffsets | None = None) -> "Tiling":
+        splits, offsets = list(self.layout.splits), list(self.offsets or [None] * len(self.shape))
+        splits[dim], offsets[dim] = axes, dim_offsets
+        return Tiling.of(self.layout.mesh, self.shape, splits, self.layout.partial, offsets, self.layout.per_rank)
+
+    def with_partial(self, axes: Iterable[int]) -> "Tiling":
+        old, partial = self.layout, tuple(sorted(axes))
+        if partial == old.partial:
+            return self
+        return Tiling(Layout(old.mesh, old.splits, partial, old.ragged, old.per_rank), self.shape, self.offsets)
+
+
+class Piece(NamedTuple):
+    """One rank's share of a global value."""
+
+    array: Array | None  # None on a rank outside the mesh
+    tiling: Tiling
+    dtype: np.dtype[Any]
+    lineage: int = 0
+    device: str | None = None  # counts only where there is no array; by default that of an op's operands, or the CPU
+
+
+@lru_cache(maxsize=4096)
+def default_offsets(length: int, sizes: tuple[int, ...]) -> DimOffsets:
+    """Cut `length` by each axis in turn, into chunks of the ceiling: 9 by (4,) is 3 3 3 0; 10 by (2, 2) is 3 2 3 2."""
+    if not sizes:
+        return (0, length)
+    chunk = -(-length // sizes[0])
+    dim_offsets = [0]
+    for index in range(sizes[0]):
+        start, stop = min(index * chunk, length), min((index + 1) * chunk, length)
+        dim_offsets += [start + edge for edge in default_offsets(stop - start, sizes[1:])[1:]]
+    return tuple(dim_offsets)
+
+
+def ways(layout: Layout, axes: Iterable[int]) -> int:
+    """The number of ranks that `axes` span."""
+    return math.prod(layout.sizes(axes))
+
+
+def common_mesh(layouts: Sequence[Layout]) -> ProcessMesh | None:
+    """The first operand's mesh, once the others are known to agree with it."""
+    meshes = [layout.mesh for layout in layouts if layout.mesh is not None]
+    for other in meshes[1:]:
+        if not same_grid(meshes[0], other):
+            raise ValueError(f"the operands are on different meshes, {meshes[0]} and {other}; reshard one of them")
+    if meshes and any(layout.per_rank for layout in layouts):
+        raise ValueError("a per-rank tensor cannot meet a distributed one; join its pieces with dtensor_from_local")
+    return meshes[0] if meshes else None

@@ -1,0 +1,198 @@
+"""Running a reshard plan on one rank's piece."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.dist.comm.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
+from shardwise.dist.comm.tracing import current_step
+from shardwise.dist.devices import CPU, empty
+from shardwise.dist.guard.agreement import require_same_part
+from shardwise.dist.layout.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
+from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling
+from shardwise.dist.reshard.planner import Step, plan
+from shardwise.dist.reshard.precision import FLOAT32, converted, stored_dtype
+from shardwise.dist.runtime.world import current_transport, get_rank, ranks_of
+
+# A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
+Action = Callable[[Any, Piece], Array | None]
+
+
+def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
+    """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
+    if piece.tiling.layout.partial and stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
+        wide = piece._replace(array=converted(piece.array, FLOAT32), dtype=FLOAT32)
+        moved = move(wide, target, general=general)
+        return moved._replace(array=converted(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)
+    array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
+    if origin is not destination and origin is not None and destination is not None:
+        piece = _handed_over(piece, target, origin, destination)
+    for step, action in _actions(piece.tiling, target, get_rank(), general):
+        earlier = current_step.set(step)
+        try:
+            array = action(array, piece)
+        finally:
+            current_step.reset(earlier)
+    return Piece(array, target, piece.dtype, piece.lineage, piece.device)
+
+
+def resolve(piece: Piece, how: str = "sum") -> Piece:
+    """Combine the pieces along the partial axes, by a reduction that need not be a sum. Communicates."""
+    layout, array = piece.tiling.layout, piece.array
+    if array is not None:
+        array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
+    return Piece(converted(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
+
+
+def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
+    """Ranks outside a mesh need not have followed its work, so they learn the lineage of what it sends them."""
+    group, rank = ranks_of(origin, destination), get_rank()
+    if same_grid(origin, destination) or rank not in group:
+        return piece
+    known = piece if origin.contains(rank) else piece._replace(lineage=0)
+    purpose = f"to {target.layout.placements} on another mesh"
+    if (part := _part_to_agree_on(piece.tiling, target)) is not None:
+        agree("reshard", group, piece._replace(lineage=0), purpose)  # different sub-meshes have a clearer error
+        require_same_part(current_transport.get(), part, group)
+    return piece._replace(lineage=agree("reshard", group, known, purpose) or piece.lineage)
+
+
+@lru_cache(maxsize=4096)
+def _actions(source: Tiling, target: Tiling, rank: int, general: bool) -> tuple[tuple[Step | None, Action], ...]:
+    if source.layout.mesh is None and target.box_of(rank) is None:
+        return ((None, lambda array, subject: None),)
+    actions = []
+    for step in plan(source, target, general=general):
+        old, new = step.source.box_of(rank), step.target.box_of(rank)
+        if step.kind == "all_to_all":
+            if old is not None or new is not None:
+                actions.append((step, _all_to_all(step, rank, old, new)))
+        elif old is not None and new is not None:
+            actions.append((step, _ON_ONE_MESH[step.kind](step, rank, old, new)))
+    return tuple(actions)
+
+
+def _slice(step: Step, rank: int, old: Box, new: Box) -> Action:
+    index = new.within(old)
+    return lambda array, subject: array[index]
+
+
+def _to_partial(step: Step, rank: int, old: Box, new: Box) -> Action:
+    """Each value is kept by exactly one rank along the new partial axes; the others hold zeros."""
+    here = coordinate_of(step.source.layout.mesh, rank) or ()
+    keeps = all(here[axis] == 0 or axis in step.source.layout.split_axes for axis in step.axes)
+    if keeps and old == new:
+        return lambda array, subject: array
+    index = old.within(new)
+
+    def pad(array: Array, subject: Piece) -> Array:
+        padded = np.zeros(new.shape, array.dtype, like=array)
+        if keeps:
+            padded[index] = array
+        return padded
+
+    return pad
+
+
+def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group = group_along(step.source.layout.mesh, step.axes, rank)
+    return lambda array, subject: all_reduce(array, group, subject)
+
+
+def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group, dim, boxes, counts = _parts(step.source, step, rank)
+    in_order = math.prod(new.shape[:dim]) == 1
+
+    def gather(array: Array, subject: Piece) -> Array:
+        flat = all_gather(array, counts, group, subject)
+        if in_order:
+            return flat.reshape(new.shape)
+        parts = np.split(flat, list(itertools.accumulate(counts[:-1])))
+        return np.concatenate([part.reshape(box.shape) for part, box in zip(parts, boxes, strict=True)], dim)
+
+    return gather
+
+
+def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
+    group, dim, boxes, counts = _parts(step.target, step, rank)
+    purpose, in_order = _purpose(step), math.prod(old.shape[:dim]) == 1
+
+    def scatter(array: Array, subject: Piece) -> Array:
+        if not in_order:
+            array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
+        return reduce_scatter(array, counts, group, subject, purpose).reshape(new.shape)
+
+    return scatter
+
+
+def _parts(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box], list[int]]:
+    """The group of a gather or scatter, the dimension that it splits, and each member's box and element count."""
+    group = group_along(split.layout.mesh, step.axes, rank)
+    boxes = [box for peer in group if (box := split.box_of(peer)) is not None]
+    return group, split.layout.dim_split_by(step.axes[0]) or 0, boxes, [math.prod(box.shape) for box in boxes]
+
+
+def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Action:
+    """Every rank receives the overlaps of its new box with the old boxes of one replica."""
+    source, target = step.source, step.target
+    senders = source.layout.mesh.process_ids if source.layout.mesh else []
+    if source.layout.mesh == target.layout.mesh:
+        group = group_along(source.layout.mesh, step.axes, rank)
+    else:
+        group = ranks_of(source.layout.mesh, target.layout.mesh)
+
+    def replica(peer: int) -> list[int]:
+        # A rank reads from its own replica; those outside the source mesh spread over the replicas.
+        mesh = source.layout.mesh
+        place = coordinate_of(mesh, peer) or coordinate_of(mesh, senders[peer % len(senders)]) or ()
+        return [index for axis, index in enumerate(place) if axis not in source.layout.split_axes]
+
+    def overlaps(mine: Box | None, theirs: Tiling) -> list[tuple[int, tuple[Any, ...]]]:
+        if mine is None:
+            return []
+        boxes = [(peer, theirs.box_of(peer)) for peer in group if replica(peer) == replica(rank)]
+        return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
+
+    outgoing, incoming = overlaps(old, target), overlaps(new, source)
+    purpose = _purpose(step)
+
+    def exchange(array: Array, subject: Piece) -> Array | None:
+        shape, dtype = new.shape if new else (0,), subject.dtype
+        result = empty(shape, dtype, subject.device or CPU) if array is None else np.empty(shape, dtype, like=array)
+        sends = [(peer, array[index]) for peer, index in outgoing]
+        all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject, purpose)
+        return result if new else None
+
+    return exchange
+
+
+def _purpose(step: Step) -> str:
+    return f"to {step.target.layout.placements}"
+
+
+@lru_cache(maxsize=256)
+def _part_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
+    """The smaller mesh, if it lies within the other and data must cross its edge."""
+    origin, destination = source.layout.mesh, target.layout.mesh
+    if origin is None or destination is None:
+        return None
+    senders, receivers = {*origin.process_ids}, {*destination.process_ids}
+    if senders < receivers:
+        return origin
+    if receivers < senders:
+        holders = {peer for rank in receivers for peer in group_along(origin, source.layout.split_axes, rank)}
+        return None if holders <= receivers else destination
+    return None
+
+
+_ON_ONE_MESH = {
+    "slice": _slice,
+    "to_partial": _to_partial,
+    "all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+}

@@ -1,0 +1,66 @@
+"""The job that this process belongs to, and this process's rank in it."""
+
+import math
+from contextvars import ContextVar
+
+import numpy as np
+
+from shardwise.dist import devices
+from shardwise.dist.comm.transport import Transport
+from shardwise.dist.layout import mesh as meshes
+from shardwise.dist.layout.mesh import Group, ProcessMesh
+from shardwise.dist.runtime.context import setting
+from shardwise.dist.runtime.launch import connect
+
+_process_transport = connect()
+current_transport: ContextVar[Transport] = ContextVar("transport", default=_process_transport)
+
+
+def use_transport(transport: Transport) -> setting:
+    """Act as a rank of another job, in this thread only. This is how ranks are simulated."""
+    return setting(current_transport, transport)
+
+
+def get_rank() -> int:
+    """This process's rank; 0 without a launcher."""
+    return current_transport.get().rank
+
+
+meshes.calling_rank = get_rank
+devices.place_on_node = lambda: _process_transport.place_on_node
+
+
+def get_world_size() -> int:
+    """The number of ranks in the job; 1 without a launcher."""
+    return current_transport.get().size
+
+
+def ranks_of(*meshes: ProcessMesh | None) -> Group:
+    """The ranks of any of the meshes, ascending. What has no mesh is on all ranks."""
+    everyone = range(get_world_size())
+    return tuple(sorted({rank for mesh in meshes for rank in (everyone if mesh is None else mesh.process_ids)}))
+
+
+def init_mesh(**sizes: int) -> ProcessMesh:
+    """A mesh of all ranks, such as `init_mesh(dp=-1, tp=2)`. One size may be -1, and takes the ranks that are left."""
+    world, shape = get_world_size(), list(sizes.values())
+    call = f"init_mesh({', '.join(f'{name}={size!r}' for name, size in sizes.items())})"
+    valid = all(isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape)
+    if not shape or not valid or shape.count(-1) > 1:
+        raise ValueError(f"{call}: name each axis with a positive size, or -1 for one of them, as in init_mesh(dp=-1)")
+    if current_transport.get().collapses_meshes:
+        shape = [1] * len(shape)
+    fixed = abs(math.prod(shape))
+    if world % fixed or (-1 not in shape and fixed != world):
+        raise ValueError(f"{call}: these sizes do not fit the job's {world} rank(s); change them, or mpiexec's -n")
+    return ProcessMesh(np.arange(world).reshape(shape), list(sizes))
+
+
+def require_usable(mesh: object) -> ProcessMesh:
+    """`mesh`, once it is known to be a mesh of ranks that this job has."""
+    if not isinstance(mesh, ProcessMesh):
+        raise TypeError(f"mesh must be a ProcessMesh, got {mesh!r}; make one with init_mesh")
+    needed = max(mesh._ranks) + 1
+    if needed > current_transport.get().size:
+        raise ValueError(f"{mesh} needs {needed} ranks but the job has {get_world_size()}; use mpiexec -n {needed}")
+    return mesh

@@ -1,0 +1,157 @@
+"""A matrix product that compiled kernels can call, and that suits the small matrices of a training step.
+
+BLAS copies both operands and clears the result before it multiplies. This copies only the right one, a *panel* of
+columns at a time, and adds a bias as it stores. Each *tile* of the result is summed in vector registers:
+
+    out[6 rows, a panel's columns] = start + sum over k of  a[6 rows, k], each repeated across a vector,  *  panel[k]
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core.imputils import impl_ret_borrowed
+from numba.extending import intrinsic, register_jitable
+
+from shardwise.kernels.cpu.vectors import VECTOR_BYTES, Emitter, Matrix, Value, index
+from shardwise.kernels.runtime.jit import EXACT, Array, inlined
+
+# A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
+_TILE_HEIGHTS = (6, 4, 2, 1)
+_PANEL_VECTORS = 4 if VECTOR_BYTES == 64 else 2
+_PANEL_DEPTH = 256
+
+
+@inlined
+def new_panel(like: Array) -> Array:
+    """Scratch space for `multiply`. A vector that straddled two cache lines would cost two loads."""
+    width = _PANEL_VECTORS * VECTOR_BYTES // like.itemsize
+    spare = np.empty((_PANEL_DEPTH + 1) * width, like.dtype)
+    first = -np.int64(spare.ctypes.data) % 64 // like.itemsize
+    return spare[first : first + _PANEL_DEPTH * width].reshape(_PANEL_DEPTH, width)
+
+
+@inlined
+def multiply(a: Array, b: Array, start: Array, out: Array, panel: Array) -> None:
+    """`out = start + a @ b`, where `start` may be `out`, or one row for all.
+
+    `a` may have any strides. `b` must have contiguous rows or columns, and the others contiguous rows.
+    """
+    _multiply(_loosened(a), _loosened(b), _loosened(start), _loosened(out), panel)
+
+
+@intrinsic
+def _loosened(typing: Any, array: Any) -> Any:
+    """The same array under the most general type, so that all callers share one compilation."""
+    general = types.Array(array.dtype, array.ndim, "A", aligned=False)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return impl_ret_borrowed(context, builder, general, values[0])
+
+    return general(array), generate
+
+
+@register_jitable(**EXACT, _nrt=False)  # each slice would otherwise count a reference, atomically
+def _multiply(a: Array, b: Array, start: Array, out: Array, panel: Array) -> None:
+    lanes, depth = VECTOR_BYTES // out.itemsize, a.shape[1]
+    for first in range(0, max(depth, 1), _PANEL_DEPTH):
+        last, column = min(first + _PANEL_DEPTH, depth), 0
+        while column < out.shape[1]:
+            width = panel.shape[1]
+            while width > max(out.shape[1] - column, lanes):
+                width //= 2
+            end = min(column + width, out.shape[1])
+            if b.strides[1] == b.itemsize or b.shape[1] == 1:
+                _pack_rows(b[first:last, column:end], panel)
+            else:
+                _pack_columns(b[first:last, column:end], panel)
+            _multiply_panel(a[:, first:last], panel, (out if first else start)[:, column:end], out[:, column:end])
+            column = end
+
+
+def _generated(emit: Any, *kinds: Any) -> Any:
+    """What an intrinsic returns, if its arguments are matrices of one dtype and `emit` writes its code."""
+    if len({kind.dtype for kind in kinds}) > 1:
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emitter = Emitter(context, builder, kinds[0].dtype)
+        emit(emitter, *(Matrix(emitter, kind, value) for kind, value in zip(kinds, values, strict=True)))
+        return context.get_dummy_value()
+
+    return types.none(*kinds), generate
+
+
+@intrinsic
+def _pack_rows(typing: Any, b: Any, panel: Any) -> Any:
+    def emit(code: Emitter, b: Matrix, panel: Matrix) -> None:
+        masks = [code.first_lanes(code.builder.sub(b.width, index(v * code.lanes))) for v in range(_PANEL_VECTORS)]
+        with code.loop(index(0), b.height) as k:
+            for v, mask in enumerate(masks):
+                place = k, index(0), 0, v * code.lanes
+                code.store(code.load(b.at(*place), mask), panel.at(*place))
+
+    return _generated(emit, b, panel)
+
+
+@intrinsic
+def _pack_columns(typing: Any, b: Any, panel: Any) -> Any:
+    def emit(code: Emitter, b: Matrix, panel: Matrix) -> None:
+        build, last = code.builder, code.builder.sub(b.width, index(1))
+        with code.loop(index(0), b.width, code.lanes) as first, code.loop(index(0), b.height, code.lanes) as k:
+            mask = code.first_lanes(build.sub(b.height, k))
+            columns = [build.add(first, index(lane)) for lane in range(code.lanes)]
+            columns = [build.select(build.icmp_signed("<", column, last), column, last) for column in columns]
+            for down, row in enumerate(code.transposed([code.load(b.at(k, column), mask) for column in columns])):
+                code.store(row, panel.at(k, first, down))
+
+    return _generated(emit, b, panel)
+
+
+@intrinsic
+def _multiply_panel(typing: Any, a: Any, panel: Any, start: Any, out: Any) -> Any:
+    """The width of `out` is a power of two of whole vectors, or at most one vector."""
+
+    def emit(code: Emitter, a: Matrix, panel: Matrix, start: Matrix, out: Matrix) -> None:
+        build = code.builder
+        for vectors in (2**power for power in range(_PANEL_VECTORS.bit_length())):
+            with build.if_then(
+                build.icmp_signed("==" if vectors > 1 else "<=", out.width, index(vectors * code.lanes))
+            ):
+                done, mask = index(0), None if vectors > 1 else code.first_lanes(out.width)
+                for height in _TILE_HEIGHTS:
+                    end = build.sub(out.height, build.urem(build.sub(out.height, done), index(height)))
+                    with code.loop(done, end, height) as row:
+                        _emit_tile(code, a, panel, start, out, row, height, vectors, mask)
+                    done = end
+
+    return _generated(emit, a, panel, start, out)
+
+
+def _emit_tile(
+    code: Emitter,
+    a: Matrix,
+    panel: Matrix,
+    start: Matrix,
+    out: Matrix,
+    row: Value,
+    height: int,
+    vectors: int,
+    mask: Value,
+) -> None:
+    build, left = code.builder, index(0)
+    offsets = [v * code.lanes for v in range(vectors)]
+    sums = {(down, right): code.variable(code.zeros) for down in range(height) for right in offsets}
+    for place in sums:
+        code.prefetch(out.at(row, left, *place))
+    with code.loop(index(0), a.width) as k:
+        line = {right: code.load(panel.at(k, left, 0, right)) for right in offsets}
+        for down in range(height):
+            factor = code.load_repeated(a.at(row, k, down))
+            for right in offsets:
+                build.store(code.multiply_add(factor, line[right], build.load(sums[down, right])), sums[down, right])
+    is_shared = build.icmp_signed("==", start.height, index(1))
+    for (down, right), total in sums.items():
+        own = build.select(is_shared, index(0), build.add(row, index(down)))
+        result = build.fadd(build.load(total), code.load(start.at(own, left, 0, right), mask))
+        code.store(result, out.at(row, left, down, right), mask)

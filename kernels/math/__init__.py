@@ -1,0 +1,1 @@
+"""Math on single numbers, which the loops of either device call."""

@@ -1,0 +1,183 @@
+"""The math of each elementwise op, on single numbers, for any device's loop to call.
+
+Constants are cast with `type(x)(...)`, since a bare literal would turn float32 arithmetic into float64.
+"""
+
+import math
+from typing import Any
+
+from shardwise.kernels.math import libm
+from shardwise.kernels.math.transcendental import flushed_exp, normal_cdf
+from shardwise.kernels.runtime.jit import inlined
+
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_SLOPE
+_PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
+
+
+@inlined
+def add(x: Any, y: Any) -> Any:
+    return x + y
+
+
+@inlined
+def subtract(x: Any, y: Any) -> Any:
+    return x - y
+
+
+@inlined
+def multiply(x: Any, y: Any) -> Any:
+    return x * y
+
+
+@inlined
+def divide(x: Any, y: Any) -> Any:
+    return x / y
+
+
+@inlined
+def power(x: Any, y: Any) -> Any:
+    return x * x if y == 2 else x**y
+
+
+@inlined
+def maximum(x: Any, y: Any) -> Any:
+    return x if (x > y) | (x != x) else y
+
+
+@inlined
+def minimum(x: Any, y: Any) -> Any:
+    return x if (x < y) | (x != x) else y
+
+
+@inlined
+def equal(x: Any, y: Any) -> Any:
+    return x == y
+
+
+@inlined
+def not_equal(x: Any, y: Any) -> Any:
+    return x != y
+
+
+@inlined
+def less(x: Any, y: Any) -> Any:
+    return x < y
+
+
+@inlined
+def less_equal(x: Any, y: Any) -> Any:
+    return x <= y
+
+
+@inlined
+def greater(x: Any, y: Any) -> Any:
+    return x > y
+
+
+@inlined
+def greater_equal(x: Any, y: Any) -> Any:
+    return x >= y
+
+
+@inlined
+def negative(x: Any) -> Any:
+    return -x
+
+
+@inlined
+def absolute(x: Any) -> Any:
+    return abs(x)
+
+
+@inlined
+def sign(x: Any) -> Any:
+    return type(x)(1) if x > 0 else (type(x)(-1) if x < 0 else x)
+
+
+@inlined
+def square(x: Any) -> Any:
+    return x * x
+
+
+@inlined
+def sqrt(x: Any) -> Any:
+    return libm.sqrt(x)
+
+
+@inlined
+def rsqrt(x: Any) -> Any:
+    return type(x)(1) / libm.sqrt(x)
+
+
+@inlined
+def erf(x: Any) -> Any:
+    return math.erf(x)
+
+
+@inlined
+def sigmoid(x: Any) -> Any:
+    return type(x)(1) / (type(x)(1) + flushed_exp(-x))
+
+
+@inlined
+def relu(x: Any) -> Any:
+    return type(x)(0) if x <= 0 else x
+
+
+@inlined
+def relu_grad(grad: Any, out: Any) -> Any:
+    return grad if out > 0 else type(grad)(0)
+
+
+@inlined
+def gelu(x: Any) -> Any:
+    return x * normal_cdf(x)
+
+
+@inlined
+def gelu_grad(grad: Any, x: Any) -> Any:
+    density = flushed_exp(type(x)(-0.5) * x * x) * type(x)(_PEAK_DENSITY)
+    return grad * (normal_cdf(x) + x * density)
+
+
+@inlined
+def _gelu_tanh_gate(x: Any) -> Any:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which costs one exp and loses no digits in the negative tail.
+    return sigmoid(x * (type(x)(GELU_SLOPE) + type(x)(GELU_CUBIC) * x * x))
+
+
+@inlined
+def gelu_tanh(x: Any) -> Any:
+    return x * _gelu_tanh_gate(x)
+
+
+@inlined
+def gelu_tanh_grad(grad: Any, x: Any) -> Any:
+    gate = _gelu_tanh_gate(x)
+    slope = type(x)(GELU_SLOPE) + type(x)(3 * GELU_CUBIC) * x * x
+    return grad * (gate + x * gate * (type(x)(1) - gate) * slope)
+
+
+@inlined
+def select(condition: Any, x: Any, y: Any) -> Any:
+    return x if condition else y
+
+
+@inlined
+def scale_then_shift(x: Any, factor: Any, bias: Any) -> Any:
+    return x * factor + bias
+
+
+@inlined
+def shift_then_scale(x: Any, factor: Any, bias: Any) -> Any:
+    return (x + bias) * factor
+
+
+@inlined
+def beats(line: Any, i: int, j: int, largest: bool) -> bool:
+    """Whether entry `i` is better than entry `j`. NaN beats every number, and ties go to the lower index."""
+    a, b = line[i], line[j]
+    if a == b or (a != a and b != b):
+        return i < j
+    return a != a or (a > b if largest else a < b)

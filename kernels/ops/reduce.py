@@ -1,0 +1,68 @@
+"""Reductions over any set of axes. An empty input gives the identity, as an empty shard must."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.jit import Array, Function
+
+
+def total(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(scalar.add, on(x).reduce.accumulator(out.dtype).type(0), x, axes, out)
+
+
+def product(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(scalar.multiply, on(x).reduce.accumulator(out.dtype).type(1), x, axes, out)
+
+
+def largest(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(scalar.maximum, _limits(x.dtype)[0], x, axes, out)
+
+
+def smallest(x: Array, axes: Sequence[int], out: Array) -> None:
+    _reduce(scalar.minimum, _limits(x.dtype)[1], x, axes, out)
+
+
+def running(x: Array, axis: int, backwards: bool, start: Any, out: Array) -> None:
+    """The sums so far along `axis`, from either end, on top of `start`."""
+    source, target = (np.flip(x, axis), np.flip(out, axis)) if backwards else (x, out)
+    if out.size:
+        with np.errstate(all="ignore"):
+            target[...] = np.cumsum(source, axis, on(x).reduce.accumulator(out.dtype)) + start
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max)
+    return (dtype.type(-np.inf), dtype.type(np.inf)) if dtype.kind == "f" else (np.False_, np.True_)
+
+
+def _reduce(combine: Function, identity: Any, x: Array, axes: Sequence[int], out: Array) -> None:
+    fold, (*earlier, (_, length, after)) = on(x).reduce.fold, _passes(x.shape, tuple(axes))
+    for size, span, inner in earlier:
+        result = np.empty(size, out.dtype, like=out)
+        fold(combine, identity, x.ravel(), span, inner, result)
+        x = result
+    fold(combine, identity, x.ravel(), length, after, out.ravel())
+
+
+@lru_cache(maxsize=1024)
+def _passes(shape: tuple[int, ...], axes: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """For each run of neighbouring axes, last first: the size of its result, its own, and that of what follows it."""
+    runs: list[list[int]] = []
+    for axis in sorted(axes):
+        if runs and runs[-1][1] == axis:
+            runs[-1][1] += 1
+        else:
+            runs.append([axis, axis + 1])
+    passes = []
+    for start, stop in reversed(runs or [[0, 0]]):
+        length, after = math.prod(shape[start:stop]), math.prod(shape[stop:])
+        shape = shape[:start] + shape[stop:]
+        passes.append((math.prod(shape), length, after))
+    return passes

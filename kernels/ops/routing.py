@@ -1,0 +1,41 @@
+"""Sorting tokens' rows by the expert that they chose, and back. The id -1 is a dropped choice, and has no slot."""
+
+import numpy as np
+
+from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.shapes import bits, contiguous, rows
+
+
+def slots_of(ids: Array, counts: Array) -> Array:
+    """Each choice's slot once they are stably sorted by expert. `counts`, on the host, are the true counts of `ids`.
+
+    The choices [[2, 0], [0, -1]] have the counts [2, 0, 1] and the slots [[2, 0], [1, -1]].
+    """
+    return on(ids).routing.slots_of(ids, counts)
+
+
+def positions_of(slots: Array, count: int) -> Array:
+    """For each of the `count` slots, the flat position of the choice that has it."""
+    positions = np.empty((count, 1), np.int64, like=slots)
+    to_slots(np.arange(slots.size, like=slots).reshape(-1, 1, 1), slots.reshape(-1, 1), positions)
+    return positions.ravel()
+
+
+def to_slots(x: Array, slots: Array, out: Array) -> None:
+    """`out[slots[t, j]] = x[t, j]`, where `x` is [..., k, width], or [..., 1, width] if all k choices share a row."""
+    on(out).routing.to_slots(bits(contiguous(x).reshape(len(slots), *x.shape[-2:])), slots, bits(out))
+
+
+def from_slots(sorted_rows: Array, slots: Array, out: Array) -> None:
+    """A dropped choice gets zeros."""
+    on(out).gather.take_rows(bits(contiguous(sorted_rows))[None], slots.ravel(), bits(rows(out))[None])
+
+
+def weighted_sum(x: Array, weights: Array, out: Array) -> None:
+    """[..., k, width] and [..., k] to [..., width]."""
+    on(out).routing.weighted_sum(rows(x), rows(weights), rows(out))
+
+
+def weighted_sum_grad(upstream: Array, x: Array, weights: Array, x_grad: Array, weights_grad: Array) -> None:
+    on(x).routing.weighted_sum_grad(rows(upstream), rows(x), rows(weights), rows(x_grad), rows(weights_grad))

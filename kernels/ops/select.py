@@ -1,0 +1,38 @@
+"""The best entries of each line, and its order. NaN counts as the best, and ties go to the lower index."""
+
+import numpy as np
+
+from shardwise.kernels.ops.gather import take_lines
+from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.shapes import contiguous, rows_along, writing_rows_along
+
+
+def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
+    """Fill `indices`, best first; its length along `axis` is k."""
+    if largest and indices.shape[axis] > on(x).select.MOST_SELECTED:
+        indices[...] = _order(x, axis, True)[*[slice(None)] * (axis % x.ndim), : indices.shape[axis]]
+        return
+    with writing_rows_along(indices, axis) as result:
+        on(x).select.best_indices(rows_along(x, axis), bool(largest), result)
+
+
+def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:
+    best_indices(x, axis, True, indices)
+    take_lines(x, indices, axis, values)
+
+
+def sort(x: Array, axis: int, descending: bool, values: Array, indices: Array) -> None:
+    indices[...] = _order(x, axis, descending)
+    take_lines(contiguous(x), indices, axis, values)
+
+
+def _order(x: Array, axis: int, descending: bool) -> Array:
+    """Stable in either direction: a descending order is that of the reversed line, reversed."""
+    if not x.size:
+        return np.empty(x.shape, np.int64, like=x)
+    if x.ndim == 1:  # CuPy sorts a vector by its bits, which puts a negative NaN first
+        return _order(x[None], 1, descending)[0]
+    if descending:
+        return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+    return np.argsort(x, axis, kind="stable")

@@ -1,0 +1,1 @@
+"""What kernels are built with: compilation and its disk cache, threads, and the choice of device."""

@@ -1,0 +1,210 @@
+"""The `shardwise` command."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import select
+import signal
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from shardwise._cli import catalogue
+from shardwise._cli.doctor import doctor
+from shardwise._debug.compare import compare
+from shardwise._debug.scripts import launcher
+from shardwise._estimate.dry_run import dry_run
+from shardwise._estimate.estimate import OTHER_AXES, estimate, report
+from shardwise._training.checkpoint.export import export
+from shardwise.core.opdef.registry import PluginWarning, registry
+from shardwise.dist.devices import DEVICES, checked_device
+from shardwise.dist.runtime.world import get_world_size
+
+__all__ = ["main"]
+
+_MOST_RANKS = 2**16
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            arguments = _parser().parse_args(argv)
+            return arguments.run(arguments, arguments.parser)
+        finally:
+            print(end="", flush=True)  # at exit, it would be too late to catch the error
+    except BrokenPipeError:
+        if not _discard_unread_output():
+            raise
+        return 128 + signal.SIGPIPE  # what a shell reports of any other command whose reader has left
+
+
+def _discard_unread_output() -> bool:
+    """Whether the reader of stdout or stderr has left, as `head` does. Python flushes both again at exit."""
+    streams = select.poll()
+    for descriptor in (1, 2):
+        streams.register(descriptor, select.POLLERR)
+    unread = streams.poll(0)
+    with open(os.devnull, "w") as nowhere:
+        for descriptor, _ in unread:
+            os.dup2(nowhere.fileno(), descriptor)
+    return bool(unread)
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="shardwise", description="Inspect, check and plan Shardwise jobs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, run: Callable[[Namespace, ArgumentParser], int], purpose: str) -> ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(run=run, parser=command)
+        return command
+
+    doctoring = add("doctor", _doctor, "show what is installed, and test that it works")
+    comparing = add("compare", _compare, "name the first op of a script that differs between one rank and N")
+    planning = add("plan", _plan, "estimate the memory, traffic and time of a script's training step on N ranks")
+    listing = add("ops", _inspect, "list ops with their plugin, devices, dtypes and rule")
+    checking = add("check", _inspect, "check ops' rules, kernels and gradients on simulated ranks")
+    exporting = add("export", _export, "write a checkpoint's tensors, whole, to one plain safetensors file")
+
+    for command in (doctoring, comparing):
+        command.add_argument("--launcher", metavar="COMMAND", help="what takes -n and starts a job (default: mpiexec)")
+    for command in (comparing, planning):
+        command.add_argument("-n", dest="ranks", type=_ranks, required=True, metavar="N", help="the number of ranks")
+        command.add_argument("script", type=_script, help="a Python file")
+        command.add_argument("options", nargs=argparse.REMAINDER, help="for the script").required = False
+    comparing.add_argument(
+        "--tolerance",
+        type=_amount,
+        help="as a share of a value's largest magnitude (default: 1e-3 in float32, 1e-8 in float64, 0.05 in 16 bits)",
+    )
+    comparing.add_argument(
+        "--most-mib", type=_positive, default=1024, metavar="MIB", help="stop after this much in values (default: 1024)"
+    )
+    planning.add_argument(
+        "--rank", type=int, default=0, help="the rank to plan for (default: 0, whose shards are largest)"
+    )
+    planning.add_argument(
+        "--tflops", type=_positive, default=0.1, help="a rank's rate in matrix products (default: 0.1)"
+    )
+    planning.add_argument(
+        "--bandwidth",
+        type=_bandwidth,
+        action="append",
+        default=[],
+        metavar="[AXIS=]GB/S",
+        help="at which a rank sends, along one mesh axis or along all others; may be repeated (default: 10)",
+    )
+    planning.add_argument("--latency", type=_amount, default=20, metavar="US", help="of a collective (default: 20)")
+    planning.add_argument("--json", action="store_true", help="print the figures as JSON")
+    for command in (listing, checking):
+        command.add_argument("names", nargs="*", metavar="OP", help="by default, all")
+        command.add_argument("--plugin", help="only the ops of this plugin")
+    checking.add_argument("--device", choices=DEVICES, help="only this device's part (default: all that can run)")
+    exporting.add_argument("checkpoint", type=Path, help="a folder written by save_state_dict")
+    exporting.add_argument("output", type=Path, help="such as model.safetensors")
+    exporting.add_argument("--key", default="", help='only what is under this key, such as "model", and without it')
+    return parser
+
+
+def _doctor(arguments: Namespace, parser: ArgumentParser) -> int:
+    _require_alone(parser)
+    return doctor(arguments.launcher)
+
+
+def _compare(arguments: Namespace, parser: ArgumentParser) -> int:
+    _require_alone(parser)
+    try:
+        command = launcher(arguments.launcher)
+    except ValueError as error:
+        parser.error(str(error))
+    script, most_bytes = [arguments.script, *arguments.options], int(arguments.most_mib * 2**20)
+    return compare(script, arguments.ranks, command, arguments.tolerance, most_bytes)
+
+
+def _plan(arguments: Namespace, parser: ArgumentParser) -> int:
+    _require_alone(parser)
+    if not 0 <= arguments.rank < arguments.ranks:
+        parser.error(f"--rank must be from 0 to {arguments.ranks - 1}")
+    with contextlib.redirect_stdout(sys.stderr):  # what the script prints is no part of the plan
+        step = dry_run([arguments.script, *arguments.options], arguments.ranks, arguments.rank)
+    bandwidths = {OTHER_AXES: 10.0} | dict(arguments.bandwidth)
+    if unused := bandwidths.keys() - {OTHER_AXES, *(axis for entry in step.collectives for axis in entry.axes)}:
+        print(f"shardwise plan: nothing is sent along {sorted(unused)}, which --bandwidth names", file=sys.stderr)
+    found = estimate(step, arguments.tflops, bandwidths, arguments.latency)
+    print(json.dumps(found) if arguments.json else report(found, arguments.ranks, arguments.rank))
+    return 0
+
+
+def _export(arguments: Namespace, parser: ArgumentParser) -> int:
+    try:
+        written, skipped = export(arguments.checkpoint, arguments.output, arguments.key)
+    except (OSError, ValueError) as error:
+        print(f"shardwise export: error: {error}", file=sys.stderr)
+        return 1
+    print(f"wrote {written} tensor(s) to {str(arguments.output)!r}")
+    if skipped:
+        print(f"left out {len(skipped)} JSON value(s) or per-rank tensor(s), such as {skipped[0]!r}")
+    return 0
+
+
+def _inspect(arguments: Namespace, parser: ArgumentParser) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PluginWarning)
+        registry.load()
+    for failure in registry.failures:
+        print(failure, file=sys.stderr)
+    if unknown := [name for name in arguments.names if name not in registry.table]:
+        parser.error(f"no op is named {unknown[0]!r}; `shardwise ops` lists them")
+    every = sorted(registry.table, key=lambda name: (name.startswith("_"), name))
+    names = [name for name in arguments.names or every if arguments.plugin in (None, registry.owner(name).name)]
+    if not names:
+        parser.error(f"{arguments.plugin!r} has no such ops; the plugins are {[p.name for p in registry.plugins]}")
+    if arguments.command == "ops":
+        catalogue.list_ops(names)
+        return 0
+    try:
+        checked_device(arguments.device)
+    except RuntimeError as error:
+        parser.error(f"{error}. NUMBA_ENABLE_CUDASIM=1 checks in numba's simulator")
+    # A plugin that did not load has not been checked, which matters when all of them were asked for.
+    has_gaps = bool(registry.failures and not arguments.names and not arguments.plugin)
+    return int(catalogue.check_ops(names, arguments.device) > 0 or has_gaps)
+
+
+def _require_alone(parser: ArgumentParser) -> None:
+    if get_world_size() > 1:
+        parser.error("run it as one process, without mpiexec")
+
+
+def _ranks(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= _MOST_RANKS):
+        raise argparse.ArgumentTypeError(f"it must be from 1 to {_MOST_RANKS}, got {text!r}")
+    return int(text)
+
+
+def _script(text: str) -> str:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return text
+
+
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"it must be a number that is not negative, got {text!r}")
+
+
+def _positive(text: str) -> float:
+    if not _amount(text):
+        raise argparse.ArgumentTypeError("it must be above 0")
+    return float(text)
+
+
+def _bandwidth(text: str) -> tuple[str, float]:
+    axis, _, rate = text.rpartition("=")
+    return axis, _positive(rate)

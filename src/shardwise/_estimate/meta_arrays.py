@@ -1,0 +1,130 @@
+"""Arrays that have a shape and no memory, and a count of the memory that they stand for.
+
+A hollow array reads as zeros, and writes to it are lost. It is a NumPy array whose strides are all 0, so views work as
+they are, and only what would allocate is replaced.
+"""
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from shardwise.dist.layout.tiling import Array
+
+NEEDS_VALUES = "the shape of its result depends on values, which a plan does not have; plan the script without this op"
+_LARGEST_TABLE = 2**22  # of integers that a collective op makes, which are its counts and must stay real
+
+
+class Memory:
+    """The bytes that are held now, and the most that have been."""
+
+    def __init__(self) -> None:
+        self.held = self.peak = 0
+        self._counted: set[int] = set()
+
+    def count(self, owner: Array, nbytes: int) -> None:
+        """Until `owner` dies. Counting one again does nothing."""
+        if id(owner) not in self._counted:
+            self._counted.add(id(owner))
+            self.held += nbytes
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(owner, self._release, id(owner), nbytes).atexit = False
+
+    def count_real(self, array: Any) -> None:
+        if type(array) is np.ndarray:
+            owner = array.base if type(array.base) is np.ndarray else array
+            self.count(owner, owner.nbytes)
+
+    def _release(self, key: int, nbytes: int) -> None:
+        self._counted.remove(key)
+        self.held -= nbytes
+
+
+memory = Memory()
+
+
+class _EvenRouting:
+    """Stands in for the loops that collective ops call. All do nothing, except that choices spread evenly."""
+
+    def __getattr__(self, name: str) -> "_EvenRouting":
+        return self
+
+    def __call__(self, *arguments: Any) -> None:
+        pass
+
+    def count(self, ids: Array, counts: Array) -> bool:
+        experts = counts.shape[1]
+        counts[...] = np.diff(np.arange(experts + 1) * ids.shape[1] // experts)
+        return False
+
+    def slots_of(self, ids: Array, counts: Array) -> Array:
+        return hollow(ids.shape, np.int64)
+
+
+class MetaArray(np.ndarray):
+    loops = _EvenRouting()
+    owner: Any = None  # lives as long as the memory would
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.owner = getattr(source, "owner", None)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.empty, np.zeros):
+            return _new(*args, **kwargs)
+        if function in (np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero):
+            raise ValueError(NEEDS_VALUES)
+        if function is np.empty_like:
+            return self.copy()
+        if function is np.concatenate:
+            return _concatenated(*args, **kwargs)
+        if function is np.where and len(args) == 3:
+            return hollow(np.broadcast_shapes(*map(np.shape, args)), np.result_type(*args[1:]))
+        return super().__array_function__(function, types, args, kwargs)
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs and isinstance(kwargs["out"][0], MetaArray):
+            return kwargs["out"][0]
+        return getattr(ufunc, method)(*[np.asarray(x) if isinstance(x, MetaArray) else x for x in inputs], **kwargs)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        pass
+
+    def fill(self, value: Any) -> None:
+        pass
+
+    def copy(self, order: Any = "C") -> Any:
+        return hollow(self.shape, self.dtype)
+
+    def astype(self, dtype: Any, *options: Any, copy: Any = True, **named: Any) -> Any:
+        return self if dtype == self.dtype and not copy else hollow(self.shape, dtype)
+
+    def ravel(self, order: Any = "C") -> Any:
+        return self.reshape(-1)
+
+    def view(self, dtype: Any) -> Any:  # type: ignore[override]
+        return hollow(self.shape, dtype, self)
+
+
+def hollow(shape: Any, dtype: Any, within: Any = None) -> MetaArray:
+    """It takes memory of its own, unless it lies `within` another array."""
+    zero = np.zeros(1, dtype)
+    array = MetaArray(shape, dtype, zero, strides=(0,) * len(shape))
+    if within is None:
+        memory.count(zero, array.nbytes)
+    array.owner = zero if within is None else within
+    return array
+
+
+def _new(shape: Any, dtype: Any = float, **options: Any) -> Array:
+    shape = tuple(shape) if np.iterable(shape) else (shape,)
+    is_table = np.dtype(dtype).kind == "i" and math.prod(shape) <= _LARGEST_TABLE
+    return np.zeros(shape, dtype) if is_table else hollow(shape, dtype)
+
+
+def _concatenated(arrays: Any, axis: int | None = 0) -> MetaArray:
+    if axis is None:
+        return hollow((sum(array.size for array in arrays),), arrays[0].dtype)
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    return hollow(shape, arrays[0].dtype)

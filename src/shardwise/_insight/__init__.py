@@ -1,1 +1,0 @@
-"""Seeing what a job does, or would do: traces, drawings, and what the `shardwise` command reports."""

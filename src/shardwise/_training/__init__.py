@@ -1,0 +1,1 @@
+"""What a training script needs beside its model: data, checkpoints and signals."""
