@@ -3,8 +3,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import on_rank_0
-from launching import mpi  # noqa: F401  (a fixture)
+from support.helpers import on_rank_0
+from support.launching import mpi  # noqa: F401  (a fixture)
 
 import shardwise as sw
 

@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from launching import started
+from support.launching import started
 
 import shardwise as sw
 

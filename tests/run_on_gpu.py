@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from launching import ROOT, run_python
-from supervising import GOOD, Limits, Verdict, collect, verdicts
+from support.launching import ROOT, run_python
+from support.supervising import GOOD, Limits, Verdict, collect, verdicts
 
 
 class Part(NamedTuple):

@@ -1,4 +1,4 @@
-"""These run on a GPU, or in numba's simulator, where tests/test_cuda.py starts them; alone, or under mpiexec."""
+"""These run on a GPU, or in numba's simulator, where kernels/test_cuda.py starts them; alone, or under mpiexec."""
 
 import pytest
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close
+from support.helpers import assert_close
 
 import shardwise as sw
 from shardwise.core.opdef.primitive import Op

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import all_placements, assert_close, grid, line
+from support.helpers import all_placements, assert_close, grid, line
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import train_moe
-from helpers import assert_close, line
+from support.helpers import assert_close, line
 
 import shardwise as sw
 from shardwise import Shard, nn, optim

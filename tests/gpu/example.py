@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from launching import succeeds
+from support.launching import succeeds
 
 from shardwise.kernels.cuda.jit import SIMULATED
 

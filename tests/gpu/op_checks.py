@@ -4,7 +4,7 @@ import importlib
 import sys
 
 import pytest
-from launching import ROOT
+from support.launching import ROOT
 
 import shardwise as sw
 

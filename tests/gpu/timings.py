@@ -4,7 +4,7 @@ import importlib
 import sys
 
 import pytest
-from launching import ROOT, succeeds
+from support.launching import ROOT, succeeds
 
 from shardwise.kernels.cuda.jit import SIMULATED
 

@@ -1,0 +1,43 @@
+"""`shardwise doctor`."""
+
+import re
+
+from support.launching import run_python
+
+
+def doctor(*options, **env):
+    result = run_python("-m", "shardwise", "doctor", *options, env=env)
+    lines = (re.fullmatch(r"(ok|FAILED) +(.{14})(.*)", line).groups() for line in result.stdout.splitlines())
+    return result.returncode, {name.strip(): f"{verdict} {finding}" for verdict, name, finding in lines}
+
+
+def test_a_sound_installation():
+    status, parts = doctor(OMP_NUM_THREADS="1")
+    assert status == 0, parts
+    assert [*parts] == [
+        "versions",
+        "MPI",
+        "launcher",
+        "BLAS",
+        "threads",
+        "CUDA",
+        "kernel cache",
+        "plugins",
+        "self-test",
+    ]
+    assert "matches the library" in parts["launcher"] and "on 2 ranks" in parts["self-test"]
+    assert "OMP_NUM_THREADS=1" in parts["threads"] and "shardwise.plugins.moe" in parts["plugins"]
+
+
+def test_a_launcher_that_starts_separate_jobs(tmp_path):
+    (launcher := tmp_path / "mpiexec").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    launcher.chmod(0o755)
+    status, parts = doctor("--launcher", launcher)
+    assert status == 1 and parts["launcher"].startswith("FAILED") and "belongs to another MPI" in parts["launcher"]
+    assert "ok" in parts["self-test"] and "one process" in parts["self-test"]
+
+
+def test_no_mpi_and_no_cache_are_no_faults(tmp_path):
+    (tmp_path / "file").touch()
+    status, parts = doctor(MPI4PY_LIBMPI=str(tmp_path / "absent.so"), NUMBA_CACHE_DIR=str(tmp_path / "file"))
+    assert status == 0 and "`mpich` extra" in parts["MPI"] and "NUMBA_CACHE_DIR" in parts["kernel cache"]

@@ -1,0 +1,97 @@
+"""Kernels that share their loops among threads."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pytest
+from support.launching import succeeds
+
+import shardwise as sw
+from shardwise import optim
+from shardwise.kernels.runtime import jit, threads
+from shardwise.nn import functional as F
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    monkeypatch.setattr(threads, "SMALLEST_SHARE", 10)
+    return lambda count: monkeypatch.setattr(threads, "thread_count", lambda: count)
+
+
+def test_any_number_of_threads_gives_the_same_bits(use_threads):
+    def trained(count):
+        use_threads(count)
+        sw.manual_seed(0)
+        x = sw.randn((5, 2, 110, 61), requires_grad=True)
+        optimizer = optim.AdamW([x], amsgrad=True)
+        y = F.scaled_dot_product_attention(F.gelu(x), F.layer_norm(x), F.softmax(x), is_causal=True)
+        F.cross_entropy(F.log_softmax(y * x), np.ones(x.shape[:-1], int)).backward()
+        optimizer.step()
+        return x.numpy(), x.grad.numpy()
+
+    np.testing.assert_array_equal(trained(3), trained(1))
+
+
+def test_each_row_is_done_once_and_a_helper_s_error_is_raised(use_threads):
+    workers, rows = set(), np.zeros(101)
+
+    def loop(part, step):
+        workers.add(threading.get_ident())
+        part += step
+        if step < 0 and threading.current_thread() is not threading.main_thread():
+            raise ValueError("from a helper")
+
+    use_threads(3)
+    threads.threaded(loop, 0)(rows, 1)
+    assert rows.tolist() == [1] * 101 and len(workers) > 1
+    with pytest.raises(ValueError, match="from a helper"):
+        threads.threaded(loop, 0)(rows, -1)
+    assert not rows.any()
+
+
+def test_threads_work_after_a_fork_and_during_exit():
+    program = """
+import atexit, os, shardwise as sw
+from shardwise.kernels.runtime import jit
+from shardwise.kernels.runtime import threads
+threads.thread_count = lambda: 2
+x = sw.ones(2**21)
+work = lambda: print((x + x).sum().item(), flush=True)
+work()
+if os.fork() == 0:
+    work()
+    os._exit(0)
+os.wait()
+atexit.register(work)
+"""
+    assert succeeds("-c", program, timeout=120).stdout.split() == [str(2.0**22)] * 3
+
+
+def test_a_rank_takes_only_its_share_of_the_cores():
+    program = """
+import os, shardwise as sw
+from shardwise.kernels.runtime.threads import thread_count
+sw.ones(3).exp()
+assert thread_count() == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ
+"""
+    succeeds("-c", program, ranks=2, timeout=120)
+
+
+def test_the_first_op_may_run_during_exit():
+    program = "import atexit, shardwise as sw; atexit.register(lambda: print((sw.ones(2**21) + 1).max().item()))"
+    assert succeeds("-c", program, timeout=120).stdout == "2.0\n"
+
+
+def test_threads_that_ask_for_a_kernel_at_once_leave_numbas_settings_alone(monkeypatch):
+    def slowly(function):
+        time.sleep(0.02)
+        folders.append(numba.config.CACHE_DIR)
+
+    folders, before = [], numba.config.CACHE_DIR
+    monkeypatch.setattr(jit, "_LeanCache", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(jit.compiled, [lambda: None] * 8))
+    assert (folders, numba.config.CACHE_DIR) == ([str(jit.CACHE)] * 8, before)
