@@ -57,7 +57,7 @@ def verdicts(tests, ranks, limits):
     """Yields one for each test, in order, and one for a job that passes its tests and then ends badly."""
     launcher = [] if ranks == 1 else [shutil.which("mpiexec", path=_environment()["PATH"]), "-n", str(ranks)]
     # Shortly before a test is given up, its log gets the stack of each thread.
-    options = ["-p", "support.journal", "--exitfirst", "--tb=short", "-o", f"faulthandler_timeout={0.8 * limits.patience}"]
+    options = ["-p", "support.journal", "-x", "--tb=short", "-o", f"faulthandler_timeout={0.8 * limits.patience}"]
     while tests and not limits.is_over:
         with tempfile.TemporaryDirectory() as folder:
             ending, log = _supervise([*launcher, *PYTEST, *options, *tests], Path(folder), limits)
