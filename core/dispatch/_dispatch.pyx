@@ -31,10 +31,10 @@ from shardwise.dist import devices
 from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout.tiling import Piece, common_mesh
 from shardwise.dist.guard.lineage import next_leaf
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.reshard.precision import stored_dtype
 from shardwise.dist.reshard.executor import resolve
-from shardwise.dist.comm.tracing import fitting
+from shardwise.dist.comm.tracing import implicit_reshard
 from shardwise.dist.runtime.world import current_transport
 
 cnp.import_array()
@@ -179,7 +179,7 @@ cdef class Dispatcher:
     cdef readonly dict sparse_forms  # by the names of the parameters that are SelectedRows
 
     def __init__(self, schema):
-        self.schema, self.name, self.lineage = schema, schema.name, of_name(schema.name)
+        self.schema, self.name, self.lineage = schema, schema.name, stable_hash(schema.name)
         self.names = tuple([parameter.name for parameter in schema.parameters])
         self.kinds = tuple([parameter.kind for parameter in schema.parameters])
         self.defaults = tuple([parameter.default for parameter in schema.parameters])
@@ -202,7 +202,7 @@ cdef class Dispatcher:
                 plan = self._plan(self.grouped(values, operands))
                 if type(plan) is Plan:
                     forms = [str(spec.meta) for spec in (<Plan>plan).operand_specs]
-                    (<Plan>plan).lineage = of_name(repr([self.name, self.plain_attributes(values), forms]))
+                    (<Plan>plan).lineage = stable_hash(repr([self.name, self.plain_attributes(values), forms]))
                 plans_made += 1
                 if len(self.plans) >= MAX_PLANS_PER_OP:
                     self.plans.pop(next(iter(self.plans)), None)
@@ -653,11 +653,11 @@ cdef Tensor moved(Tensor operand, move):
     if move is None:
         return operand
     tiling, remember = move
-    earlier = fitting.set(True)
+    earlier = implicit_reshard.set(True)
     try:
         return operand.resharded_once(tiling) if remember else operand._resharded(tiling)
     finally:
-        fitting.reset(earlier)
+        implicit_reshard.reset(earlier)
 
 
 cdef object empty(tuple shape, cnp.dtype dtype, gpu):

@@ -26,9 +26,9 @@ def note(op: str, lineage: int, named: Iterable[tuple[str, Tensor]]) -> None:
         if _is_array(array) and not tiling.layout.per_rank:
             here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
             block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], meshes
-            checksum = fingerprint(array)
-            shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec}, checksum {checksum % 2**32:08x})"
-            transport.ledger.add(Entry(f"{lineage} {position} {block}", checksum, f"{op} with {name} {shown}", site))
+            shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec})"
+            entry = Entry(f"{lineage} {position} {block}", fingerprint(array), f"{op} with {name} {shown}", site)
+            transport.guard.checksums.add(entry)
 
 
 def has_nan(value: Any) -> bool:

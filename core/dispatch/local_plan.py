@@ -12,7 +12,7 @@ from shardwise.core.spmd.solver import Problem, Strategy
 from shardwise.core.tensor._pool import SMALLEST_POOLED
 from shardwise.core.tensor.meta import Spec
 from shardwise.dist.layout.tiling import Box, DimOffsets, Offsets, Tiling, default_offsets
-from shardwise.dist.reshard import planner
+from shardwise.dist.reshard.planner import plan_reshard
 from shardwise.dist.runtime.world import get_rank
 
 
@@ -105,7 +105,7 @@ def _placed(
     target = Tiling(spec.layout, spec.shape, offsets)
     box, move = target.box_of(rank), None
     if source and (source.layout is not target.layout or own_offsets != offsets):
-        steps = planner.plan(Tiling(source.layout, source.shape, own_offsets), target)
+        steps = plan_reshard(Tiling(source.layout, source.shape, own_offsets), target)
         move = (target, not is_updated and any(step.communicates for step in steps)) if steps else None
     large = box is not None and math.prod(box.shape) * spec.dtype.itemsize >= SMALLEST_POOLED
     return Placed(offsets, box, move, large)

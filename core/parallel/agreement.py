@@ -31,11 +31,11 @@ def agree_on(call: str, mesh: ProcessMesh, placed: Sequence[Tensor], fingerprint
             tensor._lineage = next_leaf(mesh)
     if is_guarded() and mesh.size > 1 and mesh.contains(get_rank()):
         if len(placed) == 1:
-            subject, purpose = Piece(None, placed[0]._tiling, placed[0].dtype), ""
+            subject, purpose, forms = Piece(None, placed[0]._tiling, placed[0].dtype), "", 0
         else:
             forms = zlib.crc32(" ".join(str(tensor._spec) for tensor in placed).encode())
-            subject, purpose = None, f"of {len(placed)} tensors (shapes and placements {forms:08x})" if placed else ""
-        agree(call, tuple(mesh.process_ids), subject, purpose, hash(tuple(fingerprints)) % 2**64)
+            subject, purpose = None, f"of {len(placed)} tensors" if placed else ""
+        agree(call, tuple(mesh.process_ids), subject, purpose, hash(tuple(fingerprints)) % 2**64, sizes=(forms,))
 
 
 def agree_after_step(call: str, parameters: Sequence[Tensor]) -> None:

@@ -25,10 +25,10 @@ from shardwise.dist.runtime.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
 from shardwise.dist.guard.fingerprint import fingerprint
 from shardwise.dist.layout.tiling import Piece, Tiling, ways
-from shardwise.dist.guard.lineage import of_contents
-from shardwise.dist.reshard.precision import converted
+from shardwise.dist.guard.lineage import lineage_of_contents
+from shardwise.dist.reshard.precision import cast
 from shardwise.dist.guard.replicas import is_guarded
-from shardwise.dist.reshard.executor import move
+from shardwise.dist.reshard.executor import redistribute
 from shardwise.dist.runtime.world import get_rank
 
 cnp.import_array()
@@ -73,9 +73,9 @@ def piece_of(Tensor tensor not None, tiling=None, *, bint rounded=True):
     piece = tuple.__new__(Piece, fields)
     if tiling is not None:
         with pooled():
-            piece = move(piece, tiling)
+            piece = redistribute(piece, tiling)
     if rounded and tensor._spec.stored_dtype is not tensor._spec.dtype and tensor.is_dense():
-        return piece._replace(array=converted(piece.array, piece.dtype))
+        return piece._replace(array=cast(piece.array, piece.dtype))
     return piece
 
 
@@ -128,10 +128,10 @@ def placed_copy(piece, tiling, device=None):
     """`piece` moved to `tiling`, and perhaps to another device, in memory of its own."""
     if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
         raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
-    array, _, _, lineage, _ = move(piece, tiling)
+    array, _, _, lineage, _ = redistribute(piece, tiling)
     if array is None and tiling.box_of(get_rank()) is not None:
         raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")
-    lineage = 0 if tiling.layout.mesh is None else lineage or of_contents(piece)
+    lineage = 0 if tiling.layout.mesh is None else lineage or lineage_of_contents(piece)
     if array is not None:
         array = array.copy() if device in (None, device_of(array)) else to_device(array, device)
     return Piece(array, tiling, piece.dtype, lineage, device or piece.device)
@@ -176,7 +176,7 @@ cdef class Tensor(Methods):
             spec = self._spec
             values = self._initializer(placeholder(self._tiling.with_partial(()), spec.dtype, 0, spec.device))
             array = piece_on(piece_of(values, self._tiling), spec.device).array
-            self._buffer, self._initializer = converted(array, spec.stored_dtype), None
+            self._buffer, self._initializer = cast(array, spec.stored_dtype), None
         return self._buffer
 
     cdef bint is_dense(self) except -1:
@@ -189,7 +189,7 @@ cdef class Tensor(Methods):
         device = (device or CPU) if array is None else CPU if cnp.PyArray_CheckExact(array) else device_of(array)
         self._spec, self._offsets = Spec(layout, shape, dtype, device), offsets
         if self._spec.widened is not None and self.is_dense():
-            array = converted(array, self._spec.stored_dtype)
+            array = cast(array, self._spec.stored_dtype)
         self._buffer, self._lineage, self._initializer, self._copies = array, lineage, None, None
         self._remat = self._resolved = None
         self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
@@ -219,7 +219,7 @@ cdef class Tensor(Methods):
         return self._hashed
 
     cpdef uint64_t _identity(self) except 0:
-        """What it adds to the lineage of a distributed result. See `of_contents`."""
+        """What it adds to the lineage of a distributed result. See `lineage_of_contents`."""
         if self._lineage or self._spec.device != CPU or not is_guarded():
             return self._lineage or 1
         return self._fingerprint()

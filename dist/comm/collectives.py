@@ -90,11 +90,19 @@ def all_gather_json(value: Any, purpose: str) -> list[Any]:
     return _run(handshake, len(json.dumps(value)), None, lambda transport: transport.gather_json(value, everyone))
 
 
-def agree(call: str, group: Group, subject: Piece | None, purpose: str = "", data: int = 0, replicas: int = 0) -> int:
+def agree(
+    call: str,
+    group: Group,
+    subject: Piece | None,
+    purpose: str = "",
+    data: int = 0,
+    replicas: int = 0,
+    sizes: tuple[int, ...] = (),
+) -> int:
     """Only the guard's part of a collective. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
     transport = current_transport.get()
     with transport.turn(group):
-        return transport.meet(Handshake(call, group, subject or _NOTHING, purpose, data=data, replicas=replicas))
+        return transport.meet(Handshake(call, group, subject or _NOTHING, purpose, sizes, data, replicas))
 
 
 def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: Callable[[Any], Any]) -> Any:

@@ -69,10 +69,12 @@ class MpiTransport(Transport):
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
 
     def _compare_checksums(self, group: Group) -> None:
-        ledgers = self.gather_json(self.ledger.news(group), group)
+        ledgers = self.gather_json(self.guard.checksums.news(group), group)
         if entries := first_difference([[Entry(*entry) for entry in ledger] for ledger in ledgers]):
             own = entries[group.index(self.rank)]
-            self.watch.stop("values", Status(own.doing, own.site) if own else Status("holds another block"))
+            self.watch.stop(
+                "values", Status(own.doing, own.site, checksum=own.checksum) if own else Status("holds another block")
+            )
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:

@@ -36,7 +36,7 @@ class Collective:
 
 listeners: ContextVar[tuple[Callable[[Collective], None], ...]] = ContextVar("listeners", default=())
 current_step: ContextVar[Any] = ContextVar("step", default=None)  # of the reshard plan that is being run
-fitting = ContextVar("fitting", default=False)  # whether that is an op's move of its operand
+implicit_reshard = ContextVar("implicit_reshard", default=False)  # whether that is an op's move of its operand
 
 
 def announce(handshake: Handshake, nbytes: int) -> Collective:
@@ -50,7 +50,7 @@ def announce(handshake: Handshake, nbytes: int) -> Collective:
         before, after = tiling.layout.placements, resolved
     axes = () if mesh is None else _axes_of(handshake.group, mesh)
     described = handshake.kind, nbytes, handshake.group, axes, tiling.shape, dtype.name, before, after
-    entry = Collective(*described, user_line(), fitting.get(), lineage)
+    entry = Collective(*described, user_line(), implicit_reshard.get(), lineage)
     for listener in listeners.get():
         listener(entry)
     entry.start = time.perf_counter()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.dist.guard.checksums import ChecksumLog
+from shardwise.dist.guard.base import Guard
 from shardwise.dist.guard.handshake import Handshake
 from shardwise.dist.layout.mesh import Group, ProcessMesh
 from shardwise.dist.layout.tiling import Array, default_offsets
@@ -41,7 +41,7 @@ class Transport(ABC):
         self.size = size
         self.agreed: set[Group] = set()  # the groups known to have the same plugins
         self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
-        self.ledger = ChecksumLog()
+        self.guard = Guard()
 
     def turn(self, group: Group) -> AbstractContextManager[None]:
         """To be held from the handshake to the end of a collective. Only real ranks are shared by several threads."""

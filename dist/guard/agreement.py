@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardwise.dist.comm.transport import Transport
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import Group, ProcessMesh
 
 describe_plugins: Callable[[], str] = str  # a line for each; the layer above supplies it
@@ -33,7 +33,9 @@ def require_same_part(transport: Transport, part: ProcessMesh, group: Group) -> 
     """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
     found = np.empty(len(group), np.uint64)
     with transport.turn(group):
-        transport.all_gather(np.array([of_name(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group)
+        transport.all_gather(
+            np.array([stable_hash(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group
+        )
     if (found != found[0]).any():
         raise ValueError(
             f"the ranks name different sub-meshes, this one {part}, as they do with mesh['name']; "

@@ -1,6 +1,8 @@
 """64-bit hashes of whole arrays, by which ranks tell whether they hold the same values."""
 
+import hashlib
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -9,6 +11,12 @@ from shardwise.dist.devices import CPU, device_of, to_device
 from shardwise.dist.layout.tiling import Array
 
 _BLOCK_BYTES = 2**22  # the most that is copied at a time
+
+
+@lru_cache(maxsize=4096)
+def stable_hash(text: str) -> int:
+    """A 64-bit hash that, unlike `hash`, is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def fingerprint(*arrays: Array) -> int:

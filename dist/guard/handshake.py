@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Layout, Piece, Shape
 
@@ -49,4 +49,4 @@ class Handshake(NamedTuple):
 @lru_cache(maxsize=4096)
 def _form(kind: str, group: Group, layout: Layout, shape: Shape, dtype: np.dtype[Any], purpose: str, sizes: Any) -> int:
     numbers = [*map(int, shape), -1, *map(int, np.ravel(() if sizes is None else sizes))]
-    return of_name(repr((kind, group, layout.splits, layout.partial, dtype.name, purpose, numbers)))
+    return stable_hash(repr((kind, group, layout.splits, layout.partial, dtype.name, purpose, numbers)))

@@ -6,8 +6,7 @@
 
 import numpy as np
 
-from shardwise.dist.guard.fingerprint import fingerprint
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import fingerprint, stable_hash
 from shardwise.dist.guard.replicas import is_guarded
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.layout.tiling import Piece
@@ -20,7 +19,7 @@ def next_leaf(mesh: ProcessMesh | None) -> int:
         return 0
     leaves = current_transport.get().leaves
     leaves[mesh] += 1
-    return (of_name(repr(mesh)) + leaves[mesh]) % 2**64
+    return (stable_hash(repr(mesh)) + leaves[mesh]) % 2**64
 
 
 def blank_leaf(mesh: ProcessMesh | None) -> int:
@@ -28,7 +27,7 @@ def blank_leaf(mesh: ProcessMesh | None) -> int:
     return int(mesh is not None)
 
 
-def of_contents(piece: Piece) -> int:
+def lineage_of_contents(piece: Piece) -> int:
     """The id of a value that is about to join a mesh. One that was on none is known by its fingerprint.
 
     That is not taken on a GPU, which would have to be waited for.

@@ -16,6 +16,7 @@ class Status(NamedTuple):
     group: tuple[int, ...] = ()  # of the collective that it is in
     header: tuple[int, ...] = ()
     error: str = ""  # the message of its exception
+    checksum: int | None = None  # of an operand, under SHARDWISE_CHECK=full
 
 
 _ALIKE = "Every rank of a mesh must make the same calls, in the same order."
@@ -66,10 +67,10 @@ def report(cause: str, reporter: int, statuses: Mapping[int, Status], size: int)
         ).append(rank)
     if cause == "failure":
         failed = [rank for rank, status in statuses.items() if (status.doing, status.error) == (own.doing, own.error)]
-        headline, remedy = f"{spelled(failed)} failed", ""
+        headline, remedy = f"{format_ranks(failed)} failed", ""
     else:
         headline, remedy = _CAUSES[cause]
-    listing = [f"  {spelled(ranks)}: {line}" for line, ranks in lines.items()]
+    listing = [f"  {format_ranks(ranks)}: {line}" for line, ranks in lines.items()]
     return "\n".join(
         filter(None, [f"shardwise: {headline}, which ends the job", *listing, _REMEDIES.get(differing, remedy)])
     )
@@ -87,17 +88,19 @@ def _differing_field(own: Status, statuses: Iterable[Status]) -> str | None:
 def _line(status: Status, size: int, differing: str | None, with_error: bool) -> str:
     words = [status.doing]
     if status.group and len(status.group) < size:
-        words.append(f"among {spelled(status.group)}")
+        words.append(f"among {format_ranks(status.group)}")
     if status.site:
         words.append(f"at {status.site}")
     if status.header and differing in ("seed", "draws"):
         words.append("(seed {}, {} draws)".format(*status.header[-2:]))
     elif status.header and differing in ("data", "replicas", "lineage"):
         words.append(f"({differing} {getattr(Header(*status.header), differing) % 2**32:08x})")
+    elif status.checksum is not None and " = " not in status.doing:
+        words.append(f"(checksum {status.checksum % 2**32:08x})")
     return " ".join(words) + (f": {status.error}" if with_error and status.error else "")
 
 
-def spelled(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 0" or "ranks 1-2, 5"."""
     ordered = sorted(ranks)
     runs = [

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from shardwise.dist.guard.exits import flush_output
-from shardwise.dist.guard.report import spelled
+from shardwise.dist.guard.report import format_ranks
 from shardwise.dist.guard.settings import NOTICE_SECONDS, START_TIMEOUT_SECONDS
 from shardwise.dist.runtime import launchers, node
 
@@ -55,7 +55,7 @@ def _watch(started: threading.Event) -> None:
 def _absent(census: node.Census) -> str:
     everyone = {*range(launchers.ranks_started())}
     if census.started == len(everyone) and census.running < everyone:  # the whole job is on this machine
-        return spelled(everyone - census.running)
+        return format_ranks(everyone - census.running)
     return f"{census.started - len(census.running)} of the {census.started} ranks on {socket.gethostname()}"
 
 

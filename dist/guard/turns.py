@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from shardwise.dist.guard.report import spelled
+from shardwise.dist.guard.report import format_ranks
 
 _REMEDY = (
     "Only one thread at a time may communicate, as saving, reading a sharded value and most ops do; "
@@ -61,5 +61,5 @@ class Turn:
 def different_threads(threads: Mapping[int, str]) -> RuntimeError:
     """The error for ranks that have met in different collectives, from the threads of these names."""
     ranks = {name: [rank for rank in threads if threads[rank] == name] for name in sorted({*threads.values()})}
-    listing = " and ".join(f"thread {name!r} on {spelled(own)}" for name, own in ranks.items())
+    listing = " and ".join(f"thread {name!r} on {format_ranks(own)}" for name, own in ranks.items())
     return RuntimeError(f"collectives of different threads have met: {listing}. {_REMEDY}")

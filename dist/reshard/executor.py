@@ -14,20 +14,20 @@ from shardwise.dist.devices import CPU, empty
 from shardwise.dist.guard.agreement import require_same_part
 from shardwise.dist.layout.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling
-from shardwise.dist.reshard.planner import Step, plan
-from shardwise.dist.reshard.precision import FLOAT32, converted, stored_dtype
+from shardwise.dist.reshard.planner import Step, plan_reshard
+from shardwise.dist.reshard.precision import FLOAT32, cast, stored_dtype
 from shardwise.dist.runtime.world import current_transport, get_rank, ranks_of
 
 # A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
 Action = Callable[[Any, Piece], Array | None]
 
 
-def move(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
+def redistribute(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
     if piece.tiling.layout.partial and stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
-        wide = piece._replace(array=converted(piece.array, FLOAT32), dtype=FLOAT32)
-        moved = move(wide, target, general=general)
-        return moved._replace(array=converted(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)
+        wide = piece._replace(array=cast(piece.array, FLOAT32), dtype=FLOAT32)
+        moved = redistribute(wide, target, general=general)
+        return moved._replace(array=cast(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)
     array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
     if origin is not destination and origin is not None and destination is not None:
         piece = _handed_over(piece, target, origin, destination)
@@ -45,7 +45,7 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
         array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
-    return Piece(converted(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
+    return Piece(cast(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
 
 
 def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
@@ -66,7 +66,7 @@ def _actions(source: Tiling, target: Tiling, rank: int, general: bool) -> tuple[
     if source.layout.mesh is None and target.box_of(rank) is None:
         return ((None, lambda array, subject: None),)
     actions = []
-    for step in plan(source, target, general=general):
+    for step in plan_reshard(source, target, general=general):
         old, new = step.source.box_of(rank), step.target.box_of(rank)
         if step.kind == "all_to_all":
             if old is not None or new is not None:

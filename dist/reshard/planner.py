@@ -26,8 +26,11 @@ class Step(NamedTuple):
         )
 
 
+ReshardPlan = tuple[Step, ...]
+
+
 @lru_cache(maxsize=4096)
-def plan(source: Tiling, target: Tiling, *, general: bool = False) -> tuple[Step, ...]:
+def plan_reshard(source: Tiling, target: Tiling, *, general: bool = False) -> ReshardPlan:
     """Steps from `source` to `target`; none if every rank already holds the right piece.
 
     The general route resolves sums, exchanges the overlaps of boxes, and makes new sums pending. Unless `general`

@@ -22,7 +22,7 @@ def stored_dtype(dtype: np.dtype[Any], layout: Layout) -> np.dtype[Any]:
     return FLOAT32 if layout.partial and is_half(dtype) and ways(layout, layout.partial) > 1 else dtype
 
 
-def converted(array: Any, dtype: np.dtype[Any]) -> Any:
+def cast(array: Any, dtype: np.dtype[Any]) -> Any:
     """`array` as `dtype`, without a copy if it is that already, or None."""
     if array is None or array.dtype == dtype:
         return array

@@ -270,7 +270,7 @@ with ThreadPoolExecutor(2) as pool:
 
 FULL = {
     "a scalar": ("(x * (1 + rank // 2)).sum()", r"ranks 0-1: multiply with y = 1.0 at job.py:5\n  rank 2: .* y = 2.0"),
-    "a plain tensor": ("x + sw.ones(9) * rank", r"rank 1: add with y \(float32\[9\], checksum"),
+    "a plain tensor": ("x + sw.ones(9) * rank", r"rank 1: add with y \(float32\[9\]\)"),
     "replicas": ("sw.dtensor_from_local(sw.ones(2) * rank, mesh, [Replicate()])", "dtensor_from_local .* job.py:5"),
     "a NaN": (
         "z = (x - 1).sqrt()\n(z * 2).sum()",

@@ -7,7 +7,7 @@ import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.dist.layout.mesh import group_along
 from shardwise.dist.layout.tiling import Tiling, default_offsets
-from shardwise.dist.reshard.planner import plan
+from shardwise.dist.reshard.planner import plan_reshard
 
 R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
 LINE, GRID = sw.ProcessMesh([0, 1, 2]), sw.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
@@ -72,11 +72,11 @@ def test_all_spellings_give_one_interned_layout():
     ],
 )
 def test_plans(mesh, source, target, steps):
-    assert [step.kind for step in plan(tiling(mesh, source), tiling(mesh, target))] == steps
+    assert [step.kind for step in plan_reshard(tiling(mesh, source), tiling(mesh, target))] == steps
 
 
 def test_a_step_prints():
-    (step,) = plan(tiling(LINE, [S0]), tiling(LINE, [R]))
+    (step,) = plan_reshard(tiling(LINE, [S0]), tiling(LINE, [R]))
     assert str(step) == "all_gather along [0]: [Shard(dim=0)] -> [Replicate()]"
 
 

@@ -7,7 +7,7 @@ from support.helpers import RANK, WORLD, all_placements, assert_close, grid, if_
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.core import from_piece, piece_of, tiling_of
-from shardwise.dist.reshard.executor import move
+from shardwise.dist.reshard.executor import redistribute
 from shardwise.dist.runtime.world import current_transport
 
 pytestmark = pytest.mark.ranks
@@ -27,7 +27,7 @@ def check_every_pair(mesh, array):
         np.testing.assert_array_equal(y.numpy(), array)
         if P not in target:
             np.testing.assert_array_equal(y.to_local().numpy(), own_block(array, mesh, target))
-        np.testing.assert_array_equal(from_piece(move(piece_of(x), tiling_of(y), general=True)).numpy(), array)
+        np.testing.assert_array_equal(from_piece(redistribute(piece_of(x), tiling_of(y), general=True)).numpy(), array)
         y.backward(place(2 * array, mesh, source))
         np.testing.assert_array_equal(x.grad.numpy(), 2 * array)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 from shardwise._debug.tables import printable
 from shardwise.core.errors import describe
 from shardwise.core.tensor._tensor import Tensor
-from shardwise.dist.guard.report import spelled
+from shardwise.dist.guard.report import format_ranks
 from shardwise.dist.layout.tiling import Tiling
 from shardwise.dist.runtime.world import get_rank, ranks_of
 
@@ -56,7 +56,7 @@ class Drawing:
         self._grids = list(self._cut(tiling)) if self._holders else []
         pending = " and ".join(axes[axis][0] for axis in layout.partial)
         self._notes = [f"a block is the sum of its ranks' terms along {pending}"] * bool(pending)
-        self._notes += [f"empty on {spelled(empty)}"] if empty else []
+        self._notes += [f"empty on {format_ranks(empty)}"] if empty else []
 
     def __repr__(self) -> str:
         lines = [self._heading]
@@ -116,5 +116,5 @@ def _indices(spans: dict[int, Span] | None) -> str:
 
 
 def _label(ranks: list[int]) -> str:
-    label = spelled(ranks)
+    label = format_ranks(ranks)
     return label if len(label) <= _LONGEST_LABEL else f"{len(ranks)} ranks: {ranks[0]}, {ranks[1]}, {_GAP}"

@@ -19,7 +19,7 @@ from shardwise.core.tensor._tensor import Tensor, piece_of
 from shardwise.core.tensor.dtypes import is_float
 from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard import sites
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import coordinate_of
 from shardwise.dist.layout.tiling import Array, ways
 from shardwise.dist.runtime.context import setting
@@ -71,7 +71,7 @@ class Recorder:
         if sites.backward_pass.get() is not None or (is_internal and not op.schema.updated):
             return call()
         stack = [(file, line) for module, file, line in frames if not sites.is_own_module[module]]
-        operands, place = list(_tensors(values)), f"{of_name(ascii(stack))} {stage.get()} {op.name}"
+        operands, place = list(_tensors(values)), f"{stable_hash(ascii(stack))} {stage.get()} {op.name}"
         shown = ", ".join(str(x._spec) for x in operands)
         result = call()
         self._seen[place] += 1

@@ -9,7 +9,7 @@ from shardwise.core.tensor.sparse import SelectedRows
 from shardwise.dist.comm.collectives import broadcast
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.layout.tiling import Piece, Tiling
-from shardwise.dist.reshard.executor import move
+from shardwise.dist.reshard.executor import redistribute
 from shardwise.dist.runtime.world import get_rank, ranks_of
 
 
@@ -49,7 +49,7 @@ def transfer(
 
     def moved(value: Tensor) -> Tensor:
         piece = piece_of(value, value._tiling if value.is_dist() else Tiling.of(source, value.shape))
-        return from_piece(move(piece, carried_over(piece.tiling, target))).requires_grad_(value.requires_grad)
+        return from_piece(redistribute(piece, carried_over(piece.tiling, target))).requires_grad_(value.requires_grad)
 
     return [None if value is None else moved(value) for value in announce(values, source, target)]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise._training.checkpoint.reader import Replaced
 from shardwise.dist.comm.collectives import all_gather_json
-from shardwise.dist.guard.report import spelled
+from shardwise.dist.guard.report import format_ranks
 
 _KINDS = (Replaced, FileNotFoundError, OSError, KeyError, TypeError, ValueError, MemoryError, Exception)
 
@@ -29,7 +29,7 @@ class Phases:
         if first := min(filter(None, failures), key=lambda found: _KINDS[found[0]] is not Replaced, default=None):
             ranks = [rank for rank, found in enumerate(failures) if found == first]
             kind, number, reason = first
-            message = f"{self._shown}: {f'on {spelled(ranks)}, ' * (len(ranks) < len(failures))}{reason}"
+            message = f"{self._shown}: {f'on {format_ranks(ranks)}, ' * (len(ranks) < len(failures))}{reason}"
             if _KINDS[kind] is Exception:
                 raise RuntimeError(message) from cause
             raise OSError(number, message) if number else _KINDS[kind](message)

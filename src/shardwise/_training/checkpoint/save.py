@@ -14,8 +14,7 @@ from shardwise._training.checkpoint.phases import Phases
 from shardwise.core.tensor._tensor import Tensor, host_piece, piece_of
 from shardwise.core.tensor.state import ParameterNames
 from shardwise.dist.devices import CPU, to_device
-from shardwise.dist.guard.fingerprint import fingerprint
-from shardwise.dist.guard.naming import of_name
+from shardwise.dist.guard.fingerprint import fingerprint, stable_hash
 from shardwise.dist.layout.mesh import Group, group_along
 from shardwise.dist.layout.tiling import Piece, ways
 from shardwise.dist.runtime.world import current_transport, get_rank, get_world_size
@@ -74,7 +73,7 @@ class _Save:
                 keys.setdefault(leaf.value, []).append(key)
         self._contents = {key: _content(key, leaf, keys) for key, leaf in self._leaves.items()}
         sums = [_checksum(content) if get_world_size() > 1 else 0 for content in self._contents.values()]
-        return {"form": of_name(json.dumps(self.forms())), "sums": sums}
+        return {"form": stable_hash(json.dumps(self.forms())), "sums": sums}
 
     def forms(self) -> dict[str, str]:
         return {"the path": str(self._folder.absolute())} | {repr(key): _form(x) for key, x in self._contents.items()}
@@ -152,11 +151,11 @@ def _content(key: str, leaf: Leaf, keys: dict[Any, list[str]]) -> Any:
 
 def _checksum(content: Any) -> int:
     if not isinstance(content, Piece):
-        return of_name.__wrapped__(json.dumps(content))
+        return stable_hash.__wrapped__(json.dumps(content))
     array: Any = content.array
     if content.tiling.layout.mesh is not None:
         return fingerprint(array) if len(_replicas(content)) > 1 else 0
-    return of_name(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array)
+    return stable_hash(f"{array.dtype}{array.shape}{content.tiling.layout.per_rank}") ^ fingerprint(array)
 
 
 def _replicas(content: Any) -> Group:
@@ -186,6 +185,6 @@ def _tensor_entry(key: str, piece: Piece, file: str, by_rank: bool) -> dict[str,
     layout, box, pieces = tiling.layout, tiling.box_of(rank), []
     if box is not None and all(box.shape):
         replicas = _replicas(piece) or range(get_world_size())
-        if by_rank or replicas[of_name(key) % len(replicas)] == rank:
+        if by_rank or replicas[stable_hash(key) % len(replicas)] == rank:
             pieces.append({"file": file, "start": box.start, "shape": box.shape, "term": tiling.term_of(rank)})
     return {"dtype": piece.dtype.name, "shape": tiling.shape, "terms": ways(layout, layout.partial), "pieces": pieces}
