@@ -9,6 +9,7 @@ PROJECT = "shardwise"
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""The decorator that marks a plugin's function as the implementation of a hook."""
 
 
 @hookspec

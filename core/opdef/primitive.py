@@ -46,15 +46,17 @@ def op(
 ) -> Callable[[Callable[..., Any]], "Op"]:
     """Declare an op by its infer-meta function, whose parameters annotated `Meta` are the tensors.
 
-    spmd:     the rule, or a function of the same arguments that returns it. Without one, operands are replicated.
-    samples:  example arguments, on which the op is checked.
-    updates:  the parameters that it overwrites. They come first in the result, as `<name>_out`; a dict gives
-              other names.
-    constant: the operands that get no gradient.
-    dtype_of: the parameter whose dtype chooses the kernel; by default the first tensor that is present.
-    on_host:  small operands that kernels read in Python. They may be on the CPU beside CUDA operands, and stay there.
-    backward: the op, or the name of the op, that is its gradient. The same as `.grad(that_op)`.
-    override: whether it replaces a registered op of the same name.
+    Args:
+        spmd: The rule, or a function of the same arguments that returns it. Without one, operands are replicated.
+        samples: Example arguments, on which the op is checked.
+        updates: The parameters that it overwrites. They come first in the result, as `<name>_out`; a dict gives
+            other names.
+        constant: The operands that get no gradient.
+        dtype_of: The parameter whose dtype chooses the kernel; by default the first tensor that is present.
+        on_host: Small operands that kernels read in Python. They may be on the CPU beside CUDA operands, and stay
+            there.
+        backward: The op, or the name of the op, that is its gradient. The same as `.grad(that_op)`.
+        override: Whether it replaces a registered op of the same name.
     """
 
     def declare(function: Callable[..., Any]) -> Op:

@@ -198,5 +198,6 @@ def register(*items: Any) -> None:
 
 
 ops = Ops()
+"""Every registered op, as an attribute: `ops.matmul(x, y)`."""
 registry = Registry()
 agreement.describe_plugins = registry.describe

@@ -45,19 +45,21 @@ class Factors:
     The equation has a term for each tensor parameter and each output, naming the factor of each dimension. A term
     serves every entry of a list. `...` is any leading dimensions, matched from the right; a dimension of length 1
     broadcasts; `_` is a dimension that is never split, and `*` a whole term of them. A pair (inputs, outputs) of
-    lists of terms may stand for the string. Factors are free to be split unless they are named here:
+    lists of terms may stand for the string. Factors are free to be split unless an argument names them.
 
-    whole:   never split.
-    summed:  splitting one leaves the outputs that lack it Partial; or with `combine` "max", "min" or "prod",
-             all-reduced.
-    pinned:  stays split exactly as in the first operand that has it. Several may share a mesh axis.
-    each:    separate for each position in the lists, whose entries may then differ in shape and keep their layouts.
-
-    These name parameters:
-
-    linear:  groups, separated by "|", in which the op is jointly linear, so that a partial sum may pass through.
-    added:   added to the result, like a bias, so counted on one rank only whenever the result is Partial.
-    termwise: updated a term at a time, so that each keeps any partial sum. The outputs combine over those axes.
+    Args:
+        whole: Factors that are never split.
+        summed: Factors that, when split, leave the outputs that lack them Partial.
+        pinned: Factors that stay split exactly as in the first operand that has them. Several may share a mesh axis.
+        each: Factors that are separate for each position in the lists, whose entries may then differ in shape and
+            keep their layouts.
+        linear: Groups of parameters, separated by "|", in which the op is jointly linear, so that a partial sum may
+            pass through.
+        added: Parameters that are added to the result, like a bias, and so are counted on one rank only whenever the
+            result is Partial.
+        termwise: Parameters that are updated a term at a time, so that each keeps any partial sum. The outputs
+            combine over those axes.
+        combine: With "max", "min" or "prod", a split `summed` factor is all-reduced that way instead.
     """
 
     def __init__(

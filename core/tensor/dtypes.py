@@ -13,9 +13,14 @@ from shardwise.dist.layout.tiling import MAX_DIMS, Array
 DType = np.dtype[Any]
 
 FLOATS: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
+"""float32 and float64: the floats that kernels compute in."""
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)  # all that kernels compute in
-FLOAT16, BFLOAT16 = HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))  # for storage only
+"""The signed and unsigned integers of 8 to 64 bits."""
+ALL_DTYPES: tuple[DType, ...] = (np.dtype(bool), *INTEGERS, *FLOATS)
+"""All the dtypes that kernels compute in: bool, `INTEGERS` and `FLOATS`."""
+HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+"""float16 and bfloat16, which are for storage only."""
+FLOAT16, BFLOAT16 = HALVES
 _SUPPORTED = {dtype: dtype for dtype in (*ALL_DTYPES, *HALVES)}
 
 default_dtype = [FLOATS[0]]  # in a cell, which the dispatcher reads without a call

@@ -120,13 +120,27 @@ def test_the_plan_of_the_planning_page():
     assert succeeds("-m", *command.replace("\\\n", "").split()).stdout == plan
 
 
-def test_the_reference_is_current():
-    program = "import generate; print(*[p for p, text in generate.pages().items() if open(p).read() != text])"
-    assert succeeds("-c", program, cwd=ROOT / "docs").stdout == "\n", "run `make reference`"
+@pytest.mark.slow
+def test_the_built_reference_has_every_public_name(tmp_path):
+    succeeds("-m", "mkdocs", "build", "--no-strict", "--site-dir", tmp_path)
+    pages = "".join(page.read_text() for page in tmp_path.glob("api/*.html"))
+    modules = (sw, sw.nn, sw.nn.functional, sw.optim, sw.testing, sw.core, sw.dist)
+    names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    names |= {f"shardwise.Tensor.{name}" for name in dir(sw.Tensor) if name[0] != "_" and name != "data"}
+    names -= {module.__name__ for module in modules} | {"shardwise.core.Tensor"}  # each has a page of its own
+    assert names <= set(re.findall(r'id="(shardwise[\w.]*)"', pages))
+    for compiled_or_generated in (sw.Tensor.detach, sw.Tensor.shape, sw.tanh):
+        assert compiled_or_generated.__doc__ in pages
+    assert not re.findall(r'(?:src|<link [^>]*href)="(?:https?:)?//.*', pages), "it must load nothing from other hosts"
+    ops = set(re.findall(r"(?m)^([a-z]\w*) +shardwise\.", succeeds("-m", "shardwise", "ops").stdout))
+    assert "adam_" in ops and ops <= set(re.findall(r'<h3 id="(\w+)"', (tmp_path / "op-reference.html").read_text()))
 
 
-def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target, heading in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+def test_the_links_of_the_top_level_pages_lead_somewhere():
+    """`make docs` checks those under docs/."""
+    for page in ROOT.glob("*.md"):
+        for target, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text()):
+            assert (ROOT / target).exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", (ROOT / target).read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], page

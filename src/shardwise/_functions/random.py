@@ -62,6 +62,7 @@ def _advance(generator: Generator) -> Array:
 
 
 default_generator = Generator()
+"""The generator of every draw that is given none. `manual_seed` seeds it."""
 handshake.default_stream = lambda: (default_generator._seed, default_generator._draws)
 # Where draws get their (seed, stream). `recompute` replays keys, and a pipeline gives each pass its own.
 key_source: ContextVar[Callable[[Generator], Array]] = ContextVar("key_source", default=_advance)

@@ -26,10 +26,11 @@ _CHOICES_OF_GATE = {"topk": None, "switch": 1, "gshard": 2}
 class MoEStats(NamedTuple):
     """Replicated tensors that describe one call, over the global batch without its padding.
 
-    balance_loss:      1 when routing is even; add a small multiple of it to the loss.
-    tokens_per_expert: the choices that each expert served.
-    dropped:           the choices that none served.
-    z_loss:            the mean of `logsumexp(logits) ** 2`; a small multiple of it keeps the gate's logits small.
+    Attributes:
+        balance_loss: 1 when routing is even. Add a small multiple of it to the loss.
+        tokens_per_expert: The number of choices that each expert served.
+        dropped: The number of choices that none served.
+        z_loss: The mean of `logsumexp(logits) ** 2`. A small multiple of it keeps the gate's logits small.
     """
 
     balance_loss: Tensor
@@ -50,15 +51,16 @@ class MoE(Module):
 
     Placing `experts.*` with `Shard(0)` is expert parallelism, for any number of experts and ranks.
 
-    gate:            "topk"; "switch", top 1 with logits scaled by up to `jitter` either way in training; "gshard", top
-                     2 with weak second choices dropped at random in training; or a Module that maps tokens to logits,
-                     or to `(weights, choices)`.
-    capacity_factor: each of E experts serves its first `ceil(capacity_factor * top_k * tokens / E)` choices. With None,
-                     all.
-    activation:      "gelu_tanh", "gelu", "relu" or "swiglu".
-    experts:         E like Modules from [rows, width] to [rows, width], in place of the MLPs of size `hidden`. The
-                     layer trains stacked copies of their parameters.
-    dtype:           of the experts' parameters and the built-in gate's. With 16-bit tokens, routing is in float32.
+    Args:
+        gate: "topk"; "switch", top 1 with logits scaled by up to `jitter` either way in training; "gshard", top 2
+            with weak second choices dropped at random in training; or a Module that maps tokens to logits, or to
+            `(weights, choices)`.
+        capacity_factor: Each of E experts serves its first `ceil(capacity_factor * top_k * tokens / E)` choices. With
+            None, it serves all.
+        activation: "gelu_tanh", "gelu", "relu" or "swiglu".
+        experts: E like Modules from [rows, width] to [rows, width], in place of the MLPs of size `hidden`. The layer
+            trains stacked copies of their parameters.
+        dtype: That of the experts' parameters and the built-in gate's. With 16-bit tokens, routing is in float32.
     """
 
     gate: Any

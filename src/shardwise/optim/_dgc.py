@@ -47,9 +47,10 @@ class DGCMomentum(Optimizer):
     It compresses the gradients of replicated float32 parameters of 16384 elements or more; all others get plain
     momentum. The result depends on the number of ranks.
 
-    sparsity:  the shares of entries to hold back, gone through in `rampup_step` steps; the last then stays.
-    clip_norm: the largest 2-norm of each parameter's gradient. Each of N ranks clips its own term to `1 / sqrt(N)` of
-               that while compressing.
+    Args:
+        sparsity: The shares of entries to hold back, gone through in `rampup_step` steps; the last then stays.
+        clip_norm: The largest 2-norm of each parameter's gradient. Each of N ranks clips its own term to
+            `1 / sqrt(N)` of that while compressing.
     """
 
     _needs_terms = True
