@@ -72,9 +72,8 @@ class MpiTransport(Transport):
         ledgers = self.gather_json(self.guard.checksums.news(group), group)
         if entries := first_difference([[Entry(*entry) for entry in ledger] for ledger in ledgers]):
             own = entries[group.index(self.rank)]
-            self.watch.stop(
-                "values", Status(own.doing, own.site, checksum=own.checksum) if own else Status("holds another block")
-            )
+            status = Status("has not run that op on the same shard")
+            self.watch.stop("values", Status(own.doing, own.site, group, checksum=own.checksum) if own else status)
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from shardwise.dist.guard.report import format_ranks
+from shardwise.dist.guard.report import format_ranks, ranks_by_value
 
 _REMEDY = (
     "Only one thread at a time may communicate, as saving, reading a sharded value and most ops do; "
@@ -60,6 +60,6 @@ class Turn:
 
 def different_threads(threads: Mapping[int, str]) -> RuntimeError:
     """The error for ranks that have met in different collectives, from the threads of these names."""
-    ranks = {name: [rank for rank in threads if threads[rank] == name] for name in sorted({*threads.values()})}
-    listing = " and ".join(f"thread {name!r} on {format_ranks(own)}" for name, own in ranks.items())
-    return RuntimeError(f"collectives of different threads have met: {listing}. {_REMEDY}")
+    ranks = sorted(ranks_by_value(threads).items())
+    listing = " and ".join(f"thread {name!r} on {format_ranks(own)}" for name, own in ranks)
+    return RuntimeError(f"the ranks run different collectives, from different threads: {listing}. {_REMEDY}")

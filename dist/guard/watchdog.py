@@ -26,7 +26,7 @@ from mpi4py import MPI
 
 from shardwise.dist.guard.exits import flush_output
 from shardwise.dist.guard.handshake import Handshake, Header
-from shardwise.dist.guard.report import Status, report
+from shardwise.dist.guard.report import Cause, Status, report
 from shardwise.dist.guard.settings import NOTICE_SECONDS, TIMEOUT_SECONDS
 from shardwise.dist.guard.sites import user_line
 from shardwise.dist.guard.turns import Turn, different_threads
@@ -41,7 +41,7 @@ _GRACE_SECONDS = 1.5  # for the other ranks to say what they are doing, once the
 
 
 class _Stop(NamedTuple):
-    cause: str
+    cause: Cause
     status: Status
     show: Callable[[], object]  # prints what follows the report
     code: int
@@ -93,7 +93,7 @@ class Watchdog:
         status = Status(doing, user_line(error.__traceback__), error=str(error).partition("\n")[0][:500])
         self.stop("failure", status, show, 130 if interrupted else 1)
 
-    def stop(self, cause: str, status: Status, show: Callable[[], object] = str, code: int = 1) -> NoReturn:
+    def stop(self, cause: Cause, status: Status, show: Callable[[], object] = str, code: int = 1) -> NoReturn:
         """Report, and end the job. Any thread may call it."""
         stop, statuses = _Stop(cause, status, show, code), {self.rank: status}
         try:
@@ -120,7 +120,7 @@ class Watchdog:
         is_taken, self._asked = self.turn.take(timeout=10 * _GRACE_SECONDS), None
         return is_taken
 
-    def _confer(self, cause: str, status: Status) -> tuple[dict[int, Status], dict[int, str]]:
+    def _confer(self, cause: Cause, status: Status) -> tuple[dict[int, Status], dict[int, str]]:
         """Several ranks may come here at once. They hear of each other, and only the one that is to report returns.
 
         It gets what each rank is doing, and for those that are in a collective, the name of that thread.

@@ -202,5 +202,8 @@ def common_mesh(layouts: Sequence[Layout]) -> ProcessMesh | None:
         if not same_grid(meshes[0], other):
             raise ValueError(f"the operands are on different meshes, {meshes[0]} and {other}; reshard one of them")
     if meshes and any(layout.per_rank for layout in layouts):
-        raise ValueError("a per-rank tensor cannot meet a distributed one; join its pieces with dtensor_from_local")
+        raise ValueError(
+            "a per-rank tensor, as from to_local(), cannot be combined with a distributed one; "
+            "join the ranks' local shards with dtensor_from_local"
+        )
     return meshes[0] if meshes else None

@@ -8,6 +8,8 @@ from shardwise.dist.comm.collectives import all_gather
 from shardwise.dist.layout.mesh import ProcessMesh, coordinate_of, group_along
 from shardwise.dist.layout.tiling import MAX_DIMS, Array, Layout, Piece, Shape, Tiling
 
+_MISFIT = "the ranks' local shards do not form one tensor"
+
 
 def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
     """Each rank's local shape. Communicates. All ranks see all shapes, so all of them reject a misfit."""
@@ -20,7 +22,8 @@ def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
         for dtype, *lengths in rows.reshape(mesh.size, -1).tolist()
     ]
     if len({(dtype, len(shape)) for dtype, shape in found}) > 1:
-        raise ValueError(f"the ranks' pieces do not form one tensor: {', '.join(f'{d}{s}' for d, s in found)}")
+        listing = ", ".join(f"{dtype}{shape}" for dtype, shape in found)
+        raise ValueError(f"{_MISFIT}: {listing}; give them one dtype, and the same number of dimensions")
     return {rank: tuple(shape) for rank, (_, shape) in zip(mesh.process_ids, found, strict=True)}
 
 
@@ -39,5 +42,5 @@ def joined(shapes: dict[int, Shape], layout: Layout, dtype: object = "") -> Tili
     tiling = Tiling.of(mesh, regular.shape, layout.splits, layout.partial, offsets, layout.per_rank)
     if any(tiling.box(coordinate_of(mesh, rank) or ()).shape != shape for rank, shape in shapes.items()):
         found = ", ".join(f"{dtype}{list(shape)}" for shape in shapes.values())
-        raise ValueError(f"the ranks' pieces do not form one tensor: {found}")
+        raise ValueError(f"{_MISFIT}: {found}; their lengths may differ only along the dimensions that are sharded")
     return tiling

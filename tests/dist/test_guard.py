@@ -44,7 +44,7 @@ DISAGREEMENTS = {
     ),
     "opposite order on one line": (
         "for z in (x, y)[:: 1 if rank else -1]: z.sum()",
-        r"rank 0: all_reduce .* job.py:5 \(lineage .*\n  ranks 1-2: all_reduce .* job.py:5 \(lineage",
+        r"ranks 0-2: all_reduce .* job.py:5\n.*computed differently: one way on rank 0 and another on ranks 1-2\.",
     ),
     "opposite order, of values that differ by a number": (
         "for n in (2, 3.0)[:: 1 if rank else -1]: (x > n).sum()",
@@ -270,7 +270,7 @@ with ThreadPoolExecutor(2) as pool:
 
 FULL = {
     "a scalar": ("(x * (1 + rank // 2)).sum()", r"ranks 0-1: multiply with y = 1.0 at job.py:5\n  rank 2: .* y = 2.0"),
-    "a plain tensor": ("x + sw.ones(9) * rank", r"rank 1: add with y \(float32\[9\]\)"),
+    "a plain tensor": ("x + sw.ones(9) * rank", r"ranks 0-2: add with y \(float32\[9\]\).*another on rank 1, and a"),
     "replicas": ("sw.dtensor_from_local(sw.ones(2) * rank, mesh, [Replicate()])", "dtensor_from_local .* job.py:5"),
     "a NaN": (
         "z = (x - 1).sqrt()\n(z * 2).sum()",

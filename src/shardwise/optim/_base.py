@@ -146,7 +146,7 @@ class Optimizer(ABC):
         else:
             own, saved = self._parameter_names(), checked_names(state["params"])
             if len(saved) != len(entries):
-                raise ValueError("the state needs an entry under 'state' for each under 'params'; {} is for no slots")
+                raise ValueError("the state needs an entry under 'state' for each under 'params'; use {} for none")
             sources = match_parameters(own, saved)
             for source in sorted({*range(len(saved))} - {*sources.values()}):
                 if entries[source] and not is_frozen(own, saved, source):

@@ -120,7 +120,7 @@ def _stored(key: str, entry: dict[str, Any]) -> Stored:
         for piece in entry["pieces"]
     ]
     stored = StoredTensor(_DTYPES[entry["dtype"]], shape, entry["terms"], pieces)
-    _require(_is_covered(stored), f"the pieces of {key!r} do not make up its shape, {list(shape)}")
+    _require(_is_covered(stored), f"the shards of {key!r} do not make up its shape, {list(shape)}")
     return stored
 
 
