@@ -20,7 +20,7 @@ def unary(function: Function) -> Function:
         for i in range(out.size):
             out[i] = function(out.dtype.type(x[i]))
 
-    loop = threaded(compiled(each, function.__name__), 0, 1, weight=2)
+    loop = threaded(compiled(each), 0, 1, weight=2)
     return lambda x, out: loop(x.ravel(), out.ravel())
 
 
@@ -51,7 +51,7 @@ def binary(function: Function, *, compares: bool = False) -> Function:
                 i, j = i + index * walk[dim, 1], j + index * walk[dim, 2]
             line(x[i:], y[j:], out[row * length : (row + 1) * length], walk[0, 1], walk[0, 2])
 
-    broadcasting = compiled(pairs, function.__name__)
+    broadcasting = compiled(pairs)
     alike = threaded(broadcasting, 0, 1, 2)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
@@ -68,7 +68,7 @@ def binary(function: Function, *, compares: bool = False) -> Function:
             x, y = numba.carray(data[0], size, x_type), numba.carray(data[1], size, y_type)
             line(x, y, numba.carray(data[2], size, out_type), steps[0], steps[1])
 
-        bare = compiled(at_pointers, "_".join([function.__name__, *map(str, dtypes)]))
+        bare = compiled(at_pointers)
         kept.append(bare)
         types = numba.types
         return address_of(bare, types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp)

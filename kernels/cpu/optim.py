@@ -15,7 +15,7 @@ def loop(formula: Function) -> Function:
         for i in range(param.size):
             formula(i, param, grad, state, numbers)
 
-    return threaded(compiled(each, formula.__name__), 0, 1, 2, weight=2)
+    return threaded(compiled(each), 0, 1, 2, weight=2)
 
 
 def scale(x: Array, factor: Array, bias: Array, bias_after_scale: bool, out: Array) -> None:

@@ -14,4 +14,4 @@ def loop(draw: Function) -> Function:
             for k in range(out.shape[1]):
                 out[i, k] = draw(key[0], key[1], np.uint64(row_starts[i] + k), digits, out.dtype.type)
 
-    return compiled(draws, draw.__name__)
+    return compiled(draws)

@@ -49,7 +49,7 @@ def _folding(combine: Function, fold_line: Function) -> Function:
                 for k in range(after):
                     out[i * after + k] = running[k]
 
-    return compiled(fold, combine.__name__)
+    return compiled(fold)
 
 
 @summing

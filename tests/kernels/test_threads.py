@@ -1,10 +1,8 @@
 """Kernels that share their loops among threads."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
 import numpy as np
 import pytest
 from support.launching import succeeds
@@ -85,13 +83,9 @@ def test_the_first_op_may_run_during_exit():
     assert succeeds("-c", program, timeout=120).stdout == "2.0\n"
 
 
-def test_threads_that_ask_for_a_kernel_at_once_leave_numbas_settings_alone(monkeypatch):
-    def slowly(function):
-        time.sleep(0.02)
-        folders.append(numba.config.CACHE_DIR)
+def test_threads_may_ask_for_a_kernel_at_once():
+    def scaled(factor):
+        return jit.compiled(lambda x: factor * x)(1.5)
 
-    folders, before = [], numba.config.CACHE_DIR
-    monkeypatch.setattr(jit, "_LeanCache", slowly)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(jit.compiled, [lambda: None] * 8))
-    assert (folders, numba.config.CACHE_DIR) == ([str(jit.CACHE)] * 8, before)
+        assert list(pool.map(scaled, [2, 3, 2, 3])) == [3, 4.5, 3, 4.5]

@@ -36,7 +36,7 @@ from shardwise.dist import devices
 assert (sw.ones(3, device="cuda") + 1).tolist() == [2, 2, 2], "a kernel gave a wrong result"
 print("works", "in numba's simulator" if "simulated" in devices.cuda().__name__ else "on the first GPU")
 """
-_CACHE = "from shardwise.kernels import jit; print(jit.CACHE or '')"
+_CACHE = "from shardwise.kernels.runtime import cache; print(cache.FOLDER or '')"
 _SELF_TEST = """
 import numpy as np, shardwise as sw
 mesh, (x, w) = sw.init_mesh(dp=-1), np.random.default_rng(0).standard_normal((2, 5, 5))

@@ -1,0 +1,118 @@
+"""The disk cache of compiled CPU kernels. It is safe under mpiexec, and can only cost time.
+
+Numba's own cache misses edits to a callee in another file. It keeps an index to numbered files, which leads to another
+kernel's code if two ranks save at once, or if the disk fills up between the two writes. And it would run whatever
+machine code a damaged file holds. Here each kernel is one checksummed file, named after its `fingerprint` and argument
+types. Each has a lock of its own, so ranks that need one kernel reuse the first one's work, and no others wait.
+
+This is the only module that uses numba's private API for caching.
+"""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import tempfile
+import uuid
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import _nrt_python
+from numba.core.serialize import dumps
+from xxhash import xxh3_64_hexdigest, xxh3_128_digest
+
+from shardwise.kernels.runtime.fingerprint import fingerprint
+
+_CHECKSUM_BYTES = 16
+
+
+class KernelCache(NullCache):
+    """The cache of one numba dispatcher, to which it attaches itself."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher, self._compile = dispatcher, dispatcher.compile
+        self._paths: dict[Any, Path] = {}
+        dispatcher._cache, dispatcher.compile = self, self._compile_under_lock
+
+    @global_compiler_lock  # before the file's, or two threads could each hold the lock that the other waits for
+    def _compile_under_lock(self, signature: Any) -> Any:
+        function = self._dispatcher.py_func
+        digest = fingerprint(self._dispatcher)  # not before now, when numba takes the values of globals
+        if FOLDER is None or digest is None:
+            self._paths.pop(signature, None)
+            return self._compile(signature)
+        # Symbols are named after this, and would clash between namesakes that different processes have compiled.
+        function.__qualname__ = f"{function.__name__}_{digest}"
+        name = f"{function.__module__}.{function.__name__}"[-128:]
+        path = self._paths[signature] = FOLDER / f"{name}.{digest}.{xxh3_64_hexdigest(repr(signature).encode())}.nbc"
+        with contextlib.nullcontext() if os.path.exists(path) else _locked_if_possible(path.with_suffix(".lock")):
+            return self._compile(signature)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """None if the file is missing or damaged."""
+        try:
+            path = self._paths[signature]
+            stored = path.read_bytes()
+        except (KeyError, OSError):
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum != xxh3_128_digest(path.name.encode() + content):
+            return None
+        stored_signature, kernel = pickle.loads(content)
+        if stored_signature != signature:  # different types may print alike
+            return None
+        _expose_runtime()
+        return CompileResult._rebuild(context, *kernel)
+
+    def save_overload(self, signature: Any, kernel: Any) -> None:
+        path = self._paths.get(signature)
+        if path is None or kernel.lifted or kernel.library.has_dynamic_globals:  # which hold this process's addresses
+            return
+        content, draft = dumps((signature, kernel._reduce())), path.with_name(f"{uuid.uuid4().hex}.tmp")
+        with contextlib.suppress(OSError):  # the disk is full, or has become read-only
+            try:
+                draft.write_bytes(xxh3_128_digest(path.name.encode() + content) + content)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked_if_possible(path: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
+            fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
+        yield
+
+
+@cache
+def _expose_runtime() -> None:
+    """A cached kernel holds all of numba's runtime but these C functions.
+
+    To provide them, numba would import and run its compiler, which takes 0.7 s and 50 MB.
+    """
+    for name, address in _nrt_python.c_helpers.items():
+        llvmlite.binding.add_symbol(name if name.startswith("_") else f"NRT_{name}", address)
+
+
+def _usable_folder() -> Path | None:
+    """None if it cannot be written to or locked; kernels are then compiled in every process."""
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(root, "shardwise", "kernels").absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+    except OSError:
+        return None
+    return folder
+
+
+FOLDER = _usable_folder()
