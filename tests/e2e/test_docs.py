@@ -1,22 +1,133 @@
-"""The code in the documentation runs."""
+"""The examples in the documentation run, and print what their page shows.
+
+| block     | how it is checked                                                                                  |
+|-----------|----------------------------------------------------------------------------------------------------|
+| `python`  | those of a page are one script, `<page>.py`, which runs on 4 ranks in a folder of its own           |
+| `text`    | after such a block, it is what rank 0 prints                                                       |
+| any       | one whose first line is a comment such as `# train.py` is a file in that folder                    |
+| `console` | each `$ command` runs in that folder, and prints what follows it. `# fails` marks one that must fail |
+
+In output, a line `...` stands for any lines, and the times in a trace are ignored.
+"""
 
 import re
+import shlex
+from itertools import pairwise
 
 import pytest
 from support.launching import ROOT, run_python, succeeds
 
 import shardwise as sw
 
+# One job runs every page's script, since starting the ranks costs more than most examples do.
+RUN_SCRIPTS = """
+import contextlib, os, runpy, sys
+import shardwise as sw
+
+for script in sys.argv[1:]:
+    os.chdir(os.path.dirname(script))
+    sw.manual_seed(0)
+    with open(f"rank{sw.get_rank()}.out", "w") as out, contextlib.redirect_stdout(out):
+        runpy.run_path(os.path.basename(script), run_name="__main__")
+"""
+
+
+class Page:
+    def __init__(self, path):
+        self.name = path.stem.lower()
+        self.script, self.outputs, self.files, self.sessions = "", [], {}, []
+        blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", path.read_text())
+        for language, text in blocks:
+            if file := re.match(r"# ([\w-]+\.\w+)\n", text):
+                self.files[file[1]] = text
+            elif language == "python":
+                self.script += text
+            elif language == "console":
+                self.sessions.append(text)
+        for (before, code), (language, text) in pairwise(blocks):
+            if (before, language) == ("python", "text") and code in self.script:
+                self.outputs.append(text)
+
+    def write(self, folder):
+        for name, text in self.files.items():
+            (folder / name).write_text(text)
+        if self.script:
+            (folder / f"{self.name}.py").write_text(self.script)
+        (folder / "examples").symlink_to(ROOT / "examples")
+        return folder
+
+
+UNCONVERTED = {
+    "architecture",
+    "checkpoints",
+    "cuda",
+    "debugging",
+    "dgc",
+    "failures",
+    "optimizers",
+    "plugin-reference",
+    "plugins",
+    "moe",
+    "parallelism",
+    "concepts",
+}
+PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in UNCONVERTED]
+WITH_SCRIPTS = [page for page in PAGES if page.script]
+
+
+def pattern_of(shown):
+    return ".*".join(map(re.escape, re.split(r"(?m)^ *\.\.\.\n", timeless(shown))))
+
+
+def timeless(text):
+    """Without the last two columns of a trace."""
+    return re.sub(r"(?m) +ms +waiting$|(?<=B) +\d+\.\d\d +\d+\.\d\d$", "", text)
+
+
+def run_command(line, folder):
+    words, env, ranks = shlex.split(line, comments=True), {}, None
+    while "=" in words[0]:
+        name, _, env[name] = words.pop(0).partition("=")
+    if words[:2] == ["mpiexec", "-n"]:
+        ranks, words = int(words[2]), words[3:]
+    arguments = {"python": words[1:], "shardwise": ["-m", *words]}[words[0]]
+    return run_python(*arguments, ranks=ranks, cwd=folder, env=env)
+
+
+@pytest.fixture(scope="module")
+def printed(tmp_path_factory):
+    """What rank 0 prints for each page."""
+    folders = {page.name: page.write(tmp_path_factory.mktemp(page.name)) for page in WITH_SCRIPTS}
+    succeeds("-c", RUN_SCRIPTS, *(folder / f"{name}.py" for name, folder in folders.items()), ranks=4)
+    return {name: (folder / "rank0.out").read_text() for name, folder in folders.items()}
+
+
+@pytest.mark.parametrize("page", WITH_SCRIPTS, ids=lambda page: page.name)
+def test_a_script_runs_and_prints_what_its_page_shows(page, printed):
+    in_order = ".*".join(map(pattern_of, page.outputs))
+    assert re.search(in_order, timeless(printed[page.name]), re.DOTALL), printed[page.name]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.sessions], ids=lambda page: page.name)
+def test_a_command_prints_what_its_page_shows(page, tmp_path):
+    page.write(tmp_path)
+    for step in re.split(r"(?m)^\$ ", "".join(page.sessions).replace("\\\n", ""))[1:]:
+        line, _, shown = step.partition("\n")
+        result = run_command(line, tmp_path)
+        output = result.stdout + result.stderr
+        assert bool(result.returncode) == line.endswith("# fails"), output
+        assert re.fullmatch(pattern_of(shown), timeless(output), re.DOTALL), output
+
+
+def test_the_readme_script_learns_the_same_alone_as_on_four_ranks(printed):
+    script = Page(ROOT / "README.md").script
+    alone, together = ([float(n) for n in out.split()] for out in (succeeds("-c", script).stdout, printed["readme"]))
+    assert together == pytest.approx(alone, abs=1.001e-3)
+    assert alone[-1] < alone[0] / 3
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def test_the_readme_script_learns_the_same_on_one_rank_and_on_three():
-    (script,) = blocks("README.md", "python")
-    alone, together = ([float(loss) for loss in succeeds("-c", script, ranks=n).stdout.split()] for n in (None, 3))
-    assert all(abs(a - b) <= 1e-3 for a, b in zip(alone, together, strict=True))
-    assert alone[-1] < alone[0] / 3
 
 
 def test_the_plugin_tutorial(tmp_path):
