@@ -59,12 +59,6 @@ class Page:
 
 UNCONVERTED = {
     "architecture",
-    "checkpoints",
-    "cuda",
-    "debugging",
-    "dgc",
-    "failures",
-    "optimizers",
     "plugin-reference",
     "plugins",
     "moe",
@@ -114,7 +108,7 @@ def test_a_command_prints_what_its_page_shows(page, tmp_path):
     for step in re.split(r"(?m)^\$ ", "".join(page.sessions).replace("\\\n", ""))[1:]:
         line, _, shown = step.partition("\n")
         result = run_command(line, tmp_path)
-        output = result.stdout + result.stderr
+        output = (result.stdout + result.stderr).replace(f"{tmp_path}/", "")
         assert bool(result.returncode) == line.endswith("# fails"), output
         assert re.fullmatch(pattern_of(shown), timeless(output), re.DOTALL), output
 
@@ -171,40 +165,15 @@ def test_the_ops_page_names_every_function():
     assert len(math) > 100 and math | set(sw.nn.functional.__all__) <= named
 
 
-def test_the_code_of_the_moe_and_optimizer_pages():
+def test_the_code_of_the_moe_page():
     script = "\n".join(
         [
             "import numpy as np, shardwise as sw",
             "from shardwise import nn, optim",
             *blocks("docs/moe.md", "python"),
-            *blocks("docs/optimizers.md", "python"),
         ]
     )
-    succeeds("-c", script + "assert back.shape == tokens.shape and scaler.get_scale() > 0", ranks=2)
-
-
-def test_the_report_of_the_failures_page(tmp_path):
-    (script,), (report,) = blocks("docs/failures.md", "python"), blocks("docs/failures.md", "text")
-    (tmp_path / "train.py").write_text("import shardwise as sw\n" + script)
-    assert report in run_python(tmp_path / "train.py", ranks=3, timeout=120).stderr.replace(f"{tmp_path}/", "")
-
-
-def test_the_code_of_the_checkpoints_page(tmp_path):
-    setup = """
-import shardwise as sw
-mesh = sw.init_mesh(dp=-1)
-model, loader = sw.shard_layer(sw.nn.Linear(2, 2), mesh), sw.shard_dataloader(range(9), mesh, batch_size=2)
-optimizer = sw.optim.AdamW(model.parameters())
-schedule = sw.optim.WarmupSchedule(optimizer, 3)
-"""
-    succeeds("-c", setup + blocks("docs/checkpoints.md", "python")[0], ranks=2, cwd=tmp_path)
-    assert (tmp_path / "run" / "latest" / "manifest.json").exists()
-
-
-def test_the_code_of_the_cuda_page():
-    setup = "import shardwise as sw\nfrom shardwise import nn\nmesh = sw.init_mesh(dp=-1)\n"
-    script = setup + blocks("docs/cuda.md", "python")[0] + "assert model.weight.grad.device == 'cuda'"
-    succeeds("-c", script, env={"NUMBA_ENABLE_CUDASIM": "1"})
+    succeeds("-c", script + "assert back.shape == tokens.shape", ranks=2)
 
 
 def test_the_tutorial_gets_one_loss_three_ways(tmp_path):
@@ -213,22 +182,6 @@ def test_the_tutorial_gets_one_loss_three_ways(tmp_path):
     alone, *together, resumed = map(float, re.findall(r"loss (\S+)", succeeds("-c", steps[0]).stdout + output))
     assert together == pytest.approx([alone] * 3, abs=2e-4) and resumed < alone < 0.1
     assert drawing in output and re.search(r"exp +all_reduce +tp", output)
-
-
-def test_the_output_of_the_debugging_page(tmp_path):
-    def timeless(text):
-        return re.sub(r" +(ms|\d+\.\d\d)\b| +waiting", "", text)
-
-    for name, script in zip(("job.py", "centre.py"), blocks("docs/debugging.md", "python"), strict=True):
-        (tmp_path / name).write_text(script)
-    traced, compared = blocks("docs/debugging.md", "text")
-    assert timeless(succeeds("job.py", ranks=4, cwd=tmp_path).stdout) == timeless(traced)
-    assert run_python("-m", "shardwise", "compare", "-n", 3, "centre.py", cwd=tmp_path).stdout == compared
-
-
-def test_the_plan_of_the_planning_page():
-    (command,), (plan,) = blocks("docs/planning.md", "sh"), blocks("docs/planning.md", "text")
-    assert succeeds("-m", *command.replace("\\\n", "").split()).stdout == plan
 
 
 @pytest.mark.slow
