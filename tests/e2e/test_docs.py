@@ -61,9 +61,6 @@ UNCONVERTED = {
     "architecture",
     "plugin-reference",
     "plugins",
-    "moe",
-    "parallelism",
-    "concepts",
 }
 PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in UNCONVERTED]
 WITH_SCRIPTS = [page for page in PAGES if page.script]
@@ -142,46 +139,11 @@ def test_the_collective_op_of_the_reference():
     assert "layouts" in succeeds("-c", module + "print(sw.testing.check_op(running_sum))").stdout
 
 
-def test_the_code_of_the_parallelism_page():
-    zero, pipeline, pieces = blocks("docs/parallelism.md", "python")
-    setup = """
-import numpy as np, shardwise as sw
-from shardwise import nn, optim
-from shardwise.nn import functional as F
-mesh, model, front, back = sw.init_mesh(dp=-1), nn.Linear(2, 2), nn.Embedding(5, 8), nn.Linear(8, 5)
-samples = [(i % 5, i % 5) for i in range(20)]
-"""
-    checks = """
-assert model.weight.placements == [sw.Shard(0)] and loss.item() > 0
-assert row_sums(sw.ones((1, 3), mesh=mesh["dp"])).tolist() == [3]
-"""
-    succeeds("-c", setup + zero + pipeline + pieces + checks, ranks=4)
-
-
 def test_the_ops_page_names_every_function():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "ops.md").read_text()))
     homes = {name: getattr(getattr(sw, name), "__module__", "") for name in sw.__all__}
     math = {name for name, home in homes.items() if re.search(r"_functions\.(?!creation|random|placing)", home)}
     assert len(math) > 100 and math | set(sw.nn.functional.__all__) <= named
-
-
-def test_the_code_of_the_moe_page():
-    script = "\n".join(
-        [
-            "import numpy as np, shardwise as sw",
-            "from shardwise import nn, optim",
-            *blocks("docs/moe.md", "python"),
-        ]
-    )
-    succeeds("-c", script + "assert back.shape == tokens.shape", ranks=2)
-
-
-def test_the_tutorial_gets_one_loss_three_ways(tmp_path):
-    steps, (drawing,) = blocks("docs/tutorial.md", "python"), blocks("docs/tutorial.md", "text")
-    output = succeeds("-c", "\n".join(steps), ranks=4, cwd=tmp_path).stdout
-    alone, *together, resumed = map(float, re.findall(r"loss (\S+)", succeeds("-c", steps[0]).stdout + output))
-    assert together == pytest.approx([alone] * 3, abs=2e-4) and resumed < alone < 0.1
-    assert drawing in output and re.search(r"exp +all_reduce +tp", output)
 
 
 @pytest.mark.slow
