@@ -17,6 +17,7 @@ nav:
       - optimizers.md
       - dgc.md
       - checkpoints.md
+      - scripts.md
       - debugging.md
       - failures.md
       - cluster.md
@@ -32,6 +33,7 @@ nav:
       - api/nn.md
       - api/functional.md
       - api/optim.md
+      - api/scripting.md
       - api/testing.md
       - api/core.md
       - api/dist.md

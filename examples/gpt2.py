@@ -6,15 +6,14 @@
 The model is written as if for one process. All that makes it parallel is the table of placements in `load`.
 """
 
-import argparse
 import itertools
 import json
 import os
-import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -22,10 +21,9 @@ from huggingface_hub.utils import disable_progress_bars
 from numpy.typing import NDArray
 from safetensors import safe_open
 from tokenizers import Tokenizer
-from tqdm import tqdm
 
 import shardwise as sw
-from shardwise import nn, optim
+from shardwise import nn, optim, scripting
 from shardwise.nn import functional as F
 
 FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -37,7 +35,6 @@ USUAL_SETTINGS = {
     "tie_word_embeddings": True,
 }
 WINDOW, BATCH, BALANCE_WEIGHT, MAX_NORM, MAX_EXPERTS = 64, 4, 0.01, 1.0, 256
-SPEAKS = sw.get_rank() == 0  # every rank runs this whole file, and one of them does the talking
 
 Past = dict[nn.Module, tuple[sw.Tensor, sw.Tensor]]  # each attention layer's keys and values so far
 
@@ -195,100 +192,68 @@ def finetune(model: GPT2, ids: list[int], mesh: sw.ProcessMesh, rate: float, see
             yield loss.item()
 
 
-def fail(message: str) -> NoReturn:
-    """For a fault that every rank finds for itself: all of them leave, and one says why."""
-    sys.exit(f"gpt2.py: error: {' '.join(message.split())}" if SPEAKS else 1)
-
-
 def folder_of(model: str) -> Path:
     """A download may fail on one rank alone, so that is left to raise, which ends the job."""
-    if not SPEAKS:
+    if sw.get_rank() > 0:
         disable_progress_bars()
     is_path = Path(model).exists() or model.startswith((".", "/", "~")) or model.count("/") > 1
     folder = Path(model if is_path else snapshot_download(model, allow_patterns=list(FILES)))
     if missing := [name for name in FILES if not (folder / name).is_file()]:
-        fail(f"{model!r} has no {' and no '.join(missing)}; give a GPT-2's name on Hugging Face, or its folder")
+        scripting.fail(f"{model!r} has no {' and no '.join(missing)}; give a GPT-2's folder or name on Hugging Face")
     return folder
 
 
-def read_text(path: Path) -> str:
-    if path.exists() and not path.is_file():  # every rank reads it, which a pipe would not allow
-        fail(f"{str(path)!r} is not a regular file")
-    try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        fail(f"cannot read {str(path)!r}: {error.strerror}")
-    except UnicodeDecodeError as error:
-        fail(f"{str(path)!r} is not UTF-8 at byte {error.start}; save it as that")
-
-
-def open_log(path: Path | None, inputs: list[Path]) -> TextIO:
-    try:
-        if path and path.exists() and any(map(path.samefile, inputs)):
-            fail(f"--log would overwrite an input, {str(path)!r}")
-        if path:
-            path.open("a").close()  # on every rank, so that all of them find out
-        return open(path if path and SPEAKS else os.devnull, "w", buffering=1)
-    except OSError as error:
-        fail(f"cannot write {str(path)!r}: {error.strerror}")
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_arguments() -> Namespace:
+    parser = scripting.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder (default: %(default)s)")
+    add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--prompt", default="A cluster of small computers can", metavar="TEXT", help="the text to continue")
-    add("--tokens", type=int, default=20, metavar="N", help="how many tokens to add (default: %(default)s)")
+    add("--tokens", type=int, default=20, metavar="N", help="how many tokens to add")
     add("--experts", type=int, default=0, metavar="E", help="first turn each MLP into E copies behind a gate")
     add("--finetune", type=Path, metavar="FILE", help="first train on this UTF-8 text")
-    add("--steps", type=int, default=20, help="optimizer steps of fine-tuning (default: %(default)s)")
-    add("--lr", type=float, default=5e-5, help="its learning rate (default: %(default)s)")
-    add("--seed", type=int, default=0, help="for the gates and the order of the text (default: %(default)s)")
+    add("--steps", type=int, default=20, help="optimizer steps of fine-tuning")
+    add("--lr", type=float, default=5e-5, help="its learning rate")
+    add("--seed", type=int, default=0, help="for the gates and the order of the text")
     add("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss, and then ids, logits and loss")
-    arguments = parser.parse_args()
-    if min(arguments.tokens, arguments.steps) < 0 or not 0 <= arguments.lr < 1:
-        fail("--tokens and --steps must not be negative, and --lr must be at least 0 and below 1")
-    if not 0 <= arguments.experts <= MAX_EXPERTS:
-        fail(f"--experts must be between 0 and {MAX_EXPERTS}")
-    return arguments
+    args = parser.parse_args()
+    if min(args.tokens, args.steps) < 0 or not 0 <= args.lr < 1:
+        scripting.fail("--tokens and --steps must not be negative, and --lr must be at least 0 and below 1")
+    if not 0 <= args.experts <= MAX_EXPERTS:
+        scripting.fail(f"--experts must be between 0 and {MAX_EXPERTS}")
+    return args
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    text = read_text(arguments.finetune) if arguments.finetune else ""
-    folder, mesh = folder_of(arguments.model), sw.init_mesh(tp=-1)
-    sw.manual_seed(arguments.seed)
-    try:
-        tokenizer, model = load_tokenizer(folder), load(folder, mesh, arguments.experts)
-    except Exception as error:  # the readers of these files raise nothing more specific
-        fail(f"cannot load {arguments.model!r}: {error}")
+    args = parse_arguments()
+    text = scripting.read_text(args.finetune) if args.finetune else ""
+    folder, mesh = folder_of(args.model), sw.init_mesh(tp=-1)
+    scripting.check_output("--log", args.log, keep=[args.finetune, *(folder / name for name in FILES)])
+    sw.manual_seed(args.seed)
+    with scripting.fail_on(Exception, prefix=f"cannot load {args.model!r}: "):  # its readers raise nothing narrower
+        tokenizer, model = load_tokenizer(folder), load(folder, mesh, args.experts)
 
-    prompt = list(tokenizer.encode(os.fsencode(arguments.prompt).decode(errors="replace")).ids)
+    prompt = list(tokenizer.encode(os.fsencode(args.prompt).decode(errors="replace")).ids)
     room = len(model.position.weight)
     if not prompt:
-        fail("--prompt is empty; give some text to continue")
-    if len(prompt) + max(arguments.tokens - 1, 0) > room:
-        fail(f"the prompt's {len(prompt)} tokens and {arguments.tokens} more exceed the model's {room} positions")
+        scripting.fail("--prompt is empty; give some text to continue")
+    if len(prompt) + max(args.tokens - 1, 0) > room:
+        scripting.fail(f"{len(prompt)} tokens of prompt and {args.tokens} more exceed the model's {room} positions")
     training_ids = list(tokenizer.encode(text).ids)
-    if arguments.finetune and len(training_ids) < 2:
-        fail(f"{str(arguments.finetune)!r} is {'too short' if text else 'empty'}: it needs at least 2 tokens")
+    if args.finetune and len(training_ids) < 2:
+        scripting.fail(f"{str(args.finetune)!r} is {'too short' if text else 'empty'}: it needs at least 2 tokens")
 
-    with open_log(arguments.log, [*filter(None, [arguments.finetune]), *(folder / name for name in FILES)]) as log:
-        if arguments.finetune:
-            losses = itertools.islice(
-                finetune(model, training_ids, mesh, arguments.lr, arguments.seed), arguments.steps
-            )
-            with tqdm(losses, "fine-tuning", arguments.steps, unit="step", disable=not SPEAKS) as progress:
-                for step, loss in enumerate(progress, start=1):
-                    progress.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-                    print(json.dumps({"step": step, "loss": loss}), file=log)
-        result = generate(model, prompt, arguments.tokens)
+    with scripting.JsonLog(args.log) as log:
+        if args.finetune:
+            losses = itertools.islice(finetune(model, training_ids, mesh, args.lr, args.seed), args.steps)
+            with scripting.Progress(losses, "fine-tuning", total=args.steps) as bar:
+                for step, loss in enumerate(bar, start=1):
+                    bar.report(f"loss {loss:.3f}")
+                    log.write(step=step, loss=loss)
+        result = generate(model, prompt, args.tokens)
         continuation = tokenizer.decode(result["greedy_ids"], skip_special_tokens=False)
-        print(json.dumps(result | {"greedy_text": continuation}), file=log)
-    if SPEAKS:
-        # A model can emit anything, and neither a terminal's control codes nor its encoding should be put to the test.
-        shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in continuation)
-        print(shown.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        log.write(**result, greedy_text=continuation)
+    if sw.get_rank() == 0:
+        print(scripting.printable(continuation))
 
 
 if __name__ == "__main__":

@@ -6,21 +6,16 @@ The plot shows each run's validation loss against the bytes of gradients that a 
 batches. Unlike every other result in Shardwise, DGC's depends on the number of ranks.
 """
 
-import argparse
-import json
-import os
-import sys
+import math
+from argparse import Namespace
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 import shardwise as sw
-from shardwise import nn, optim
+from shardwise import nn, optim, scripting
 from shardwise.nn import functional as F
 
 Windows = NDArray[np.uint8]  # [samples, CONTEXT + 1]
@@ -29,8 +24,6 @@ VOCABULARY, CONTEXT, WIDTH, HIDDEN, BATCH = 256, 8, 64, 512, 256
 PEAK_RATE, MOMENTUM, CLIP_NORM = 0.2, 0.9, 1.0
 RAMP = [0.75, 0.9375, 0.984375, 0.996]  # the paper's, which leads up to --sparsity
 EVALUATIONS, VALIDATION_SAMPLES = 20, 16384
-
-SPEAKS = sw.get_rank() == 0
 
 
 class Point(NamedTuple):
@@ -80,15 +73,18 @@ def make_optimizer(model: LanguageModel, steps: int, sparsity: float | None) -> 
     )
 
 
-def train(training: Windows, validation: Windows, steps: int, seed: int, sparsity: float | None) -> Run:
+def train(data: Path | None, steps: int, seed: int, sparsity: float | None) -> Run:
+    corpus = scripting.Corpus(data, CONTEXT, seed)
+    held_out = np.lib.stride_tricks.sliding_window_view(corpus.validation, CONTEXT + 1)
+    validation = held_out[:: math.ceil(len(held_out) / VALIDATION_SAMPLES)]
     sw.manual_seed(seed)
-    mesh, rng = sw.init_mesh(dp=-1), np.random.default_rng(seed)
+    mesh = sw.init_mesh(dp=-1)
     model = sw.shard_layer(LanguageModel(), mesh)
     optimizer = make_optimizer(model, steps, sparsity)
     schedule = optim.CosineSchedule(optimizer, steps, warmup_steps=steps // 20)
     curve, sent = [], 0
-    for step in tqdm(range(1, steps + 1), "dgc" if sparsity else "dense", mininterval=0.5, disable=not SPEAKS):
-        loss_of(model, training[rng.integers(len(training), size=BATCH)], mesh).backward()
+    for step in scripting.Progress(range(1, steps + 1), "dgc" if sparsity else "dense"):
+        loss_of(model, corpus.random_batch(BATCH), mesh).backward()
         with sw.trace() as trace:
             optimizer.step()
         optimizer.zero_grad()
@@ -102,6 +98,8 @@ def train(training: Windows, validation: Windows, steps: int, seed: int, sparsit
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:
+    from matplotlib.figure import Figure  # only here, since it is slow to import and one rank draws
+
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes, parallel = figure.subplots(), sw.get_world_size() > 1
     for name, run in runs.items():
@@ -126,68 +124,36 @@ def report(dense: Run, dgc: Run) -> None:
         print(f"in the last step, the compressed parameters took {ratio:.0f}x fewer bytes")
 
 
-def fail(message: str) -> NoReturn:
-    """For a fault that every rank finds for itself: all of them leave, and one says why."""
-    sys.exit(f"train_dgc.py: error: {message}" if SPEAKS else 1)
-
-
-def read_windows(path: Path | None) -> tuple[Windows, Windows]:
-    """Those of the first 90% of the text, to train on, and an even sample of the rest, to validate on."""
-    if path and path.exists() and not path.is_file():  # every rank reads it, which a pipe would not allow
-        fail(f"{str(path)!r} is not a regular file")
-    try:
-        data = "\n".join(topics.values()).encode() if path is None else path.read_bytes()
-    except OSError as error:
-        fail(f"cannot read {str(path)!r}: {error.strerror}")
-    if len(data) < (needed := 10 * (CONTEXT + 1)):
-        fail(f"{str(path)!r} is {'too short' if data else 'empty'}: it has {len(data)} bytes, and needs {needed}")
-    parts = np.split(np.frombuffer(data, np.uint8), [len(data) * 9 // 10])
-    training, validation = (np.lib.stride_tricks.sliding_window_view(part, CONTEXT + 1) for part in parts)
-    return training, validation[:: -(-len(validation) // VALIDATION_SAMPLES)]
-
-
-def require_writable(flag: str, path: Path, data: Path | None) -> None:
-    """Checked before the training, and without emptying an earlier result."""
-    if data and path.exists() and path.samefile(data):
-        fail(f"{flag} would overwrite the training text, {str(path)!r}")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK) or not path.parent.is_dir():
-        fail(f"{flag}: cannot write {str(path)!r}")
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
-    parser.add_argument("--steps", type=int, default=3000, help="of each run (default: %(default)s)")
-    parser.add_argument("--sparsity", type=float, default=0.999, help="the share held back (default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="for weights and batches (default: %(default)s)")
-    parser.add_argument("--plot", type=Path, default=Path("dgc.png"), metavar="FILE", help="(default: %(default)s)")
-    parser.add_argument("--log", type=Path, metavar="FILE", help="JSON lines: the plot's points")
-    arguments = parser.parse_args()
-    if arguments.steps < 1 or arguments.seed < 0 or not 0 < arguments.sparsity <= 1:
-        fail("--steps must be positive, --seed not negative, and --sparsity above 0 and at most 1")
-    if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        fail(f"--plot {str(arguments.plot)!r} must end in .png, .svg or .pdf")
-    if arguments.log and arguments.log.resolve() == arguments.plot.resolve():
-        fail("--log and --plot must be different files")
-    return arguments
+def parse_arguments() -> Namespace:
+    parser = scripting.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, metavar="FILE", help="any text (default: Python's language reference)")
+    add("--steps", type=int, default=3000, help="of each run")
+    add("--sparsity", type=float, default=0.999, help="the share held back")
+    add("--seed", type=int, default=0, help="for weights and batches")
+    add("--plot", type=Path, default=Path("dgc.png"), metavar="FILE", help="PNG, SVG or PDF")
+    add("--log", type=Path, metavar="FILE", help="JSON lines: the plot's points")
+    args = parser.parse_args()
+    if args.steps < 1 or args.seed < 0 or not 0 < args.sparsity <= 1:
+        scripting.fail("--steps must be positive, --seed not negative, and --sparsity above 0 and at most 1")
+    scripting.check_output("--log", args.log, keep=[args.data])
+    scripting.check_output("--plot", args.plot, keep=[args.data, args.log], suffixes=(".png", ".svg", ".pdf"))
+    return args
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    windows = read_windows(arguments.data)
-    for flag, path in (("--plot", arguments.plot), ("--log", arguments.log)):
-        if path:
-            require_writable(flag, path, arguments.data)
+    args = parse_arguments()
     runs = {
-        name: train(*windows, arguments.steps, arguments.seed, sparsity)
-        for name, sparsity in (("dense", None), ("dgc", arguments.sparsity))
+        "dense": train(args.data, args.steps, args.seed, sparsity=None),
+        "dgc": train(args.data, args.steps, args.seed, args.sparsity),
     }
-    if SPEAKS:
+    if sw.get_rank() == 0:
         report(**runs)
-        plot(runs, arguments.plot)
-        if arguments.log:
-            lines = [json.dumps({"run": name, **point._asdict()}) for name, run in runs.items() for point in run.curve]
-            arguments.log.write_text("\n".join(lines) + "\n")
+        plot(runs, args.plot)
+    with scripting.JsonLog(args.log) as log:
+        for name, run in runs.items():
+            for point in run.curve:
+                log.write(run=name, **point._asdict())
 
 
 if __name__ == "__main__":

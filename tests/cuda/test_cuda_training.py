@@ -27,7 +27,7 @@ def same_on_both_devices(run, tolerance=1e-9):
 
 def example(device, axis, stage=None, **routing):
     mesh = sw.init_mesh(**{axis: -1})
-    model = train_moe.build(train_moe.SIZES["tiny"], mesh, train_moe.Routing(**routing)).to(device)
+    model = train_moe.build(train_moe.SIZES["tiny"], mesh, **routing).to(device)
     # The large eps keeps Adam from hiding a constant factor.
     optimizer = sw.shard_optimizer(optim.AdamW(model.parameters(), lr=0.1, eps=1e-2), stage and stage(axis))
 

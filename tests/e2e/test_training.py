@@ -26,7 +26,7 @@ def language_model():
     return (
         model,
         optimizer,
-        lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, EXPERTS))["loss"],
+        lambda batch: train_moe.train_step(model, optimizer, *train_moe.place(batch, EXPERTS))[0],
     )
 
 
@@ -34,9 +34,7 @@ def test_float64_losses_equal_those_of_one_process():
     sw.set_default_dtype(np.float64)
     plain = train_moe.LanguageModel(SIZE)
     optimizer = optim.AdamW(plain.parameters(), lr=0.01)
-    expected = [
-        train_moe.train_step(plain, optimizer, sw.tensor(b[:, :-1]), sw.tensor(b[:, 1:]))["loss"] for b in BATCHES
-    ]
+    expected = [train_moe.train_step(plain, optimizer, sw.tensor(b[:, :-1]), sw.tensor(b[:, 1:]))[0] for b in BATCHES]
     sw.manual_seed(0)
     *_, step = language_model()
     np.testing.assert_allclose([step(batch) for batch in BATCHES], expected, rtol=0, atol=1e-9)

@@ -1,0 +1,109 @@
+"""Saving a run as it goes, and resuming it in a later job."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+from shardwise._functions.random import default_generator
+from shardwise._training.checkpoint import manifest
+from shardwise._training.checkpoint.load import load_state_dict
+from shardwise._training.checkpoint.save import save_state_dict
+from shardwise._training.signals import StopSignal
+from shardwise.dist.runtime.world import get_rank
+from shardwise.scripting._console import fail, fail_on
+from shardwise.scripting._files import StrPath
+
+
+class Checkpointer:
+    """Counts a run's steps, and saves its state every so many of them, on SIGTERM, and at the end.
+
+    Put the training loop in a `with` block, and call `step()` at the end of each pass. Its messages speak of the flags
+    `--checkpoint`, `--save-every` and `--resume`, from which a script usually takes the arguments.
+
+    Args:
+        folder: Where the checkpoint is. With None, it only counts.
+        state: What to save, as for `save_state_dict`. It is read anew at each save, and resuming replaces the JSON
+            values in it. One that the checkpoint lacks keeps its value. The step count, `default_generator` and the
+            settings are saved beside it, under the keys "step", "random" and "settings".
+        every: The number of steps between saves.
+        resume: Whether to load the checkpoint now. Without it, a folder that holds one is refused.
+        settings: JSON values that must not change within a run, each under the name of its flag, such as
+            `{"seed": 0}`. A checkpoint that has other values is refused.
+
+    Attributes:
+        steps_done: The number of steps so far, including those of earlier jobs.
+    """
+
+    def __init__(
+        self,
+        folder: StrPath | None,
+        state: dict[str, Any],
+        every: int = 100,
+        resume: bool = False,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        if state.keys() & {"step", "random", "settings"}:
+            raise ValueError("Checkpointer: it saves 'step', 'random' and 'settings' itself; use other keys")
+        if every < 1:
+            fail(f"--save-every must be positive, got {every}")
+        self._folder, self._state, self._every, self._settings = folder, state, every, dict(settings or {})
+        self._stop, self._has_stopped, self._has_unsaved_steps = StopSignal(), False, False
+        self.steps_done = 0
+        if folder is None:
+            if resume:
+                fail("--resume needs --checkpoint")
+        elif resume:
+            with fail_on(OSError, KeyError, TypeError, ValueError, prefix="--resume: "):
+                load_state_dict(self, folder)
+        elif os.path.exists(os.path.join(folder, manifest.NAME)):
+            fail(f"{str(folder)!r} holds a checkpoint; add --resume, or choose another folder")
+
+    def __enter__(self) -> Self:
+        if self._folder is not None:
+            self._stop.__enter__()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None and self._has_unsaved_steps:  # an exception may have left half a step in the state
+                self._save()
+        finally:
+            self._stop.__exit__()
+        if self._has_stopped and get_rank() == 0:  # only now, when the progress bars within the block are closed
+            print(f"stopped and saved after step {self.steps_done}; add --resume to go on")
+
+    def step(self) -> None:
+        """Count a step, and save if it is time. If any rank has had SIGTERM, save and exit with status 0.
+
+        With a folder it communicates, so every rank of the job must call it.
+        """
+        self.steps_done += 1
+        if self._folder is None:
+            return
+        self._has_unsaved_steps, must_stop = True, self._stop.received()
+        if must_stop or self.steps_done % self._every == 0:
+            self._save()
+        if must_stop:
+            self._has_stopped = True
+            sys.exit(0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._state, "step": self.steps_done, "random": default_generator, "settings": self._settings}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The tensors and objects in `state` have been loaded already."""
+        for name, value in self._settings.items():
+            if (saved := state["settings"].get(name)) != value:
+                flag = f"--{name.replace('_', '-')}"
+                raise ValueError(f"the checkpoint is of a run with another {flag}: {saved!r} then, and {value!r} now")
+        self.steps_done = state["step"]
+        for key, value in self._state.items():
+            if key in state and not hasattr(value, "state_dict"):
+                self._state[key] = state[key]
+
+    def _save(self) -> None:
+        assert self._folder is not None
+        with fail_on(OSError, ValueError):
+            save_state_dict(self, self._folder)
+        self._has_unsaved_steps = False
