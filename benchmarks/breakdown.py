@@ -28,7 +28,6 @@ def as_rank(workload: str) -> None:
     from shardwise.core.opdef.registry import registry
     from shardwise.dist.comm.collectives import all_gather_json
     from shardwise.dist.runtime.world import current_transport
-    from shardwise.plugins.moe import grouped
 
     seconds: Counter[str] = Counter()
 
@@ -41,7 +40,7 @@ def as_rank(workload: str) -> None:
         return run
 
     registry.load()
-    for op in [*registry.table.values(), grouped.grouped_linear, grouped.grouped_outer_sum, grouped.grouped_sum]:
+    for op in registry.table.values():
         part = next(part for part, words in PARTS.items() if any(word in op.name for word in words))
         for key, kernel in getattr(op, "kernels", {}).items():
             op.kernels[key] = kernel._replace(function=timed(kernel.function, part))

@@ -26,7 +26,7 @@ def attend_grad(upstream: Array, q: Array, k: Array, v: Array, first_sees: int, 
 
 
 def _by_head(*arrays: Array) -> list[Array]:
-    """As [outer, inner, sequence, features] with contiguous rows. The longer dimension is first, for threads to cut."""
+    """As [outer, inner, sequence, features] with contiguous rows. The longer dimension is first, for the threads."""
     *outer, inner = (1, *arrays[0].shape[:-2])
     lengths = math.prod(outer), inner
     usable = [x if x.strides[-1] == x.itemsize or not x.size else x.copy() for x in arrays]
@@ -34,11 +34,11 @@ def _by_head(*arrays: Array) -> list[Array]:
 
 
 @outlined
-def _is_bounded(x: Array, zeros: Array, panel: Array) -> bool:
+def _is_bounded(x: Array, zeros: Array, packed: Array) -> bool:
     """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
     large = np.full((1, len(x)), 2.0**72 if x.itemsize == 4 else 2.0**520, x.dtype)  # 256 times the root of the largest
     sums = np.empty((1, x.shape[1]), x.dtype)
-    gemm.multiply(large, x, zeros, sums, panel)
+    gemm.multiply(large, x, zeros, sums, packed)
     total = 0.0
     for value in sums[0]:
         total += value
@@ -47,12 +47,12 @@ def _is_bounded(x: Array, zeros: Array, panel: Array) -> bool:
 
 @outlined
 def _weights(
-    q: Array, k: Array, first_sees: int, skips: bool, scale: Any, zeros: Array, panel: Array, space: Array
+    q: Array, k: Array, first_sees: int, skips: bool, scale: Any, zeros: Array, packed: Array, space: Array
 ) -> Array:
     """[queries, keys], in `space`. If it `skips`, only the keys that the last query sees."""
     keys = min(first_sees + len(q) - 1, len(k)) if skips else len(k)
     scores = space[: len(q) * keys].reshape(len(q), keys)
-    gemm.multiply(q, k[:keys].T, zeros, scores, panel)
+    gemm.multiply(q, k[:keys].T, zeros, scores, packed)
     hidden = scores.dtype.type(-np.inf)
     for i in range(len(q)):
         visible = np.int32(min(first_sees + i, keys))
@@ -64,37 +64,37 @@ def _weights(
 
 
 def _forward(q: Array, k: Array, v: Array, out: Array, first_sees: int, scale: Any) -> None:
-    panel, space = gemm.new_panel(q), np.empty(_BLOCK * k.shape[2], q.dtype)
+    packed, space = gemm.packing_buffer(q), np.empty(_BLOCK * k.shape[2], q.dtype)
     zeros = np.zeros((1, max(k.shape[2], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
-        skips = first_sees < k.shape[2] and _is_bounded(v[head], zeros, panel)
+        skips = first_sees < k.shape[2] and _is_bounded(v[head], zeros, packed)
         for first in range(0, q.shape[2], _BLOCK):
             block = slice(first, first + _BLOCK)
-            weights = _weights(q[head][block], k[head], first_sees + first, skips, scale, zeros, panel, space)
-            gemm.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], panel)
+            weights = _weights(q[head][block], k[head], first_sees + first, skips, scale, zeros, packed, space)
+            gemm.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], packed)
 
 
 def _backward(
     upstream: Array, q: Array, k: Array, v: Array, dq: Array, dk: Array, dv: Array, first_sees: int, scale: Any
 ) -> None:
-    panel, space = gemm.new_panel(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
+    packed, space = gemm.packing_buffer(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
     zeros = np.zeros((1, max(k.shape[2], k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         skips = first_sees < k.shape[2]
         for operand in (upstream, q, k, v):
-            skips = skips and _is_bounded(operand[head], zeros, panel)
+            skips = skips and _is_bounded(operand[head], zeros, packed)
         for first in range(0, q.shape[2], _BLOCK):
             block = slice(first, first + _BLOCK)
             queries, given = q[head][block], upstream[head][block]
-            weights = _weights(queries, k[head], first_sees + first, skips, scale, zeros, panel, space[0])
+            weights = _weights(queries, k[head], first_sees + first, skips, scale, zeros, packed, space[0])
             seen, weights_grad = slice(0, weights.shape[1]), space[1][: weights.size].reshape(weights.shape)
             scores_grad = space[2][: weights.size].reshape(weights.shape)
-            gemm.multiply(given, v[head][seen].T, zeros, weights_grad, panel)
+            gemm.multiply(given, v[head][seen].T, zeros, weights_grad, packed)
             softmax_grad_lines(weights_grad, weights, scale, scores_grad)
-            gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][block], panel)
-            gemm.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], panel)
-            gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], panel)
+            gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][block], packed)
+            gemm.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], packed)
+            gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], packed)
 
 
-_attend = threaded(strided(_forward, reads=3), *range(4), weight=16)
-_attend_grad = threaded(strided(_backward, reads=4), *range(7), weight=32)
+_attend = threaded("q", "k", "v", "out", weight=16)(strided(_forward, reads=3))
+_attend_grad = threaded("upstream", "q", "k", "v", "dq", "dk", "dv", weight=32)(strided(_backward, reads=4))

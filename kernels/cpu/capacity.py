@@ -1,4 +1,4 @@
-"""Counting choices of experts, and dropping those beyond a capacity. Ids are int64, a row for each stretch of them."""
+"""Counting choices of experts, and dropping those beyond a capacity. Ids are int64, a row for each segment of them."""
 
 import numpy as np
 
@@ -7,40 +7,40 @@ from shardwise.kernels.runtime.jit import Array, compiled
 
 @compiled
 def count(ids: Array, counts: Array) -> int:
-    """Fill `counts` [stretches, experts]. Returns how many ids are neither an expert's nor -1."""
+    """Fill `counts` [segments, experts]. Returns how many ids are neither an expert's nor -1."""
     counts[:] = 0
-    strays = 0
-    for stretch in range(ids.shape[0]):
-        for expert in ids[stretch]:
+    invalid = 0
+    for segment in range(ids.shape[0]):
+        for expert in ids[segment]:
             if 0 <= expert < counts.shape[1]:
-                counts[stretch, expert] += 1
+                counts[segment, expert] += 1
             else:
-                strays += expert != -1
-    return strays
+                invalid += expert != -1
+    return invalid
 
 
 @compiled
-def limit(counts: Array, capacity: Array, quotas: Array) -> None:
-    """Earlier stretches are served first."""
+def limit(counts: Array, capacity: Array, allowed: Array) -> None:
+    """Earlier segments are served first."""
     left = capacity.copy()
-    for stretch in range(counts.shape[0]):
+    for segment in range(counts.shape[0]):
         for expert in range(counts.shape[1]):
-            quotas[stretch, expert] = min(counts[stretch, expert], left[expert])
-            left[expert] -= quotas[stretch, expert]
+            allowed[segment, expert] = min(counts[segment, expert], left[expert])
+            left[expert] -= allowed[segment, expert]
 
 
 @compiled
-def prune(ids: Array, quotas: Array, out: Array) -> None:
-    """Within each stretch, an expert's first `quotas` choices stay, and the rest become -1."""
-    for stretch in range(ids.shape[0]):
-        left = quotas[stretch].copy()
+def prune(ids: Array, allowed: Array, out: Array) -> None:
+    """Within each segment, an expert's first `allowed` choices stay, and the rest become -1."""
+    for segment in range(ids.shape[0]):
+        left = allowed[segment].copy()
         for i in range(ids.shape[1]):
-            expert = ids[stretch, i]
+            expert = ids[segment, i]
             if expert >= 0 and left[expert] > 0:
                 left[expert] -= 1
-                out[stretch, i] = expert
+                out[segment, i] = expert
             else:
-                out[stretch, i] = -1
+                out[segment, i] = -1
 
 
 @compiled

@@ -1,94 +1,92 @@
-"""Loops that apply a scalar function, with NumPy's broadcasting."""
+"""Applying a scalar function of one to three operands, with NumPy's broadcasting.
+
+As with a ufunc, each function is compiled into just one inner loop for each set of dtypes. The dispatcher calls that
+loop itself where nothing but a single number broadcasts. Otherwise `_by_rows`, which all functions share, calls it.
+"""
 
 from functools import cache, lru_cache
 from typing import Any
 
-import numba
 import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from shardwise.kernels.runtime.jit import Array, Function, address_of, compiled, inlined
+from shardwise.kernels.runtime.jit import Array, Function, compiled
 from shardwise.kernels.runtime.shapes import spread
 from shardwise.kernels.runtime.threads import threaded
 
-_ONE_ROW = np.array([[0, 1, 1]], np.int64)  # the walk when nothing broadcasts; a length of 0 stands for all
+_C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
+_ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
+
+_kept: list[Function] = []  # an address is valid for as long as its kernel lives
 
 
-def unary(function: Function) -> Function:
-    """The kernel `(x, out)`. It computes in the dtype of `out`."""
+def apply(function: Function, out: Array, *operands: Array) -> None:
+    """It computes in the dtype of `out`; or if that is bool, in the operands' common one."""
+    if isinstance(function, np.ufunc):
+        _apply_ufunc(function, out, *operands)
+        return
+    dtypes, flat, broadcasts = [], [], False
+    for x in operands:
+        dtypes.append(x.dtype)
+        flat.append(x.ravel())
+        broadcasts |= x.size != out.size
+    loop = c_loop(function, *dtypes, out.dtype)
+    if broadcasts:
+        _by_rows(loop, _walk(out.shape, *[x.shape for x in operands]), out.ravel(), tuple(flat))
+    else:
+        (_unary_in_threads if len(flat) == 1 else _in_threads)(loop, _ONE_ROW, out.ravel(), tuple(flat))
 
-    def each(x: Array, out: Array) -> None:
-        for i in range(out.size):
-            out[i] = function(out.dtype.type(x[i]))
 
-    loop = threaded(compiled(each), 0, 1, weight=2)
-    return lambda x, out: loop(x.ravel(), out.ravel())
+def compare(function: Function, out: Array, x: Array, y: Array) -> None:
+    # The common dtype of a signed and an unsigned integer may be a float.
+    apply(getattr(np, function.__name__) if x.dtype.kind + y.dtype.kind in ("iu", "ui") else function, out, x, y)
 
 
-def binary(function: Function, *, compares: bool = False) -> Function:
-    """The kernel `(x, y, out)`. It computes in the dtype of `out`, unless it `compares` the operands as they are."""
-    operand = _as_it_is if compares else _as_result
+@cache
+def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
+    """The address of `void loop(void **data, intptr *steps, intptr size)`. The last dtype and pointer are the output's.
 
-    @inlined
-    def line(x: Array, y: Array, out: Array, x_moves: int, y_moves: int) -> None:
-        if x_moves and y_moves:
-            for k in range(out.size):
-                out[k] = function(operand(x[k], out), operand(y[k], out))
-        elif x_moves:
-            right = operand(y[0], out)
-            for k in range(out.size):
-                out[k] = function(operand(x[k], out), right)
+    Each operand's step is 1, or 0 if it is one number for all; but not all are 0.
+    """
+    kinds = tuple(dtype.type for dtype in dtypes)
+    cast = np.result_type(*dtypes[:-1]).type if dtypes[-1].kind == "b" else kinds[-1]
+
+    def of_one(data: Any, steps: Any, size: int) -> None:
+        x, out = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1])
+        for k in range(size):
+            out[k] = function(cast(x[k]))
+
+    def of_two(data: Any, steps: Any, size: int) -> None:
+        x, y, out = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
+        if steps[0] and steps[1]:
+            for k in range(size):
+                out[k] = function(cast(x[k]), cast(y[k]))
+        elif steps[0]:
+            right = cast(y[0])
+            for k in range(size):
+                out[k] = function(cast(x[k]), right)
         else:
-            left = operand(x[0], out)
-            for k in range(out.size):
-                out[k] = function(left, operand(y[k], out))
+            left = cast(x[0])
+            for k in range(size):
+                out[k] = function(left, cast(y[k]))
 
-    def pairs(x: Array, y: Array, out: Array, walk: Array) -> None:
-        length = walk[0, 0] or max(out.size, 1)
-        for row in range(out.size // length):
-            i, j, rest = 0, 0, row
-            for dim in range(1, len(walk)):
-                index, rest = rest % walk[dim, 0], rest // walk[dim, 0]
-                i, j = i + index * walk[dim, 1], j + index * walk[dim, 2]
-            line(x[i:], y[j:], out[row * length : (row + 1) * length], walk[0, 1], walk[0, 2])
-
-    broadcasting = compiled(pairs)
-    alike = threaded(broadcasting, 0, 1, 2)
-
-    def kernel(x: Array, y: Array, out: Array) -> None:
-        if x.size == y.size == out.size:
-            alike(x.ravel(), y.ravel(), out.ravel(), _ONE_ROW)
+    def of_three(data: Any, steps: Any, size: int) -> None:
+        x, y, z = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
+        out, x_step, y_step, z_step = carray(data[3], size, kinds[3]), steps[0], steps[1], steps[2]
+        if x_step and y_step and z_step:
+            for k in range(size):
+                out[k] = function(cast(x[k]), cast(y[k]), cast(z[k]))
         else:
-            broadcasting(x.ravel(), y.ravel(), out.ravel(), _walk(x.shape, y.shape))
+            for k in range(size):
+                out[k] = function(cast(x[k * x_step]), cast(y[k * y_step]), cast(z[k * z_step]))
 
-    @cache
-    def c_loop(*dtypes: np.dtype[Any]) -> int:
-        x_type, y_type, out_type = (dtype.type for dtype in dtypes)
-
-        def at_pointers(data: Any, steps: Any, size: int) -> None:
-            x, y = numba.carray(data[0], size, x_type), numba.carray(data[1], size, y_type)
-            line(x, y, numba.carray(data[2], size, out_type), steps[0], steps[1])
-
-        bare = compiled(at_pointers)
-        kept.append(bare)
-        types = numba.types
-        return address_of(bare, types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp)
-
-    kept: list[Function] = []  # an address is valid for as long as its kernel lives
-    kernel.c_loop = c_loop  # type: ignore[attr-defined]  # the dispatcher calls that without Python
-    return kernel
-
-
-def comparison(function: Function) -> Function:
-    """The kernel `(x, y, out)` of a function that has a ufunc's name."""
-    loop, exact = binary(function, compares=True), by_ufunc(getattr(np, function.__name__))
-    # numba would compare signed with unsigned integers as floats.
-    return lambda x, y, out: (exact if x.dtype.kind + y.dtype.kind in ("iu", "ui") else loop)(x, y, out)
-
-
-def by_ufunc(ufunc: np.ufunc) -> Function:
-    """The kernel for a function that NumPy computes as fast as a loop of ours would."""
-    quiet = np.errstate(all="ignore")(lambda *operands, out: ufunc(*operands, out=out))
-    return (lambda x, out: quiet(x, out=out)) if ufunc.nin == 1 else (lambda x, y, out: quiet(x, y, out=out))
+    loop: Any = compiled([of_one, of_two, of_three][len(dtypes) - 2])
+    loop.compile(_C_LOOP)
+    _kept.append(loop)
+    return types.CompileResultWAP(loop.overloads[_C_LOOP]).__wrapper_address__()
 
 
 def rounded(x: Array, decimals: int, out: Array) -> None:
@@ -115,33 +113,67 @@ def _select(condition: Array, x: Array, y: Array, out: Array) -> None:
         out[i] = if_true if condition[i] else if_false
 
 
-@inlined
-def _as_result(value: float, out: Array) -> float:
-    return out.dtype.type(value)
-
-
-@inlined
-def _as_it_is(value: float, out: Array) -> float:
-    return value
+@np.errstate(all="ignore")
+def _apply_ufunc(ufunc: np.ufunc, out: Array, *operands: Array) -> None:
+    ufunc(*operands, out=out)
 
 
 @lru_cache(maxsize=1024)
-def _walk(x_shape: tuple[int, ...], y_shape: tuple[int, ...]) -> Array:
-    """Rows of (length, step in x, step in y), innermost first, with dimensions merged where they broadcast alike.
+def _walk(out_shape: tuple[int, ...], *shapes: tuple[int, ...]) -> Array:
+    """Rows of a length and the step in each operand, innermost first. Dimensions that broadcast alike are merged.
 
-    Shapes (4, 5, 6) and (5, 6) give [(30, 1, 1), (4, 30, 0)]. The innermost steps are always 0 or 1.
+    Operands of (4, 5, 6) and (5, 6) give [(30, 1, 1), (4, 30, 0)]. The innermost steps are always 0 or 1.
     """
-    ndim = max(len(x_shape), len(y_shape))
-    x_lengths, y_lengths = (shape[::-1] + (1,) * (ndim - len(shape)) for shape in (x_shape, y_shape))
+    if np.broadcast_shapes(*shapes) != out_shape:
+        raise ValueError(f"the operands' shapes {shapes} must broadcast to the output's, {out_shape}; mend infer-meta")
     walk: list[list[int]] = []
-    x_step = y_step = 1
-    for x_length, y_length in zip(x_lengths, y_lengths, strict=True):
-        length = max(x_length, y_length)
+    strides = [1] * len(shapes)
+    for dim, length in enumerate(reversed(out_shape), start=1):
+        lengths = [shape[-dim] if dim <= len(shape) else 1 for shape in shapes]
         if length > 1:
-            steps = [x_step * (x_length > 1), y_step * (y_length > 1)]
+            steps = [stride * (own > 1) for stride, own in zip(strides, lengths, strict=True)]
             if walk and [step * walk[-1][0] for step in walk[-1][1:]] == steps:
                 walk[-1][0] *= length
             else:
                 walk.append([length, *steps])
-        x_step, y_step = x_step * x_length, y_step * y_length
-    return np.array(walk or [[1, 1, 1]], np.int64)
+        strides = [stride * own for stride, own in zip(strides, lengths, strict=True)]
+    return np.array(walk, np.intp) if walk else _ONE_ROW
+
+
+@intrinsic
+def _call(typing: Any, loop: Any, arrays: Any, starts: Any, steps: Any, size: Any) -> Any:
+    """Call the `c_loop` at the address `loop`, on `size` elements of each array from its start in `starts` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def data_of(kind: Any, array: Any) -> Any:
+            return context.make_array(kind)(context, builder, array).data
+
+        pointers, first = cgutils.alloca_once(builder, cgutils.voidptr_t, len(arrays)), data_of(starts, values[2])
+        for i, (kind, array) in enumerate(zip(arrays, cgutils.unpack_tuple(builder, values[1]), strict=True)):
+            element = builder.gep(data_of(kind, array), [builder.load(cgutils.gep(builder, first, i))])
+            builder.store(builder.bitcast(element, cgutils.voidptr_t), cgutils.gep(builder, pointers, i))
+        arguments = [pointers, data_of(steps, values[3]), values[4]]
+        function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.inttoptr(values[0], function.as_pointer()), arguments)
+        return context.get_dummy_value()
+
+    return types.none(loop, arrays, starts, steps, size), generate
+
+
+@compiled
+def _by_rows(loop: int, walk: Array, out: Array, operands: tuple[Array, ...]) -> None:
+    length, count = walk[0, 0] or max(out.size, 1), len(operands)
+    arrays, steps, starts = operands + (out,), walk[0, 1:], np.empty(count + 1, np.intp)  # noqa: RUF005
+    for row in range(out.size // length):
+        for i in range(count):
+            starts[i] = 0
+        starts[count], rest = row * length, row
+        for dim in range(1, len(walk)):
+            index, rest = rest % walk[dim, 0], rest // walk[dim, 0]
+            for i in range(count):
+                starts[i] += index * walk[dim, i + 1]
+        _call(loop, arrays, starts, steps, length)
+
+
+_in_threads = threaded("out", "operands")(_by_rows)
+_unary_in_threads = threaded("out", "operands", weight=2)(_by_rows)  # such as exp, which costs more than reading

@@ -1,9 +1,9 @@
 """A matrix product that compiled kernels can call, and that suits the small matrices of a training step.
 
-BLAS copies both operands and clears the result before it multiplies. This copies only the right one, a *panel* of
+BLAS copies both operands and clears the result before it multiplies. This *packs* only the right one, a block of
 columns at a time, and adds a bias as it stores. Each *tile* of the result is summed in vector registers:
 
-    out[6 rows, a panel's columns] = start + sum over k of  a[6 rows, k], each repeated across a vector,  *  panel[k]
+    out[6 rows, a block's columns] = start + sum over k of  a[6 rows, k], each repeated across a vector,  *  packed[k]
 """
 
 from typing import Any
@@ -18,26 +18,26 @@ from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 
 # A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
 _TILE_HEIGHTS = (6, 4, 2, 1)
-_PANEL_VECTORS = 4 if VECTOR_BYTES == 64 else 2
-_PANEL_DEPTH = 256
+_BLOCK_VECTORS = 4 if VECTOR_BYTES == 64 else 2
+_BLOCK_DEPTH = 256
 
 
 @inlined
-def new_panel(like: Array) -> Array:
+def packing_buffer(like: Array) -> Array:
     """Scratch space for `multiply`. A vector that straddled two cache lines would cost two loads."""
-    width = _PANEL_VECTORS * VECTOR_BYTES // like.itemsize
-    spare = np.empty((_PANEL_DEPTH + 1) * width, like.dtype)
+    width = _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize
+    spare = np.empty((_BLOCK_DEPTH + 1) * width, like.dtype)
     first = -np.int64(spare.ctypes.data) % 64 // like.itemsize
-    return spare[first : first + _PANEL_DEPTH * width].reshape(_PANEL_DEPTH, width)
+    return spare[first : first + _BLOCK_DEPTH * width].reshape(_BLOCK_DEPTH, width)
 
 
 @inlined
-def multiply(a: Array, b: Array, start: Array, out: Array, panel: Array) -> None:
+def multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
     """`out = start + a @ b`, where `start` may be `out`, or one row for all.
 
     `a` may have any strides. `b` must have contiguous rows or columns, and the others contiguous rows.
     """
-    _multiply(_loosened(a), _loosened(b), _loosened(start), _loosened(out), panel)
+    _multiply(_loosened(a), _loosened(b), _loosened(start), _loosened(out), packed)
 
 
 @intrinsic
@@ -52,20 +52,20 @@ def _loosened(typing: Any, array: Any) -> Any:
 
 
 @register_jitable(**EXACT, _nrt=False)  # each slice would otherwise count a reference, atomically
-def _multiply(a: Array, b: Array, start: Array, out: Array, panel: Array) -> None:
+def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
     lanes, depth = VECTOR_BYTES // out.itemsize, a.shape[1]
-    for first in range(0, max(depth, 1), _PANEL_DEPTH):
-        last, column = min(first + _PANEL_DEPTH, depth), 0
+    for first in range(0, max(depth, 1), _BLOCK_DEPTH):
+        last, column = min(first + _BLOCK_DEPTH, depth), 0
         while column < out.shape[1]:
-            width = panel.shape[1]
+            width = packed.shape[1]
             while width > max(out.shape[1] - column, lanes):
                 width //= 2
             end = min(column + width, out.shape[1])
             if b.strides[1] == b.itemsize or b.shape[1] == 1:
-                _pack_rows(b[first:last, column:end], panel)
+                _pack_rows(b[first:last, column:end], packed)
             else:
-                _pack_columns(b[first:last, column:end], panel)
-            _multiply_panel(a[:, first:last], panel, (out if first else start)[:, column:end], out[:, column:end])
+                _pack_columns(b[first:last, column:end], packed)
+            _multiply_packed(a[:, first:last], packed, (out if first else start)[:, column:end], out[:, column:end])
             column = end
 
 
@@ -83,38 +83,38 @@ def _generated(emit: Any, *kinds: Any) -> Any:
 
 
 @intrinsic
-def _pack_rows(typing: Any, b: Any, panel: Any) -> Any:
-    def emit(code: Emitter, b: Matrix, panel: Matrix) -> None:
-        masks = [code.first_lanes(code.builder.sub(b.width, index(v * code.lanes))) for v in range(_PANEL_VECTORS)]
+def _pack_rows(typing: Any, b: Any, packed: Any) -> Any:
+    def emit(code: Emitter, b: Matrix, packed: Matrix) -> None:
+        masks = [code.first_lanes(code.builder.sub(b.width, index(v * code.lanes))) for v in range(_BLOCK_VECTORS)]
         with code.loop(index(0), b.height) as k:
             for v, mask in enumerate(masks):
                 place = k, index(0), 0, v * code.lanes
-                code.store(code.load(b.at(*place), mask), panel.at(*place))
+                code.store(code.load(b.at(*place), mask), packed.at(*place))
 
-    return _generated(emit, b, panel)
+    return _generated(emit, b, packed)
 
 
 @intrinsic
-def _pack_columns(typing: Any, b: Any, panel: Any) -> Any:
-    def emit(code: Emitter, b: Matrix, panel: Matrix) -> None:
+def _pack_columns(typing: Any, b: Any, packed: Any) -> Any:
+    def emit(code: Emitter, b: Matrix, packed: Matrix) -> None:
         build, last = code.builder, code.builder.sub(b.width, index(1))
         with code.loop(index(0), b.width, code.lanes) as first, code.loop(index(0), b.height, code.lanes) as k:
             mask = code.first_lanes(build.sub(b.height, k))
             columns = [build.add(first, index(lane)) for lane in range(code.lanes)]
             columns = [build.select(build.icmp_signed("<", column, last), column, last) for column in columns]
             for down, row in enumerate(code.transposed([code.load(b.at(k, column), mask) for column in columns])):
-                code.store(row, panel.at(k, first, down))
+                code.store(row, packed.at(k, first, down))
 
-    return _generated(emit, b, panel)
+    return _generated(emit, b, packed)
 
 
 @intrinsic
-def _multiply_panel(typing: Any, a: Any, panel: Any, start: Any, out: Any) -> Any:
+def _multiply_packed(typing: Any, a: Any, packed: Any, start: Any, out: Any) -> Any:
     """The width of `out` is a power of two of whole vectors, or at most one vector."""
 
-    def emit(code: Emitter, a: Matrix, panel: Matrix, start: Matrix, out: Matrix) -> None:
+    def emit(code: Emitter, a: Matrix, packed: Matrix, start: Matrix, out: Matrix) -> None:
         build = code.builder
-        for vectors in (2**power for power in range(_PANEL_VECTORS.bit_length())):
+        for vectors in (2**power for power in range(_BLOCK_VECTORS.bit_length())):
             with build.if_then(
                 build.icmp_signed("==" if vectors > 1 else "<=", out.width, index(vectors * code.lanes))
             ):
@@ -122,16 +122,16 @@ def _multiply_panel(typing: Any, a: Any, panel: Any, start: Any, out: Any) -> An
                 for height in _TILE_HEIGHTS:
                     end = build.sub(out.height, build.urem(build.sub(out.height, done), index(height)))
                     with code.loop(done, end, height) as row:
-                        _emit_tile(code, a, panel, start, out, row, height, vectors, mask)
+                        _emit_tile(code, a, packed, start, out, row, height, vectors, mask)
                     done = end
 
-    return _generated(emit, a, panel, start, out)
+    return _generated(emit, a, packed, start, out)
 
 
 def _emit_tile(
     code: Emitter,
     a: Matrix,
-    panel: Matrix,
+    packed: Matrix,
     start: Matrix,
     out: Matrix,
     row: Value,
@@ -145,7 +145,7 @@ def _emit_tile(
     for place in sums:
         code.prefetch(out.at(row, left, *place))
     with code.loop(index(0), a.width) as k:
-        line = {right: code.load(panel.at(k, left, 0, right)) for right in offsets}
+        line = {right: code.load(packed.at(k, left, 0, right)) for right in offsets}
         for down in range(height):
             factor = code.load_repeated(a.at(row, k, down))
             for right in offsets:

@@ -22,16 +22,14 @@ def _center(line: Array, eps: Any, centered: Array) -> Any:
     return line.dtype.type(1) / math.sqrt(line_dot(centered, centered) / width + eps)
 
 
+@threaded("x", "out", weight=2)
 @compiled
-def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
+def layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
     for i in range(x.shape[0]):
         line = out[i]
         scale = _center(x[i], eps, line)
         for k in range(line.size):
             line[k] = line[k] * scale * weight[k] + bias[k]
-
-
-layer_norm = threaded(_layer_norm, 0, 4, weight=2)
 
 
 def layer_norm_grad(

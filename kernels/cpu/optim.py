@@ -11,11 +11,13 @@ from shardwise.kernels.runtime.threads import threaded
 
 @cache
 def loop(formula: Function) -> Function:
+    @threaded("param", "grad", "state", weight=2)
+    @compiled
     def each(param: Array, grad: Array, state: Any, numbers: Any) -> None:
         for i in range(param.size):
             formula(i, param, grad, state, numbers)
 
-    return threaded(compiled(each), 0, 1, 2, weight=2)
+    return each
 
 
 def scale(x: Array, factor: Array, bias: Array, bias_after_scale: bool, out: Array) -> None:

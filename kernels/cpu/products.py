@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.kernels.cpu import gemm
 from shardwise.kernels.cpu.vectors import VECTOR_BYTES
 from shardwise.kernels.runtime.jit import Array, compiled, strided
-from shardwise.kernels.runtime.shapes import contiguous
+from shardwise.kernels.runtime.shapes import contiguous, rows
 from shardwise.kernels.runtime.threads import thread_count
 
 PREFERS_OWN_GEMM = VECTOR_BYTES == 64
@@ -17,16 +17,22 @@ _FEWEST_PRODUCTS = 2**18  # below this, the call costs more than it saves
 _LARGEST_OPERAND = 2**20
 
 
-def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
+def matmul(x: Array, y: Array, out: Array) -> None:
+    if x.ndim > 2 and y.ndim == 2:
+        x, out = rows(x), rows(out)  # one large product is faster than many small ones
+    _multiply(x, y, None, out)
+
+
+def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    _multiply(rows(x), weight, bias, rows(out))
+
+
+def _multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     """`x @ y + bias`, with NumPy's rules for vectors and batches."""
     x, y = _usable(x, out), _usable(y, out)
     if PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out):
-        _own_gemm(
-            x,
-            y,
-            (np.zeros(out.shape[1], out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype))[None],
-            out,
-        )
+        start = np.zeros(out.shape[1], out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype)
+        _own_gemm(x, y, start[None], out)
         return
     with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
         np.matmul(x, y, out)
@@ -44,11 +50,11 @@ def _suits_own_gemm(x: Array, y: Array, out: Array) -> bool:
     return fits and out.dtype == np.float32 and y.itemsize in y.strides and thread_count() == 1
 
 
-def _multiply(x: Array, y: Array, start: Array, out: Array) -> None:
-    gemm.multiply(x, y, start, out, gemm.new_panel(out))
+def _gemm(x: Array, y: Array, start: Array, out: Array) -> None:
+    gemm.multiply(x, y, start, out, gemm.packing_buffer(out))
 
 
-_own_gemm = strided(_multiply, reads=3)
+_own_gemm = strided(_gemm, reads=3)
 
 
 @compiled

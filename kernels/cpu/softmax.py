@@ -45,8 +45,8 @@ def softmax_grad_lines(grad: Array, probabilities: Array, scale: Any, out: Array
             out[i, k] = scale * probabilities[i, k] * (grad[i, k] - expected)
 
 
-softmax_rows = threaded(compiled(softmax_lines), 0, 1, weight=4)
-softmax_grad_rows = threaded(compiled(softmax_grad_lines), 0, 1, 3)
+softmax_rows = threaded("x", "out", weight=4)(compiled(softmax_lines))
+softmax_grad_rows = threaded("grad", "probabilities", "out")(compiled(softmax_grad_lines))
 
 
 @inlined
@@ -57,26 +57,24 @@ def _shift_and_log_sum(line: Array, scratch: Array) -> tuple[Any, Any]:
     return shift, log(line_sum(scratch))
 
 
+@threaded("x", "out", weight=4)
 @compiled
-def _log_softmax_rows(x: Array, out: Array) -> None:
+def log_softmax_rows(x: Array, out: Array) -> None:
     for i in range(x.shape[0]):
         shift, log_sum = _shift_and_log_sum(x[i], out[i])
         for k in range(x.shape[1]):
             out[i, k] = x[i, k] - shift - log_sum
 
 
+@threaded("logits", "labels", "losses", weight=4)
 @compiled
-def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
+def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
     scratch = np.empty(logits.shape[1], logits.dtype)
     for i in range(labels.size):
         losses[i] = 0
         if labels[i] != ignored:
             shift, log_sum = _shift_and_log_sum(logits[i], scratch)
             losses[i] = weight[labels[i]] * (log_sum - (logits[i, labels[i]] - shift))
-
-
-log_softmax_rows = threaded(_log_softmax_rows, 0, 1, weight=4)
-token_losses = threaded(_token_losses, 0, 1, 4, weight=4)
 
 
 @compiled

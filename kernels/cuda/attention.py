@@ -8,7 +8,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.elementwise import apply
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.cuda.softmax import softmax_grad_rows, softmax_rows
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array
@@ -50,7 +50,7 @@ def _product(x: Array, y: Array) -> Array:
     return out
 
 
-@Kernel
+@CudaKernel
 def _scale_and_mask(scores: Array, queries: int, first_sees: int, scale: Any) -> None:
     for i in range(cuda.grid(1), scores.size, cuda.gridsize(1)):
         row, k = i // scores.shape[1], i % scores.shape[1]

@@ -30,7 +30,13 @@ def across_block(combine: Function) -> Function:
     return cooperative(reduced)
 
 
-block_sum, _block_max = across_block(scalar.add), across_block(scalar.maximum)
+block_sum = across_block(scalar.add)
+"""`block_sum(value, shared)` gives all threads of a block the sum of their values, in the same order on every run.
+
+All of them must call it, in a kernel launched with `by_row`. `shared` is `cuda.shared.array(0, dtype)`.
+"""
+
+_block_max = across_block(scalar.maximum)
 
 
 @cooperative

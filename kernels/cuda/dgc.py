@@ -3,7 +3,7 @@
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.math.radix import DIGITS, MAGNITUDE
 from shardwise.kernels.runtime.jit import Array
 
@@ -24,7 +24,7 @@ def take_largest(u: Array, v: Array, k: int) -> tuple[Array, Array]:
     return indices, values
 
 
-@Kernel
+@CudaKernel
 def _count_digits(bits: Array, found: Array, shift: int, width: int, counts: Array) -> None:
     """`counts` starts from the highest digit."""
     for i in range(cuda.grid(1), bits.size, cuda.gridsize(1)):
@@ -33,7 +33,7 @@ def _count_digits(bits: Array, found: Array, shift: int, width: int, counts: Arr
             cuda.atomic.add(counts, counts.size - 1 - (head & (counts.size - 1)), 1)
 
 
-@Kernel
+@CudaKernel
 def _choose_digit(counts: Array, from_the_top: Array, k: int, shift: int, before: Array, found: Array) -> None:
     for i in range(cuda.grid(1), counts.size, cuda.gridsize(1)):
         above = before[1] + from_the_top[i] - counts[i]
@@ -41,14 +41,14 @@ def _choose_digit(counts: Array, from_the_top: Array, k: int, shift: int, before
             found[0], found[1] = before[0] | (counts.size - 1 - i) << shift, above
 
 
-@Kernel
+@CudaKernel
 def _mark(bits: Array, found: Array, marks: Array) -> None:
     for i in range(cuda.grid(1), bits.size, cuda.gridsize(1)):
         magnitude = bits[i] & MAGNITUDE
         marks[i] = 1 if magnitude > found[0] else _TIE if magnitude == found[0] else 0
 
 
-@Kernel
+@CudaKernel
 def _take(u: Array, v: Array, marks: Array, so_far: Array, found: Array, indices: Array, values: Array) -> None:
     for i in range(cuda.grid(1), v.size, cuda.gridsize(1)):
         earlier, wanted_ties = so_far[i] - marks[i], indices.size - found[1]

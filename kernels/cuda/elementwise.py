@@ -8,7 +8,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda import ufuncs
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array, Function, inlined
 from shardwise.kernels.runtime.shapes import contiguous, filled, spread
@@ -84,7 +84,7 @@ def _at(x: Array, repeats: int, i: int, size: int) -> Any:
 
 
 @cache
-def _kernel(function: Function, arity: int) -> Kernel:
+def _kernel(function: Function, arity: int) -> CudaKernel:
     def of_one(x: Array, x_repeats: int, out: Array) -> None:
         for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
             out[i] = function(x[i])
@@ -99,4 +99,4 @@ def _kernel(function: Function, arity: int) -> Kernel:
             out[i] = function(a, b, _at(z, z_repeats, i, out.size))
 
     loops: list[Function] = [of_one, of_two, of_three]
-    return Kernel(loops[arity - 1])
+    return CudaKernel(loops[arity - 1])

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.runtime.jit import Array
 
 
@@ -31,14 +31,14 @@ def _flat(positions: Array, lines: Array) -> Array:
     return flat
 
 
-@Kernel
+@CudaKernel
 def _flatten(positions: Array, count: int, length: int, after: int, out: Array) -> None:
     for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
         position = positions[i]
         out[i] = (i // after // count * length + position) * after + i % after if 0 <= position < length else -1
 
 
-@Kernel
+@CudaKernel
 def _take_rows(table: Array, rows: Array, out: Array) -> None:
     after = out.shape[2]
     for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
@@ -46,7 +46,7 @@ def _take_rows(table: Array, rows: Array, out: Array) -> None:
         out[outer, j, k] = table[outer, rows[j], k] if 0 <= rows[j] < table.shape[1] else out.dtype.type(0)
 
 
-@Kernel
+@CudaKernel
 def _add_rows(values: Array, rows: Array, order: Array, table: Array) -> None:
     after = values.shape[2]
     for i in range(cuda.grid(1), values.size, cuda.gridsize(1)):

@@ -9,7 +9,7 @@ import os
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels.cuda.jit import SIMULATED, Kernel
+from shardwise.kernels.cuda.jit import SIMULATED, CudaKernel
 from shardwise.kernels.runtime.jit import Array
 
 _AT_ONCE = os.environ.get("CUDA_LAUNCH_BLOCKING", "1" if SIMULATED else "0") == "1"
@@ -52,7 +52,7 @@ def _run(
     return out
 
 
-@Kernel
+@CudaKernel
 def _check(
     indices: Array,
     name: int,

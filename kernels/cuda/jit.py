@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import config, cuda
 
-from shardwise.kernels import cuda as backend
+from shardwise.kernels import cuda as package
 from shardwise.kernels.runtime.jit import Function
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
@@ -14,8 +14,12 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 BLOCK, WARP, MAX_BLOCKS = (4, 4, 2) if SIMULATED else (256, 32, 4096)
 
 
-class Kernel:
-    """A decorator. Compilation is for each set of argument types, at its first launch."""
+class CudaKernel:
+    """Decorate a CUDA kernel in place of `cuda.jit`, and launch it with `each` or `by_row`.
+
+    The grid may be smaller than the work, so the kernel must loop in strides of the grid. It is compiled for each set
+    of argument types at its first launch. With no work, as for an empty local shard, nothing is launched.
+    """
 
     def __init__(self, function: Function) -> None:
         self._dispatcher = cuda.jit(function)
@@ -30,10 +34,10 @@ class Kernel:
 
     def _launch(self, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
         if blocks:
-            with backend.simulator.as_on_a_gpu(arguments) if SIMULATED else contextlib.nullcontext():
+            with package.simulator.as_on_a_gpu(arguments) if SIMULATED else contextlib.nullcontext():
                 self._dispatcher[min(blocks, MAX_BLOCKS), threads, 0, 8 * threads](*arguments)
 
 
 def cooperative(function: Function) -> Function:
     """A function that all threads of a block call together, and that may use `cuda`."""
-    return backend.simulator.device_function(function) if SIMULATED else cuda.jit(function, device=True)
+    return package.simulator.device_function(function) if SIMULATED else cuda.jit(function, device=True)

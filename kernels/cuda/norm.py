@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import block_sum
-from shardwise.kernels.cuda.jit import Kernel, cooperative
+from shardwise.kernels.cuda.jit import CudaKernel, cooperative
 from shardwise.kernels.cuda.reduce import fold
 from shardwise.kernels.math import libm, scalar
 from shardwise.kernels.runtime.jit import Array
@@ -38,7 +38,7 @@ def _statistics(line: Array, eps: Any, shared: Array) -> tuple[Any, Any]:
     return mean, real(1) / libm.sqrt(block_sum(squares, shared) / real(line.size) + eps)
 
 
-@Kernel
+@CudaKernel
 def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> None:
     shared = cuda.shared.array(0, out.dtype)
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
@@ -47,7 +47,7 @@ def _layer_norm(x: Array, weight: Array, bias: Array, eps: Any, out: Array) -> N
             out[row, k] = (x[row, k] - mean) * scale * weight[k] + bias[k]
 
 
-@Kernel
+@CudaKernel
 def _layer_norm_grad(grad: Array, x: Array, weight: Array, eps: Any, out: Array, weight_terms: Array) -> None:
     shared, width = cuda.shared.array(0, out.dtype), x.dtype.type(x.shape[1])
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):

@@ -7,14 +7,14 @@ from typing import Any
 from numba import cuda
 
 from shardwise.kernels.cuda.elementwise import apply
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array, Function
 
 
 @cache
 def loop(formula: Function) -> Function:
-    @Kernel
+    @CudaKernel
     def each(param: Array, grad: Array, first: Array, second: Array, third: Array, numbers: Any) -> None:
         for i in range(cuda.grid(1), param.size, cuda.gridsize(1)):
             formula(i, param, grad, (first, second, third), numbers)
@@ -34,7 +34,7 @@ def multiply_and_check(x: Array, factor: Any, overflowed: Array) -> None:
     _multiply_and_check.each(x.size, x, factor, overflowed)
 
 
-@Kernel
+@CudaKernel
 def _multiply_and_check(x: Array, factor: Any, overflowed: Array) -> None:
     for i in range(cuda.grid(1), x.size, cuda.gridsize(1)):
         x[i] *= factor

@@ -5,10 +5,17 @@ import numpy as np
 from shardwise.kernels.cuda.elementwise import apply
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import contiguous
+from shardwise.kernels.runtime.shapes import contiguous, rows
 
 
-def multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
+def matmul(x: Array, y: Array, out: Array) -> None:
+    if x.ndim > 2 and y.ndim == 2:
+        x, out = rows(x), rows(out)  # one large product is faster than many small ones
     np.matmul(x.astype(out.dtype, copy=False), y.astype(out.dtype, copy=False), out)
+
+
+def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    out = rows(out)
+    matmul(rows(x), weight, out)
     if bias is not None:
         apply(scalar.add, out, out, contiguous(bias))

@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 from numba import cuda
 
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.runtime.jit import Array, Function
 
 
 @cache
 def loop(draw: Function) -> Function:
-    @Kernel
+    @CudaKernel
     def draws(key: Array, row_starts: Array, digits: int, out: Array) -> None:
         for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
             row, k = i // out.shape[1], i % out.shape[1]

@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import across_block
-from shardwise.kernels.cuda.jit import BLOCK, WARP, Kernel
+from shardwise.kernels.cuda.jit import BLOCK, WARP, CudaKernel
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array, Function, inlined
 
@@ -50,7 +50,7 @@ def square_sum(x: Array, out: Array) -> None:
 
 
 @cache
-def _kernels(combine: Function, term: Function) -> tuple[Kernel, Kernel]:
+def _kernels(combine: Function, term: Function) -> tuple[CudaKernel, CudaKernel]:
     across = across_block(combine)
 
     def lines(x: Array, length: int, chunk: int, chunks: int, identity: Any, out: Array) -> None:
@@ -70,4 +70,4 @@ def _kernels(combine: Function, term: Function) -> tuple[Kernel, Kernel]:
                 value = combine(value, term(out.dtype.type(x[(before * length + j) * after + i % after])))
             out[i] = value
 
-    return Kernel(lines), Kernel(columns)
+    return CudaKernel(lines), CudaKernel(columns)

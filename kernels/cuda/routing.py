@@ -4,7 +4,7 @@ import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import line_dot
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.runtime.jit import Array
 
 
@@ -28,13 +28,13 @@ def weighted_sum_grad(grad: Array, x: Array, weights: Array, x_grad: Array, weig
     _weighted_sum_grad.by_row(*x.shape, grad, x, weights, x_grad, weights_grad)
 
 
-@Kernel
+@CudaKernel
 def _assign_slots(order: Array, dropped: int, slots: Array) -> None:
     for i in range(cuda.grid(1), order.size, cuda.gridsize(1)):
         slots[order[i]] = max(i - dropped, -1)
 
 
-@Kernel
+@CudaKernel
 def _to_slots(x: Array, slots: Array, out: Array) -> None:
     choices, width = slots.shape[1], out.shape[1]
     for i in range(cuda.grid(1), slots.size * width, cuda.gridsize(1)):
@@ -43,7 +43,7 @@ def _to_slots(x: Array, slots: Array, out: Array) -> None:
             out[slots[token, choice], k] = x[token, min(choice, x.shape[1] - 1), k]
 
 
-@Kernel
+@CudaKernel
 def _weighted_sum(x: Array, weights: Array, out: Array) -> None:
     choices, width = weights.shape[1], out.shape[1]
     for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
@@ -53,7 +53,7 @@ def _weighted_sum(x: Array, weights: Array, out: Array) -> None:
         out[token, k] = total
 
 
-@Kernel
+@CudaKernel
 def _weighted_sum_grad(grad: Array, x: Array, weights: Array, x_grad: Array, weights_grad: Array) -> None:
     shared = cuda.shared.array(0, weights_grad.dtype)
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):

@@ -3,7 +3,7 @@
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import across_block
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.math.scalar import beats
 from shardwise.kernels.runtime.jit import Array, inlined
 
@@ -23,7 +23,7 @@ def _better(i: int, j: int, line: Array, largest: bool) -> int:
 _block_best = across_block(_better)
 
 
-@Kernel
+@CudaKernel
 def _best_indices(x: Array, largest: bool, indices: Array) -> None:
     shared = cuda.shared.array(0, indices.dtype)
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):

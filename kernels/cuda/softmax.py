@@ -5,7 +5,7 @@ from typing import Any
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import line_dot, shift_and_sum
-from shardwise.kernels.cuda.jit import Kernel
+from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.math.transcendental import flushed_exp, log
 from shardwise.kernels.runtime.jit import Array
 
@@ -30,7 +30,7 @@ def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, pro
     _subtract_labels.each(probabilities.size, grad, labels, weight, int(ignored), probabilities)
 
 
-@Kernel
+@CudaKernel
 def _softmax(x: Array, out: Array) -> None:
     shared = cuda.shared.array(0, out.dtype)
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
@@ -39,7 +39,7 @@ def _softmax(x: Array, out: Array) -> None:
             out[row, k] = flushed_exp(x[row, k] - shift) / total
 
 
-@Kernel
+@CudaKernel
 def _log_softmax(x: Array, out: Array) -> None:
     shared = cuda.shared.array(0, out.dtype)
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
@@ -49,7 +49,7 @@ def _log_softmax(x: Array, out: Array) -> None:
             out[row, k] = x[row, k] - shift - log_sum
 
 
-@Kernel
+@CudaKernel
 def _softmax_grad(grad: Array, probabilities: Array, scale: Any, out: Array) -> None:
     shared = cuda.shared.array(0, out.dtype)
     for row in range(cuda.blockIdx.x, out.shape[0], cuda.gridDim.x):
@@ -58,7 +58,7 @@ def _softmax_grad(grad: Array, probabilities: Array, scale: Any, out: Array) -> 
             out[row, k] = scale * probabilities[row, k] * (grad[row, k] - expected)
 
 
-@Kernel
+@CudaKernel
 def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, losses: Array) -> None:
     shared = cuda.shared.array(0, losses.dtype)
     for row in range(cuda.blockIdx.x, labels.size, cuda.gridDim.x):
@@ -69,7 +69,7 @@ def _token_losses(logits: Array, labels: Array, weight: Array, ignored: int, los
                 losses[row] = weight[labels[row]] * (log(total) - (logits[row, labels[row]] - shift))
 
 
-@Kernel
+@CudaKernel
 def _subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, out: Array) -> None:
     for i in range(cuda.grid(1), out.size, cuda.gridsize(1)):
         row, k = i // out.shape[1], i % out.shape[1]

@@ -8,9 +8,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
-from shardwise.kernels.runtime.jit import INLINED, Function
+from shardwise.kernels.runtime.jit import Function, overloaded
 
 
 def _function(name: str) -> Function:
@@ -19,8 +18,7 @@ def _function(name: str) -> Function:
 
     compiled = getattr(math, name)
     interpreted.__name__ = interpreted.__qualname__ = name
-    overload(interpreted, jit_options=INLINED)(lambda x: lambda x: compiled(x))
-    return interpreted
+    return overloaded(interpreted, lambda x: lambda x: compiled(x))
 
 
 sqrt, exp, expm1, log, log1p = map(_function, ("sqrt", "exp", "expm1", "log", "log1p"))
@@ -32,4 +30,4 @@ def fmod(x: Any, y: Any) -> Any:
     return np.fmod(x, y)
 
 
-overload(fmod, jit_options=INLINED)(lambda x, y: lambda x, y: math.fmod(x, y))
+overloaded(fmod, lambda x, y: lambda x, y: math.fmod(x, y))

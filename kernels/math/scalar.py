@@ -126,8 +126,8 @@ def relu(x: Any) -> Any:
 
 
 @inlined
-def relu_grad(grad: Any, out: Any) -> Any:
-    return grad if out > 0 else type(grad)(0)
+def where_positive(x: Any, y: Any) -> Any:
+    return x if y > 0 else type(x)(0)
 
 
 @inlined

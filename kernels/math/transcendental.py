@@ -9,10 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba.extending import overload
 
 from shardwise.kernels.math import libm
-from shardwise.kernels.runtime.jit import INLINED, Function, inlined
+from shardwise.kernels.runtime.jit import Function, inlined, overloaded
 
 f32, i32 = np.float32, np.int32
 
@@ -48,8 +47,7 @@ def with_float32_form(special: Function) -> Callable[[Function], Function]:
         inlined_special, inlined_general = inlined(special), inlined(general)
         function.__name__, function.__qualname__ = general.__name__, general.__qualname__
         function.__module__, function.__doc__ = general.__module__, general.__doc__
-        overload(function, jit_options=INLINED)(choose)
-        return function
+        return overloaded(function, choose)
 
     return register
 

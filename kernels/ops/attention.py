@@ -6,18 +6,18 @@
 import math
 from typing import Any
 
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 
 
 def attend(q: Array, k: Array, v: Array, is_causal: bool, box: Any, out: Array) -> None:
-    on(out).attention.attend(q, k, v, *_reach_and_scale(q, k, is_causal, box), out)
+    backend(out).attention.attend(q, k, v, *_reach_and_scale(q, k, is_causal, box), out)
 
 
 def attend_grad(upstream: Array, q: Array, k: Array, v: Array, is_causal: bool, box: Any, *grads: Array) -> None:
     for summed in grads[1:]:
         summed.fill(0)
-    on(q).attention.attend_grad(upstream, q, k, v, *_reach_and_scale(q, k, is_causal, box), *grads)
+    backend(q).attention.attend_grad(upstream, q, k, v, *_reach_and_scale(q, k, is_causal, box), *grads)
 
 
 def _reach_and_scale(q: Array, k: Array, is_causal: bool, box: Any) -> tuple[int, Any]:

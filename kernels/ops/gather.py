@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 from shardwise.kernels.runtime.shapes import around, bits, contiguous, spread
 
@@ -18,13 +18,13 @@ from shardwise.kernels.runtime.shapes import around, bits, contiguous, spread
 def take(x: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
     """`indices` broadcast, and name entries of the dimensions from `axis` on. Unlike them, ids are never negative."""
     rows, table, result = _rows(x, indices, axis, are_ids, box, out)
-    on(out).gather.take_rows(bits(table), rows, bits(result))
+    backend(out).gather.take_rows(bits(table), rows, bits(result))
 
 
 def add(values: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
     out.fill(0)
     rows, table, terms = _rows(out, indices, axis, are_ids, box, contiguous(values))
-    on(out).gather.add_rows(terms, rows, table)
+    backend(out).gather.add_rows(terms, rows, table)
 
 
 def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
@@ -35,19 +35,19 @@ def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -
 
 def take_lines(x: Array, positions: Array, axis: int, out: Array) -> None:
     """For local `positions` that have the shape of `out`."""
-    on(out).gather.take_lines(bits(around(x, axis)), around(positions, axis), bits(around(out, axis)))
+    backend(out).gather.take_lines(bits(around(x, axis)), around(positions, axis), bits(around(out, axis)))
 
 
 def add_along_axis(values: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
     out.fill(0)
     positions = _positions(indices, values, axis, box)
-    on(out).gather.add_lines(around(contiguous(values), axis), around(positions, axis), around(out, axis))
+    backend(out).gather.add_lines(around(contiguous(values), axis), around(positions, axis), around(out, axis))
 
 
 def _local(indices: Array, dim: int, are_ids: bool, box: Any) -> Array:
     """Flat, and counted from the block's start."""
     length, what = box.global_shape[dim], "id" if are_ids else "index"
-    return on(indices).indices.localized(indices, 0 if are_ids else -length, length, box.start[dim], what)
+    return backend(indices).indices.localized(indices, 0 if are_ids else -length, length, box.start[dim], what)
 
 
 def _positions(indices: Array, like: Array, axis: int, box: Any) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.ops import sparse
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array, Function
 
 _EVERY_ROW = ...
@@ -32,8 +32,8 @@ def update(
         _run(formula, param, grad, state, numbers)
         return
     stored = [param if master is None else master, *state]
-    weights, *slots = working = [sparse.widened(array[rows]) for array in stored]
-    _run(formula, weights, sparse.widened(grad), slots, numbers)
+    weights, *working_state = working = [sparse.upcast(array[rows]) for array in stored]
+    _run(formula, weights, sparse.upcast(grad), working_state, numbers)
     with np.errstate(all="ignore"):
         for array, result in zip(stored, working, strict=True):
             if rows is not _EVERY_ROW or array.dtype != result.dtype:
@@ -44,14 +44,14 @@ def update(
 
 def unscale(x: Array, scale: float, overflowed: Array) -> None:
     """Divide in place, and set `overflowed[0]` if any result is not finite."""
-    wide = sparse.widened(x)
+    wide = sparse.upcast(x)
     with np.errstate(all="ignore"):
-        on(x).optim.multiply_and_check(wide.ravel(), wide.dtype.type(np.divide(1, scale)), overflowed)
+        backend(x).optim.multiply_and_check(wide.ravel(), wide.dtype.type(np.divide(1, scale)), overflowed)
         if wide is not x:
             x[...] = wide
-            on(x).optim.multiply_and_check(sparse.widened(x).ravel(), wide.dtype.type(1), overflowed)
+            backend(x).optim.multiply_and_check(sparse.upcast(x).ravel(), wide.dtype.type(1), overflowed)
 
 
 def _run(formula: Function, param: Array, grad: Array, state: Sequence[Array], numbers: Sequence[float]) -> None:
-    flat = tuple([slot.ravel() for slot in state])
-    on(param).optim.loop(formula)(param.ravel(), grad.ravel(), flat, tuple(map(param.dtype.type, numbers)))
+    flat = tuple([array.ravel() for array in state])
+    backend(param).optim.loop(formula)(param.ravel(), grad.ravel(), flat, tuple(map(param.dtype.type, numbers)))

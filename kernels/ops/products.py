@@ -1,30 +1,19 @@
-"""Matrix products: plain, as einsum, and by groups of rows."""
+"""Products that come down to the `matmul` of either device: gradients of weights, einsum, and groups of rows."""
 
 import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from shardwise.kernels.ops import reduce
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 from shardwise.kernels.runtime.shapes import rows
 
 
-def matmul(x: Array, y: Array, out: Array) -> None:
-    if x.ndim > 2 and y.ndim == 2:
-        x, out = rows(x), rows(out)  # one large product is faster than many small ones
-    on(out).products.multiply(x, y, None, out)
-
-
-def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    on(out).products.multiply(rows(x), weight, bias, rows(out))
-
-
 def outer_sum(x: Array, y: Array, out: Array) -> None:
     """The sum, over all leading dimensions, of the outer products of matching rows."""
-    matmul(rows(x).T, rows(y), out)
+    backend(out).products.matmul(rows(x).T, rows(y), out)
 
 
 def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out: Array) -> None:
@@ -41,30 +30,33 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
     in_order = order == list(labels)
     result = out if in_order else np.empty([lengths[label] for label in order], out.dtype, like=out)
     operands = matrices(x, x_labels, batch, left, inner), matrices(y, y_labels, batch, inner, right)
-    matmul(*operands, matrices(result, order, batch, left, right))
+    backend(out).products.matmul(*operands, matrices(result, order, batch, left, right))
     if not in_order:
         out[...] = result.transpose([order.index(label) for label in labels])
 
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
-    out[int(counts.sum()) :] = 0
-    for group, span in _groups(counts, len(x)):
-        on(out).products.multiply(x[span], weight[group], None if bias is None else bias[group], out[span])
+    linear, offsets = backend(out).products.linear, _offsets(counts, len(weight), len(x))
+    out[offsets[-1] :] = 0
+    for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
+        linear(x[start:stop], weight[group], None if bias is None else bias[group], out[start:stop])
 
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
-    for group, span in _groups(counts, len(x)):
-        on(out).products.multiply(x[span].T, y[span], None, out[group])
+    matmul = backend(out).products.matmul
+    for group, (start, stop) in enumerate(itertools.pairwise(_offsets(counts, len(out), len(x)))):
+        matmul(x[start:stop].T, y[start:stop], out[group])
 
 
 def grouped_sum(counts: Array, x: Array, out: Array) -> None:
-    for group, span in _groups(counts, len(x)):
-        reduce.total(x[span], (0,), out[group])
+    for group, (start, stop) in enumerate(itertools.pairwise(_offsets(counts, len(out), len(x)))):
+        reduce.total(x[start:stop], (0,), out[group])
 
 
-def _groups(counts: Array, height: int) -> Iterator[tuple[int, slice]]:
-    edges = list(itertools.accumulate(counts.ravel().tolist(), initial=0))
-    if edges[-1] > height or edges != sorted(edges):
-        raise ValueError(f"the counts {counts.ravel().tolist()} do not divide this rank's {height} rows into groups")
-    return enumerate(itertools.starmap(slice, itertools.pairwise(edges)))
+def _offsets(counts: Array, groups: int, height: int) -> list[int]:
+    """Where each group's rows start, and where the last one's end."""
+    lengths = counts.ravel().tolist()
+    if len(lengths) != groups or min(lengths, default=0) < 0 or sum(lengths) > height:
+        raise ValueError(f"the counts {lengths} do not divide this rank's {height} rows into {groups} groups")
+    return list(itertools.accumulate(lengths, initial=0))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array, Function
 
 
@@ -14,4 +14,4 @@ def fill(
     for first, length, whole in zip(start, (*out.shape[:-1], 1), global_shape, strict=False):
         row_starts = (row_starts[:, None] * whole + np.arange(first, first + length, like=out)).ravel()
     if out.size:
-        on(out).random.loop(draw)(key, row_starts, digits, out.reshape(row_starts.size, -1))
+        backend(out).random.loop(draw)(key, row_starts, digits, out.reshape(row_starts.size, -1))

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array, Function
 
 
 def total(x: Array, axes: Sequence[int], out: Array) -> None:
-    _reduce(scalar.add, on(x).reduce.accumulator(out.dtype).type(0), x, axes, out)
+    _reduce(scalar.add, backend(x).reduce.accumulator(out.dtype).type(0), x, axes, out)
 
 
 def product(x: Array, axes: Sequence[int], out: Array) -> None:
-    _reduce(scalar.multiply, on(x).reduce.accumulator(out.dtype).type(1), x, axes, out)
+    _reduce(scalar.multiply, backend(x).reduce.accumulator(out.dtype).type(1), x, axes, out)
 
 
 def largest(x: Array, axes: Sequence[int], out: Array) -> None:
@@ -33,7 +33,7 @@ def running(x: Array, axis: int, backwards: bool, start: Any, out: Array) -> Non
     source, target = (np.flip(x, axis), np.flip(out, axis)) if backwards else (x, out)
     if out.size:
         with np.errstate(all="ignore"):
-            target[...] = np.cumsum(source, axis, on(x).reduce.accumulator(out.dtype)) + start
+            target[...] = np.cumsum(source, axis, backend(x).reduce.accumulator(out.dtype)) + start
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -43,7 +43,7 @@ def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 
 
 def _reduce(combine: Function, identity: Any, x: Array, axes: Sequence[int], out: Array) -> None:
-    fold, (*earlier, (_, length, after)) = on(x).reduce.fold, _passes(x.shape, tuple(axes))
+    fold, (*earlier, (_, length, after)) = backend(x).reduce.fold, _passes(x.shape, tuple(axes))
     for size, span, inner in earlier:
         result = np.empty(size, out.dtype, like=out)
         fold(combine, identity, x.ravel(), span, inner, result)

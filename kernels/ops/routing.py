@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
 from shardwise.kernels.runtime.shapes import bits, contiguous, rows
 
@@ -12,7 +12,7 @@ def slots_of(ids: Array, counts: Array) -> Array:
 
     The choices [[2, 0], [0, -1]] have the counts [2, 0, 1] and the slots [[2, 0], [1, -1]].
     """
-    return on(ids).routing.slots_of(ids, counts)
+    return np.empty_like(ids) if is_meta(ids) else backend(ids).routing.slots_of(ids, counts)
 
 
 def positions_of(slots: Array, count: int) -> Array:
@@ -24,18 +24,20 @@ def positions_of(slots: Array, count: int) -> Array:
 
 def to_slots(x: Array, slots: Array, out: Array) -> None:
     """`out[slots[t, j]] = x[t, j]`, where `x` is [..., k, width], or [..., 1, width] if all k choices share a row."""
-    on(out).routing.to_slots(bits(contiguous(x).reshape(len(slots), *x.shape[-2:])), slots, bits(out))
+    if not is_meta(x, slots, out):
+        backend(out).routing.to_slots(bits(contiguous(x).reshape(len(slots), *x.shape[-2:])), slots, bits(out))
 
 
 def from_slots(sorted_rows: Array, slots: Array, out: Array) -> None:
     """A dropped choice gets zeros."""
-    on(out).gather.take_rows(bits(contiguous(sorted_rows))[None], slots.ravel(), bits(rows(out))[None])
+    if not is_meta(sorted_rows, slots, out):
+        backend(out).gather.take_rows(bits(contiguous(sorted_rows))[None], slots.ravel(), bits(rows(out))[None])
 
 
 def weighted_sum(x: Array, weights: Array, out: Array) -> None:
     """[..., k, width] and [..., k] to [..., width]."""
-    on(out).routing.weighted_sum(rows(x), rows(weights), rows(out))
+    backend(out).routing.weighted_sum(rows(x), rows(weights), rows(out))
 
 
 def weighted_sum_grad(upstream: Array, x: Array, weights: Array, x_grad: Array, weights_grad: Array) -> None:
-    on(x).routing.weighted_sum_grad(rows(upstream), rows(x), rows(weights), rows(x_grad), rows(weights_grad))
+    backend(x).routing.weighted_sum_grad(rows(upstream), rows(x), rows(weights), rows(x_grad), rows(weights_grad))

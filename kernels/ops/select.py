@@ -3,18 +3,20 @@
 import numpy as np
 
 from shardwise.kernels.ops.gather import take_lines
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
 from shardwise.kernels.runtime.shapes import contiguous, rows_along, writing_rows_along
 
 
 def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
     """Fill `indices`, best first; its length along `axis` is k."""
-    if largest and indices.shape[axis] > on(x).select.MOST_SELECTED:
+    if is_meta(x):
+        return
+    if largest and indices.shape[axis] > backend(x).select.MOST_SELECTED:
         indices[...] = _order(x, axis, True)[*[slice(None)] * (axis % x.ndim), : indices.shape[axis]]
         return
     with writing_rows_along(indices, axis) as result:
-        on(x).select.best_indices(rows_along(x, axis), bool(largest), result)
+        backend(x).select.best_indices(rows_along(x, axis), bool(largest), result)
 
 
 def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:

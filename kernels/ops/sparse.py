@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.kernels.runtime.devices import on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 
 
@@ -19,13 +19,13 @@ def merged(x: Any) -> tuple[Array, Array]:
     return rows, _added(positions, x.value, rows.size)
 
 
-def widened(array: Array) -> Array:
+def upcast(array: Array) -> Array:
     """`array`, or a float32 copy if it holds 16-bit floats, which numba lacks."""
     return array.astype(np.float32) if array.itemsize == 2 else array
 
 
 def _added(rows: Array, value: Array, height: int) -> Array:
-    value, width = widened(value), math.prod(value.shape[1:])
+    value, width = upcast(value), math.prod(value.shape[1:])
     total = np.zeros((height, *value.shape[1:]), value.dtype, like=value)
-    on(value).gather.add_rows(value.reshape(1, rows.size, width), rows, total.reshape(1, height, width))
+    backend(value).gather.add_rows(value.reshape(1, rows.size, width), rows, total.reshape(1, height, width))
     return total

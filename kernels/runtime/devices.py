@@ -1,4 +1,4 @@
-"""Choosing between the two sets of loops."""
+"""Where an array's values are: on the CPU, on a GPU, or in a dry run nowhere."""
 
 from typing import Any
 
@@ -6,9 +6,15 @@ import numpy as np
 
 from shardwise.kernels import cpu, cuda
 
-BOTH = "cpu cuda"
+
+def backend(array: Any) -> Any:
+    """The package of loops for the device that holds `array`."""
+    return cpu if isinstance(array, np.ndarray) else cuda
 
 
-def on(array: Any) -> Any:
-    """The package of loops for the device that holds `array`. The hollow arrays of a plan bring their own."""
-    return getattr(array, "loops", cpu) if isinstance(array, np.ndarray) else cuda
+def is_meta(*arrays: Any) -> bool:
+    """Whether any of them has a shape but no values, as under `shardwise plan`.
+
+    A dry run skips the kernels of ops. It does run the body of a collective op, which should not loop over such arrays.
+    """
+    return any(getattr(array, "is_meta", False) for array in arrays)

@@ -1,15 +1,18 @@
 """Compiling CPU kernels on first use, and marking the functions that kernels of either device may call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 from numpy.typing import NDArray
 
 from shardwise.kernels.runtime.cache import KernelCache
 
 Array = NDArray[Any]
+"""For annotations: a NumPy array in a CPU kernel, and a CuPy array in a CUDA kernel."""
+
 Function = Callable[..., Any]
 
 # No flag that assumes finite values: NaN and infinity must propagate as they do in NumPy.
@@ -18,10 +21,19 @@ REORDERED = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 # Fast-math flags are left to be inherited: on a GPU, any of them would make division approximate.
 INLINED = {"error_model": "numpy", "forceinline": True}
 
+_inlined: set[Function] = set()
+
 
 def inlined(function: Function) -> Function:
-    """A function for kernels of either device to call."""
-    return register_jitable(**INLINED)(function)
+    """Let kernels of either device call a function. It is compiled into each caller, and stays callable from Python."""
+    return function if function in _inlined else overloaded(function, lambda *kinds, **named: function, strict=False)
+
+
+def overloaded(function: Function, choose: Function, strict: bool = True) -> Function:
+    """As `inlined`, but what kernels call is the function that `choose` returns for the types of the arguments."""
+    overload(function, jit_options=INLINED, strict=strict)(choose)
+    _inlined.add(function)
+    return function
 
 
 def outlined(function: Function) -> Function:
@@ -30,12 +42,17 @@ def outlined(function: Function) -> Function:
 
 
 def summing(function: Function) -> Function:
-    """As `inlined`, for a loop whose sums may be reordered, without which they do not vectorise."""
+    """Let CPU kernels call a function whose sums may be reordered, without which a sum does not vectorise."""
     return register_jitable(**REORDERED)(function)
 
 
 def compiled(function: Function) -> Function:
-    """A CPU kernel, compiled for each set of argument types at its first call, and kept in the disk cache."""
+    """Compile a CPU loop with numba, for each set of argument types at its first call, and keep it on disk.
+
+    Use it in place of `numba.njit(cache=True)`, whose cache is not safe when ranks compile at once. The loop is
+    compiled again after an edit to its module, or to any that it calls into. It releases the GIL, checks no bounds, and
+    divides by zero as NumPy does.
+    """
     dispatcher = numba.njit(function, nogil=True, **EXACT)
     KernelCache(dispatcher)
     return dispatcher
@@ -48,6 +65,7 @@ def strided(function: Function, reads: int) -> Function:
     """
     ready: dict[Any, Function] = {}
 
+    @functools.wraps(function)
     def run(*arguments: Any) -> None:
         kernel: Any = ready.get(arguments[0].dtype)
         if kernel is None:
@@ -58,12 +76,6 @@ def strided(function: Function, reads: int) -> Function:
         kernel(*arguments)
 
     return run
-
-
-def address_of(kernel: Any, *kinds: Any) -> int:
-    """Of the C function that is `kernel` compiled for these numba types."""
-    kernel.compile(kinds)
-    return numba.types.CompileResultWAP(kernel.overloads[kinds]).__wrapper_address__()
 
 
 def _any_strides(kind: Any, readonly: bool) -> Any:

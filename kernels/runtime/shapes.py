@@ -26,7 +26,7 @@ def filled(shape: int | tuple[int, ...], value: Any, dtype: DTypeLike, like: Arr
 
 
 def rows(array: Array) -> Array:
-    """As [everything else, last dimension]. Unlike `reshape(-1, n)`, it accepts n = 0."""
+    """View an array as [everything else, last dimension]. Unlike `reshape(-1, n)`, it accepts n = 0."""
     return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 

@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, as_dtype, op, ops, widening
+from shardwise.kernels import Array, elementwise
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Array, Function
+from shardwise.kernels.runtime.devices import backend
+from shardwise.kernels.runtime.jit import Function
 from shardwise.plugins.basic.logic import where
-from shardwise.plugins.basic.pointwise import POSITIVE, binary, binary_kernel, unary
+from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
 
 _OVER_POSITIVE = [((4, 1, 3), POSITIVE)]
 
 
-def _power_kernel(function: Function, device: str) -> Function:
-    raise_to = binary_kernel(function, device)
+def _power_kernel(function: Function) -> Function:
+    raise_to = elementwise(function)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
         if out.dtype.kind != "f" and y.size and y.min() < 0:
@@ -50,7 +51,7 @@ def round(x: Meta, decimals: int = 0) -> Meta:
     return x
 
 
-round.kernel(BOTH)(lambda x, decimals, out: on(x).elementwise.rounded(x, decimals, out))
+round.kernel("cpu cuda")(lambda x, decimals, out: backend(x).elementwise.rounded(x, decimals, out))
 
 add.grad(lambda grad: (grad, grad))
 subtract.grad(lambda grad: grad, of="x")
@@ -91,7 +92,7 @@ def _(x: Array, dtype: Any) -> Array:
         return x.astype(as_dtype(dtype), copy=False)
 
 
-@astype.kernel(BOTH, dtypes=FLOATS[:1], strided=True, returns=True, override=True)
+@astype.kernel("cpu cuda", dtypes=FLOATS[:1], strided=True, returns=True, override=True)
 def _(x: Array, dtype: Any) -> Array:
     # The engine rounds to 16 bits, unless these are the terms of a partial sum.
     with np.errstate(all="ignore"):
@@ -109,7 +110,7 @@ def full_like(x: Meta, fill_value: Meta) -> Meta:
     return x
 
 
-@full_like.kernel(BOTH, strided=True)
+@full_like.kernel("cpu cuda", strided=True)
 def _(x: Array, fill_value: Array, out: Array) -> None:
     out[...] = fill_value[()]
 

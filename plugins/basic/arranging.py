@@ -44,9 +44,9 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
     x = +x
     for steps, dim in np.broadcast(shift, axis):
         dim = one_axis(dim, x.ndim)
-        if x.shape[dim] and (cut := -int(steps) % x.shape[dim]):
+        if x.shape[dim] and (offset := -int(steps) % x.shape[dim]):
             before = [slice(None)] * dim
-            x = concat([x[*before, cut:], x[*before, :cut]], dim)
+            x = concat([x[*before, offset:], x[*before, :offset]], dim)
     return x
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardwise.core import INTEGERS, Factors, Meta, Tensor, as_dtype, composite, is_float, op, ops
 from shardwise.dist import Tiling
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels import Array
+from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.basic.gathering import _scatter, blank, require_integers
 
 MAX_CLASSES = 2**28
@@ -22,9 +22,9 @@ def _checked_labels(labels: Meta, classes: int, ignored: int | None) -> Meta:
     return Meta(labels.shape, np.dtype(np.int64))
 
 
-@_checked_labels.kernel(BOTH, dtypes=INTEGERS, returns=True)
+@_checked_labels.kernel("cpu cuda", dtypes=INTEGERS, returns=True)
 def _(labels: Array, classes: int, ignored: int | None) -> Array:
-    return on(labels).indices.checked(labels, 0, classes, "label", ignored).reshape(labels.shape)
+    return backend(labels).indices.checked(labels, 0, classes, "label", ignored).reshape(labels.shape)
 
 
 @composite(samples=[(_LABELS, 5), (_LABELS[:4].reshape(2, 2), 4, np.int32)])

@@ -8,7 +8,6 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, as_tensor, composite, op, result_type, widening
 from shardwise.kernels.ops import products as kernels
-from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.basic.gathering import looked_up
 
 Labelled = tuple[Tensor, str]
@@ -26,7 +25,7 @@ def _contract(x: Meta, y: Meta, x_labels: str, y_labels: str, labels: str) -> Me
     return Meta(tuple(lengths[label] for label in labels), result_type(x.dtype, y.dtype))
 
 
-_contract.kernel(BOTH, strided=True)(kernels.contract)
+_contract.kernel("cpu cuda", strided=True)(kernels.contract)
 _contract.grad(lambda grad, y, x_labels, y_labels, labels: _contract(grad, y, labels, y_labels, x_labels), of="x")
 _contract.grad(lambda grad, x, x_labels, y_labels, labels: _contract(x, grad, x_labels, labels, y_labels), of="y")
 

@@ -24,11 +24,10 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Tiling
+from shardwise.kernels import Array
 from shardwise.kernels.ops import gather
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import one_axis, resized, term
-from shardwise.plugins.basic.placing import _retile
+from shardwise.plugins.basic.placing import reshard_to
 
 _INDICES = np.array([[2, 0], [1, 1], [-1, 0], [0, 2], [2, 2]])
 _COLUMNS = np.array([3, -4])
@@ -80,7 +79,7 @@ def _gather(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
     return Meta(_entries_shape(x, indices, axis), x.dtype)
 
 
-@_gather.kernel(BOTH, dtypes=ALL_DTYPES + HALVES)
+@_gather.kernel("cpu cuda", dtypes=ALL_DTYPES + HALVES)
 def _gather_kernel(x: Array, indices: list[Array], axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.take(x, indices, axis, are_ids, boxes.x, out)
 
@@ -107,7 +106,7 @@ def _scatter(values: Meta, indices: list[Meta], like: Meta, axis: int, are_ids: 
     return Meta(like.shape, values.dtype)
 
 
-@_scatter.kernel(BOTH, dtypes=FLOATS + INTEGERS, strided=True)
+@_scatter.kernel("cpu cuda", dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: list[Array], like: Array, axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.add(values, indices, axis, are_ids, boxes.out, out)
 
@@ -121,7 +120,7 @@ def _gather_sparsely(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> 
     return Meta(_entries_shape(x, indices, axis), x.dtype)
 
 
-_gather_sparsely.kernel(BOTH, dtypes=FLOATS + HALVES)(_gather_kernel)
+_gather_sparsely.kernel("cpu cuda", dtypes=FLOATS + HALVES)(_gather_kernel)
 
 
 @_gather_sparsely.grad
@@ -141,7 +140,7 @@ def looked_up(x: Tensor, indices: list[Tensor], axis: int, are_ids: bool = False
             if shared := [a for a in axes if a in target.layout.partial]:
                 target = target.with_dim(dim, (*target.layout.splits[dim], *shared))
                 target = target.with_partial({*target.layout.partial} - {*shared})
-    return entries if target is tiling else _retile(entries, target)
+    return entries if target is tiling else reshard_to(entries, target)
 
 
 @composite(samples=[((3, 4), _INDICES), ((4, 3, 2), _INDICES, 1), ((3, 4), np.array(1), -1)])
@@ -189,7 +188,7 @@ def take_along_axis(x: Meta, indices: Meta, axis: int = -1) -> Meta:
     return Meta(_along_shape(x, indices, axis), x.dtype)
 
 
-@take_along_axis.kernel(BOTH, dtypes=ALL_DTYPES + HALVES)
+@take_along_axis.kernel("cpu cuda", dtypes=ALL_DTYPES + HALVES)
 def _(x: Array, indices: Array, axis: int, out: Array, boxes: Any) -> None:
     gather.take_along_axis(x, indices, axis, boxes.x, out)
 
@@ -210,7 +209,7 @@ def _add_along_axis(values: Meta, indices: Meta, like: Meta, axis: int) -> Meta:
     return Meta(resized(values.shape, axis, like.shape[axis]), values.dtype)
 
 
-@_add_along_axis.kernel(BOTH, dtypes=FLOATS + INTEGERS, strided=True)
+@_add_along_axis.kernel("cpu cuda", dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: Array, like: Array, axis: int, out: Array, boxes: Any) -> None:
     gather.add_along_axis(values, indices, axis, boxes.out, out)
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from shardwise.core import Meta, Tensor, collective, composite, from_piece, op, ops, piece_of, result_type, tiling_of
 from shardwise.dist import Piece, Tiling, get_rank, ways
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels import Array
 from shardwise.plugins.axes import along, one_axis, resized
 
 
@@ -25,7 +24,7 @@ def concat(tensors: list[Meta], axis: int = 0) -> Meta:
     return Meta(resized(tensors[0].shape, axis, length), result_type(*(x.dtype for x in tensors)))
 
 
-concat.kernel(BOTH, strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
+concat.kernel("cpu cuda", strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
 
 
 @concat.when_split
@@ -47,12 +46,12 @@ def _concat_across(tensors: list[Tensor], axis: int) -> Piece:
 
 
 def _windows(whole: Tiling, axis: int, dim_offsets: Sequence[int]) -> list[Tiling]:
-    """The tilings of the parts between `edges`, as they lie within `whole`."""
+    """The layouts of the parts between `dim_offsets`, as they lie within `whole`."""
     return [
         whole._replace(shape=resized(whole.shape, axis, stop - start)).with_dim(
             axis,
             whole.layout.splits[axis],
-            tuple(min(max(cut, start), stop) - start for cut in whole.dim_offsets(axis)),
+            tuple(min(max(offset, start), stop) - start for offset in whole.dim_offsets(axis)),
         )
         for start, stop in itertools.pairwise(dim_offsets)
     ]
@@ -72,7 +71,7 @@ def _dim_offsets(length: int, indices_or_sections: int | Sequence[int]) -> list[
         return dim_offsets
     if not 0 < indices_or_sections <= max(length, 2**16) or length % indices_or_sections:
         raise ValueError(
-            f"a length of {length} has no {indices_or_sections} equal parts; give the indices to cut at, "
+            f"a length of {length} has no {indices_or_sections} equal parts; give the indices to split at, "
             f"which for parts of a size are range(size, {length}, size)"
         )
     return [part * (length // indices_or_sections) for part in range(indices_or_sections + 1)]

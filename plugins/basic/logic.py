@@ -4,10 +4,9 @@ import ml_dtypes
 import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, composite, is_float, op, result_type, widening
-from shardwise.kernels import cpu, cuda
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Function
+from shardwise.kernels.ops.elementwise import comparison
+from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, broadcast, unary
 
 _BITS = np.arange(15).reshape(5, 3)
@@ -15,13 +14,7 @@ _SPECIAL = np.array([[0.5, np.nan, -2.0], [np.inf, 0.0, -np.inf]])
 _ORDERINGS = (scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal, scalar.greater, scalar.greater_equal)
 
 
-def _comparing(function: Function, device: str) -> Function:
-    if device == "cuda":
-        return lambda x, y, out: cuda.elementwise.compare(function, out, x, y)
-    return cpu.elementwise.comparison(function)
-
-
-_comparisons = [binary(getattr(np, f.__name__), f, kernel=_comparing) for f in _ORDERINGS]
+_comparisons = [binary(getattr(np, f.__name__), f, kernel=comparison) for f in _ORDERINGS]
 _connectives = [
     binary(like, samples=[(_BITS % 2 == 0, _BITS[0]), (_BITS % 3, _BITS > 4)])
     for like in (np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
@@ -40,7 +33,7 @@ def where(condition: Meta, x: Meta, y: Meta) -> Meta:
     return Meta(broadcast(condition, x, y), result_type(x.dtype, y.dtype))
 
 
-where.kernel(BOTH)(lambda condition, x, y, out: on(out).elementwise.where(condition, x, y, out))
+where.kernel("cpu cuda")(lambda condition, x, y, out: backend(out).elementwise.where(condition, x, y, out))
 where.grad(lambda grad, condition: where(condition, grad, 0), of="x")
 where.grad(lambda grad, condition: where(condition, 0, grad), of="y")
 
@@ -52,7 +45,7 @@ def clip(x: Meta, min: Meta | None = None, max: Meta | None = None) -> Meta:
     return Meta(broadcast(*given), result_type(*(operand.dtype for operand in given)))
 
 
-clip.kernel(BOTH, strided=True)(lambda x, min, max, out: on(out).elementwise.clip(x, min, max, out))
+clip.kernel("cpu cuda", strided=True)(lambda x, min, max, out: backend(out).elementwise.clip(x, min, max, out))
 clip.grad(lambda grad, x, out: where(out == x, grad, 0), of="x")
 clip.grad(lambda grad, x, max, out: where((out != x) & (out == max), grad, 0), of="max")
 clip.grad(lambda grad, x, max, out: where((out != x) & (max is None or out != max), grad, 0), of="min")

@@ -14,7 +14,7 @@ _MASK = np.array([True, False, False, True, True])
 
 
 def _selection(whole: Tiling, mask: Tensor, axis: int) -> tuple[tuple[slice | Array, ...], Tiling]:
-    """The local index of the selected entries, and their tiling. Communicates if `axis` is split."""
+    """The local index of the selected entries, and their layout. Communicates if `axis` is split."""
     mesh, axes = whole.layout.mesh, whole.layout.splits[axis]
     flags = piece_of(mask, Tiling.of(mesh, mask.shape, [axes], offsets=[whole.dim_offsets(axis)]))
     if flags.array is None:
@@ -30,7 +30,7 @@ def _selection(whole: Tiling, mask: Tensor, axis: int) -> tuple[tuple[slice | Ar
 
 
 def _beside(x: Tensor, mask: Tensor, axis: int) -> Tiling:
-    """The tiling of `x`; or if it has no mesh, the one that follows the mask."""
+    """The layout of `x`; or if it has no mesh, the one that follows the mask."""
     own, flags = tiling_of(x), tiling_of(mask)
     if x.is_dist():
         return own

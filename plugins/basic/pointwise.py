@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Op, Tensor, op, result_type
-from shardwise.kernels import cuda
-from shardwise.kernels.cpu import elementwise
-from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels import elementwise
 from shardwise.kernels.runtime.jit import Function
 
 POSITIVE = np.linspace(0.3, 2.5, 15).reshape(5, 3)
@@ -22,19 +20,6 @@ def broadcast(*operands: Meta | Tensor) -> tuple[int, ...]:
         raise ValueError("the shapes do not broadcast: from the right, lengths must be equal or 1") from None
 
 
-def unary_kernel(function: Function, device: str) -> Function:
-    """From a scalar function, or from a ufunc."""
-    if device == "cuda":
-        return lambda x, out: cuda.elementwise.apply(function, out, x)
-    return elementwise.by_ufunc(function) if isinstance(function, np.ufunc) else elementwise.unary(function)
-
-
-def binary_kernel(function: Function, device: str) -> Function:
-    if device == "cuda":
-        return lambda x, y, out: cuda.elementwise.apply(function, out, x, y)
-    return elementwise.by_ufunc(function) if isinstance(function, np.ufunc) else elementwise.binary(function)
-
-
 def unary(
     like: np.ufunc, function: Function | None = None, name: str = "", linear: str = "", sample: Any = (5, 3)
 ) -> Op:
@@ -45,8 +30,7 @@ def unary(
 
     infer.__name__ = infer.__qualname__ = name or like.__name__
     declared = op(spmd=Factors("... -> ...", linear=linear), samples=[(sample,)])(infer)
-    for device in BOTH.split():
-        declared.kernel(device)(unary_kernel(function or like, device))
+    declared.kernel("cpu cuda")(elementwise(function or like))
     return declared
 
 
@@ -55,7 +39,7 @@ def binary(
     function: Function | None = None,
     linear: str = "",
     samples: Sequence[Any] = _PAIRS,
-    kernel: Callable[[Function, str], Function] = binary_kernel,
+    kernel: Callable[[Function], Function] = elementwise,
 ) -> Op:
     """An op with the name and dtypes of the ufunc `like`, and by default its values."""
 
@@ -64,8 +48,7 @@ def binary(
 
     infer.__name__ = infer.__qualname__ = like.__name__
     declared = op(spmd=Factors("..., ... -> ...", linear=linear), samples=samples)(infer)
-    for device in BOTH.split():
-        declared.kernel(device)(kernel(function or like, device))
+    declared.kernel("cpu cuda")(kernel(function or like))
     return declared
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, op, result_type
-from shardwise.kernels.ops import products as kernels
-from shardwise.kernels.runtime.devices import BOTH
+from shardwise.kernels import cpu, cuda
+from shardwise.kernels.ops.products import outer_sum
 
 
 def _matmul_rule(x: Meta, y: Meta) -> Factors:
@@ -32,7 +32,8 @@ def matmul(x: Meta, y: Meta) -> Meta:
     return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], result_type(x.dtype, y.dtype))
 
 
-matmul.kernel(BOTH, strided=True)(kernels.matmul)
+matmul.kernel("cpu", strided=True)(cpu.products.matmul)
+matmul.kernel("cuda", strided=True)(lambda x, y, out: cuda.products.matmul(x, y, out))  # imported at the first call
 matmul.cost(lambda x, y, out: 2 * out.size * x.shape[-1])
 
 
@@ -58,7 +59,7 @@ def _outer_sum(x: Meta, y: Meta) -> Meta:
     return Meta((x.shape[-1], y.shape[-1]), result_type(x.dtype, y.dtype))
 
 
-_outer_sum.kernel(BOTH, strided=True)(kernels.outer_sum)
+_outer_sum.kernel("cpu cuda", strided=True)(outer_sum)
 _outer_sum.cost(lambda x, y, out: 2 * x.size * y.shape[-1])
 _outer_sum.grad(lambda grad, y: y @ grad.T, of="x")
 _outer_sum.grad(lambda grad, x: x @ grad, of="y")
@@ -77,7 +78,10 @@ def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
     return Meta(x.shape[:-1] + weight.shape[1:], x.dtype)
 
 
-linear.kernel(BOTH, dtypes=FLOATS, strided=True)(kernels.linear)
+linear.kernel("cpu", dtypes=FLOATS, strided=True)(cpu.products.linear)
+linear.kernel("cuda", dtypes=FLOATS, strided=True)(
+    lambda x, weight, bias, out: cuda.products.linear(x, weight, bias, out)
+)
 linear.cost(lambda x, weight, bias, out: 2 * out.size * x.shape[-1])
 linear.grad(lambda grad, weight: grad @ weight.T, of="x")
 linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Op, Tensor, arithmetic_dtype, composite, is_float, op, ops, widening
+from shardwise.kernels import Array
 from shardwise.kernels.ops import reduce
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array, Function
+from shardwise.kernels.runtime.jit import Function
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
 _SAMPLES: list[Any] = [((5, 3),), ((5, 3), 0), ((4, 5, 3), -1, True), ((3, 4, 5), (0, 2)), ((),)]
@@ -35,7 +35,7 @@ def _rule(x: Meta, axis: Axis, keepdims: bool, **options: Any) -> Factors:
 
 
 def _with_kernel(declared: Op, function: Function) -> None:
-    @declared.kernel(BOTH)
+    @declared.kernel("cpu cuda")
     def _(x: Array, axis: Axis, keepdims: bool, out: Array) -> None:
         function(x, some_axes(axis, x.ndim), out)
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from shardwise.core import Meta, Tensor, collective, composite, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_gather, get_rank, group_along
+from shardwise.kernels import Array
 from shardwise.kernels.ops import reduce
-from shardwise.kernels.runtime.devices import BOTH, on
+from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.axes import along, one_axis
 from shardwise.plugins.basic.reductions import total_dtype
 
@@ -15,7 +16,9 @@ def _running_sum(x: Meta, axis: int, backwards: bool) -> Meta:
     return Meta(x.shape, total_dtype(x.dtype))
 
 
-_running_sum.kernel(BOTH, strided=True)(lambda x, axis, backwards, out: reduce.running(x, axis, backwards, 0, out))
+@_running_sum.kernel("cpu cuda", strided=True)
+def _(x: Array, axis: int, backwards: bool, out: Array) -> None:
+    reduce.running(x, axis, backwards, 0, out)
 
 
 @collective()
@@ -26,7 +29,7 @@ def _running_sum_across(x: Tensor, axis: int, backwards: bool) -> Piece:
     group = group_along(x.process_mesh, piece.tiling.layout.splits[axis], get_rank())
     place, out = group.index(get_rank()), np.empty(piece.array.shape, dtype, like=piece.array)
     with np.errstate(all="ignore"):
-        own = piece.array.sum(axis, on(out).reduce.accumulator(dtype), keepdims=True)
+        own = piece.array.sum(axis, backend(out).reduce.accumulator(dtype), keepdims=True)
         totals = all_gather(own, [own.size] * len(group), group, piece).reshape(len(group), *own.shape)
         reduce.running(piece.array, axis, backwards, (totals[place + 1 :] if backwards else totals[:place]).sum(0), out)
     return Piece(out, piece.tiling, dtype)

@@ -22,7 +22,6 @@ from shardwise.core import (
 )
 from shardwise.dist import Array, Piece, Tiling, get_rank
 from shardwise.kernels.ops import select
-from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.axes import along, one_axis, positions, resized
 from shardwise.plugins.basic.gathering import _add_along_axis, blank, take_along_axis
 
@@ -46,13 +45,10 @@ def _best_across(x: Tensor, k: int, axis: int, largest: bool) -> Piece:
     result = tiling._replace(shape=resized(x.shape, axis, k)).with_dim(axis, ())
     if piece.array is None or box is None:
         return Piece(None, result, _INDEX)
-    dim_offsets = (
-        0,
-        *itertools.accumulate(min(k, stop - start) for start, stop in itertools.pairwise(tiling.dim_offsets(axis))),
-    )
-    offers = tiling._replace(shape=resized(x.shape, axis, dim_offsets[-1])).with_dim(
-        axis, tiling.layout.splits[axis], dim_offsets
-    )
+    lengths = [min(k, stop - start) for start, stop in itertools.pairwise(tiling.dim_offsets(axis))]
+    offsets = (0, *itertools.accumulate(lengths))
+    offers = tiling._replace(shape=resized(x.shape, axis, offsets[-1]))
+    offers = offers.with_dim(axis, tiling.layout.splits[axis], offsets)
 
     def best(values: Array, count: int) -> Array:
         found = np.empty(resized(values.shape, axis, count), _INDEX, like=values)
@@ -78,7 +74,7 @@ def topk(x: Meta, k: int, axis: int = -1) -> Chosen:
     return Chosen(Meta(shape, x.dtype), Meta(shape, _INDEX))
 
 
-topk.kernel(BOTH)(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
+topk.kernel("cpu cuda")(lambda x, k, axis, values, indices: select.top_k(x, axis, values, indices))
 topk.grad(_back_in_place)
 
 
@@ -96,7 +92,7 @@ def _best_index(x: Meta, axis: int, largest: bool) -> Meta:
     return Meta(shape, _INDEX)
 
 
-_best_index.kernel(BOTH, strided=True)(lambda x, axis, largest, out: select.best_indices(x, axis, largest, out))
+_best_index.kernel("cpu cuda", strided=True)(lambda x, axis, largest, out: select.best_indices(x, axis, largest, out))
 _best_index.when_split(lambda x, axis, largest: _best_across(x.detach(), 1, axis % x.ndim, largest))
 
 
@@ -132,7 +128,7 @@ def _sorted(x: Meta, axis: int, descending: bool) -> Chosen:
     return Chosen(x, Meta(x.shape, _INDEX))
 
 
-_sorted.kernel(BOTH, strided=True)(select.sort)
+_sorted.kernel("cpu cuda", strided=True)(select.sort)
 _sorted.grad(_back_in_place)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, Scaled, Tensor, composite, op
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels import Array
 from shardwise.plugins.axes import Axis, broadcasts_to, factor_names, one_axis, some_axes, term
 from shardwise.plugins.basic.pointwise import broadcast
 
@@ -31,7 +31,7 @@ def _new_shape(x: Meta, shape: Lengths) -> tuple[int, ...]:
 def _reshape_rule(x: Meta, shape: Lengths) -> Factors:
     """Where an old and a new dimension start at the same stride, they share their greatest common outer factor.
 
-    [16, 64, 128] to [1024, 128] is "a _ b -> 64a b": cuts at rows 6 and 12 become cuts at 384 and 768.
+    [16, 64, 128] to [1024, 128] is "a _ b -> 64a b": shard offsets of 6 and 12 become 384 and 768.
     """
     shapes = (x.shape, _new_shape(x, shape))
     old, new = ({math.prod(s[:dim]): dim for dim, length in enumerate(s) if length > 1} for s in shapes)

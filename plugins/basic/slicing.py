@@ -1,4 +1,4 @@
-"""Slices. One of a split dimension moves nothing: each rank keeps its part, and the cuts turn ragged."""
+"""Slices. One of a split dimension moves nothing: each rank keeps its part, and the shards become uneven."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 
 from shardwise.core import Factors, Meta, Tensor, Window, collective, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_to_all, get_rank, group_along
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels import Array
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 
 Spans = Sequence[tuple[int, ...]]  # for each dimension, the start, stop and step of an ascending `range`
@@ -58,7 +57,7 @@ def _unslice(x: Meta, spans: Spans, shape: Sequence[int]) -> Meta:
     return Meta(tuple(shape), x.dtype)
 
 
-@_unslice.kernel(BOTH, strided=True)
+@_unslice.kernel("cpu cuda", strided=True)
 def _(x: Array, spans: Spans, shape: Sequence[int], out: Array, boxes: Any) -> None:
     out.fill(0)
     out[_local_index(spans, boxes.out, boxes.x)] = x
@@ -99,17 +98,13 @@ def _(x: Tensor, axis: Axis) -> Tensor:
 def _mirror(x: Tensor, dim: int) -> Piece:
     """Each rank reverses its block, and swaps it with the rank as far from the other end."""
     piece, tiling = piece_of(x, rounded=False), tiling_of(x)
-    axes, dim_offsets = (
-        tiling.layout.splits[dim],
-        tuple(x.shape[dim] - edge for edge in reversed(tiling.dim_offsets(dim))),
-    )
+    axes = tiling.layout.splits[dim]
+    dim_offsets = tuple(x.shape[dim] - offset for offset in reversed(tiling.dim_offsets(dim)))
     target = tiling if dim_offsets == tiling.dim_offsets(dim) else tiling.with_dim(dim, axes, dim_offsets)
     if piece.array is None or (box := target.box_of(get_rank())) is None:
         return Piece(None, target, x.dtype)
-    group, array = (
-        group_along(x.process_mesh, axes, get_rank()),
-        np.empty(box.shape, piece.array.dtype, like=piece.array),
-    )
+    group = group_along(x.process_mesh, axes, get_rank())
+    array = np.empty(box.shape, piece.array.dtype, like=piece.array)
     peer = group[-1 - group.index(get_rank())]
     all_to_all([(peer, _flipped(piece.array, dim))], [(peer, array)], group, piece)
     return Piece(array, target, x.dtype)

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, SelectedRows, Tensor, as_tensor, composite, hookimpl, op, ops
+from shardwise.kernels import Array
 from shardwise.kernels.math import updates
 from shardwise.kernels.ops import optim, sparse
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.shapes import filled
 from shardwise.plugins.optim.descent import Regularization, momentum_kernel
 from shardwise.plugins.optim.operands import SHAPE, STORED, check_update
@@ -74,7 +74,7 @@ def dgc_(
     return Encoded([Meta(unknown, np.dtype(np.int32)), Meta(unknown, _FLOAT32)], Meta((1,), _FLOAT32))
 
 
-@dgc_.kernel(BOTH, dtypes=[_FLOAT32], returns=True)
+@dgc_.kernel("cpu cuda", dtypes=[_FLOAT32], returns=True)
 def _(
     u: Array,
     v: Array,
@@ -101,7 +101,7 @@ def _(
     k = int(np.float32(grad.size) * (1 - np.float32(sparsity[min(stage, len(sparsity) - 1)])))
     k = min(max(k, 1), grad.size)
     optim.update(updates.accumulate, v, None, grad, [u], m, use_nesterov)
-    return list(on(u).dgc.take_largest(u.ravel(), v.ravel(), k)), filled(1, k, _FLOAT32, u)
+    return list(backend(u).dgc.take_largest(u.ravel(), v.ravel(), k)), filled(1, k, _FLOAT32, u)
 
 
 @composite(constant="current_step", samples=[(SHAPE, np.array([3]), 1.0, 2), (SHAPE, np.array([1]), 1.0, 2)])
@@ -161,7 +161,7 @@ def dgc_momentum_(
     _check_counters(rampup_begin_step, current_step_tensor, nranks_tensor)
 
 
-@dgc_momentum_.kernel(BOTH, dtypes=STORED)
+@dgc_momentum_.kernel("cpu cuda", dtypes=STORED)
 def _(
     param: Array,
     grad: Array,
@@ -180,7 +180,7 @@ def _(
 ) -> None:
     if int(rampup_begin_step) < 0:
         return
-    active, mean = _is_active(current_step_tensor, rampup_begin_step), sparse.widened(grad)
+    active, mean = _is_active(current_step_tensor, rampup_begin_step), sparse.upcast(grad)
     optim.unscale(mean, _ranks(nranks_tensor), np.zeros(1, bool, like=mean))
     if active:
         optim.update(updates.sgd, param, master_param if multi_precision else None, mean, (), learning_rate.item())

@@ -3,9 +3,9 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.moe import counting, layer, mixing, scattering
+from shardwise.plugins.moe import counting, grouped, layer, mixing, scattering
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    return [*counting.OPS, *scattering.OPS, *layer.OPS, *mixing.OPS]
+    return [*counting.OPS, *scattering.OPS, *grouped.OPS, *layer.OPS, *mixing.OPS]

@@ -6,12 +6,12 @@ import numpy as np
 
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, common_mesh, op, piece_of, tiling_of
 from shardwise.dist import Array, Piece, Tiling, get_rank, group_along, to_device
+from shardwise.kernels import rows
 from shardwise.kernels.ops import routing
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.shapes import rows
+from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.basic.counting import MAX_CLASSES
 from shardwise.plugins.basic.gathering import require_integers
-from shardwise.plugins.moe.capacity import tally
+from shardwise.plugins.moe.capacity import count_choices
 
 _INT64 = np.dtype(np.int64)
 _IDS = np.array([[2, 0], [0, -1], [3, 0], [2, 3], [0, 2]])
@@ -26,9 +26,9 @@ def number_count(numbers: Meta, upper_range: int) -> Meta:
     return Meta((upper_range,), _INT64)
 
 
-@number_count.kernel(BOTH, dtypes=INTEGERS)
+@number_count.kernel("cpu cuda", dtypes=INTEGERS)
 def _(numbers: Array, upper_range: int, out: Array) -> None:
-    on(out).capacity.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
+    backend(out).capacity.count(numbers.astype(_INT64, copy=False).reshape(1, numbers.size), out[None])
 
 
 @op(spmd=Factors("*, *, * -> *"), samples=[(_IDS, np.array([4, 4, 7, 9]), np.array([9]))])
@@ -44,10 +44,10 @@ def assign_pos(x: Meta, cum_count: Meta, eff_num_len: Meta) -> Meta:
     return Meta(unknown, _INT64)
 
 
-@assign_pos.kernel(BOTH, dtypes=INTEGERS, returns=True)
+@assign_pos.kernel("cpu cuda", dtypes=INTEGERS, returns=True)
 def _(x: Array, cum_count: Array, eff_num_len: Array) -> Array:
-    ids, counts = on(x).indices.checked(x, -1, cum_count.size, "expert"), np.empty(cum_count.size, _INT64, like=x)
-    on(x).capacity.count(ids[None], counts[None])
+    ids, counts = backend(x).indices.checked(x, -1, cum_count.size, "expert"), np.empty(cum_count.size, _INT64, like=x)
+    backend(x).capacity.count(ids[None], counts[None])
     counts = to_device(counts, "cpu")  # they give the result's length
     if (counts.cumsum() != to_device(cum_count, "cpu")).any() or eff_num_len.item() != counts.sum():
         raise ValueError("the counts disagree with x; pass number_count(x, experts).cumsum(), and its last entry")
@@ -63,10 +63,10 @@ def limit_by_capacity(expert_count: Meta, capacity: Meta, n_worker: int) -> Meta
     return Meta(expert_count.shape, _INT64)
 
 
-@limit_by_capacity.kernel(BOTH, dtypes=INTEGERS)
+@limit_by_capacity.kernel("cpu cuda", dtypes=INTEGERS)
 def _(expert_count: Array, capacity: Array, n_worker: int, out: Array) -> None:
-    shape = (n_worker, capacity.size)
-    on(out).capacity.limit(checked_counts(expert_count).reshape(shape), checked_counts(capacity), out.reshape(shape))
+    counts = checked_counts(expert_count).reshape(n_worker, capacity.size)
+    backend(out).capacity.limit(counts, checked_counts(capacity), out.reshape(counts.shape))
 
 
 @op(spmd=Factors("*, * -> *"), samples=[(_IDS, np.array([2, 1, 0, 5]), 2, 2)])
@@ -79,10 +79,10 @@ def prune_gate_by_capacity(gate_idx: Meta, expert_count: Meta, n_expert: int, n_
     return gate_idx
 
 
-@prune_gate_by_capacity.kernel(BOTH, dtypes=INTEGERS[:4])
+@prune_gate_by_capacity.kernel("cpu cuda", dtypes=INTEGERS[:4])
 def _(gate_idx: Array, expert_count: Array, n_expert: int, n_worker: int, out: Array) -> None:
-    ids = on(out).indices.checked(gate_idx, -1, expert_count.size, "expert")
-    on(out).capacity.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
+    ids = backend(out).indices.checked(gate_idx, -1, expert_count.size, "expert")
+    backend(out).capacity.prune(ids[None], checked_counts(expert_count)[None], out.reshape(1, ids.size))
 
 
 @collective()
@@ -94,7 +94,7 @@ def _prune_across(gate_idx: Tensor, expert_count: Tensor) -> Piece:
     if chosen.array is None or limits is None:
         return chosen
     group = group_along(mesh, chosen.tiling.layout.split_axes, get_rank())
-    kept = tally(chosen, limits.size, group, checked_counts(to_device(limits, "cpu"))).ids
+    kept = count_choices(chosen, limits.size, group, checked_counts(to_device(limits, "cpu"))).ids
     return chosen._replace(array=kept.astype(chosen.dtype))
 
 
@@ -116,9 +116,9 @@ def random_routing(prob: Meta, topk_value: Meta, topk_idx: Meta) -> Meta:
     return topk_idx
 
 
-@random_routing.kernel(BOTH, dtypes=FLOATS)
+@random_routing.kernel("cpu cuda", dtypes=FLOATS)
 def _(prob: Array, topk_value: Array, topk_idx: Array, out: Array) -> None:
-    on(out).capacity.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
+    backend(out).capacity.drop_second(prob.ravel(), rows(topk_value), rows(topk_idx), rows(out))
 
 
 def checked_counts(counts: Array) -> Array:

@@ -21,9 +21,7 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Piece, Tiling, get_rank
-from shardwise.plugins.basic.placing import _as_piece, _retile
 from shardwise.plugins.moe.exchange import combine, dispatch
-from shardwise.plugins.moe.grouped import grouped_linear
 from shardwise.plugins.moe.route import Route, plan_route
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "swiglu"]
@@ -83,33 +81,33 @@ def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, expe
 
 def _mlps(rows: Tensor, route: Route, parameters: list[Tensor], activation: str) -> Tensor:
     up_weight, up_bias, down_weight, down_bias, *gate = parameters
-    hidden = grouped_linear(route.counts, rows, up_weight, up_bias)
+    hidden = ops.grouped_linear(route.counts, rows, up_weight, up_bias)
     if activation == "swiglu":
-        hidden = ops.silu(grouped_linear(route.counts, rows, *gate)) * hidden
+        hidden = ops.silu(ops.grouped_linear(route.counts, rows, *gate)) * hidden
     elif activation == "relu":
         hidden = ops.relu(hidden)
     else:  # its input is kept in any case, and its output would be a fifth of all that a transformer keeps
         hidden = remade_for_backward(partial(ops.gelu, approximate="none" if activation == "gelu" else "tanh"), hidden)
-    return grouped_linear(route.counts, hidden, down_weight, down_bias)
+    return ops.grouped_linear(route.counts, hidden, down_weight, down_bias)
 
 
 def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) -> Tensor:
-    """Run this rank's experts one by one, on its own pieces."""
+    """Run this rank's experts one by one, on its local shards."""
     owners, local = tiling_of(route.counts), rows.to_local()
     box: Any = owners.box_of(get_rank())
     stacks = [_beside_rows(parameter, owners).to_local() for parameter in parameters]
-    dim_offsets = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
-    *parts, dropped = ops.split(local, dim_offsets[1:]) if box.shape[1] else [local]
+    offsets = [0, *np.cumsum(np.asarray(piece_of(route.counts).array)).tolist()]
+    *parts, dropped = ops.split(local, offsets[1:]) if box.shape[1] else [local]
     numbers, results = _row_numbers(route, rows.device), []
     for place, (part, *own) in enumerate(zip(parts, *(stack.unbind() for stack in stacks if parts), strict=True)):
-        result = expert(box.start[1] + place, part, numbers[dim_offsets[place] : dim_offsets[place + 1]], own)
+        result = expert(box.start[1] + place, part, numbers[offsets[place] : offsets[place + 1]], own)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (part.shape, part.dtype):
             raise ValueError(f"an expert must map [rows, width] to the same shape and dtype, and returned {result!r}")
         results.append(result)
     # Backward must reach the rows and all parameters on every rank, also on one without experts, or it would hang.
     nothing = sum(stack[:0].sum() for stack in stacks).astype(rows.dtype)  # type: ignore[union-attr]
     result = ops.concat([*results, dropped + nothing])
-    return _as_piece(result, tiling_of(rows)) if rows.is_dist() else result
+    return ops.from_local(result, tiling_of(rows)) if rows.is_dist() else result
 
 
 def _row_numbers(route: Route, device: str) -> Tensor:
@@ -128,7 +126,7 @@ def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
     if owners.layout.mesh is None:
         return parameter
     whole = Tiling.of(owners.layout.mesh, parameter.shape)
-    return _retile(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
+    return ops.reshard_to(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
 
 
 def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor], experts: Activation | Expert) -> None:

@@ -45,5 +45,5 @@ class Messages(NamedTuple):
 
 
 def _spans(peers: list[int], counts: Array) -> Spans:
-    dim_offsets = itertools.accumulate(counts.ravel().tolist(), initial=0)
-    return [(peer, slice(*span)) for peer, span in zip(peers, itertools.pairwise(dim_offsets), strict=True)]
+    offsets = itertools.accumulate(counts.ravel().tolist(), initial=0)
+    return [(peer, slice(*span)) for peer, span in zip(peers, itertools.pairwise(offsets), strict=True)]

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, is_grad_enabled, op
 from shardwise.kernels.ops import routing
-from shardwise.kernels.runtime.devices import BOTH
 
 
 @op(spmd=Factors("... k c, ... k -> ... c", summed="k"), samples=[((5, 2, 3), (5, 2))])
@@ -22,8 +21,8 @@ def _weighted_sum_grad(upstream: Meta, x: Meta, weights: Meta) -> Gradients:
     return Gradients(x, weights)
 
 
-_weighted_sum.kernel(BOTH, dtypes=FLOATS)(routing.weighted_sum)
-_weighted_sum_grad.kernel(BOTH, dtypes=FLOATS)(routing.weighted_sum_grad)
+_weighted_sum.kernel("cpu cuda", dtypes=FLOATS)(routing.weighted_sum)
+_weighted_sum_grad.kernel("cpu cuda", dtypes=FLOATS)(routing.weighted_sum_grad)
 
 
 @_weighted_sum.grad

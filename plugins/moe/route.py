@@ -1,8 +1,8 @@
 """Where each (token, choice) goes: worked out once per layer from one exchange of counts, and reused by backward.
 
 The routed tensor has a row for every choice, ordered by (replica, expert, source rank). Its global shape is fixed,
-and only its cuts depend on the data: a dropped choice does not travel, and leaves a row of zeros at the end of its own
-rank's block. With experts 0 and 1 on rank 0 and expert 2 on rank 1:
+and only its shard offsets depend on the data: a dropped choice does not travel, and leaves a row of zeros at the end of
+its own rank's shard. With experts 0 and 1 on rank 0 and expert 2 on rank 1:
 
     rank    its tokens' choices    it sends, sorted    it holds, as (expert, source)
     0       2 0 0                  0 0 2               (0, 0) (0, 0) (0, 1) (1, 1)
@@ -18,9 +18,9 @@ import numpy as np
 
 from shardwise.core import Tensor, from_piece, piece_of, piece_on, tiling_of
 from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, get_rank, group_along, ways
+from shardwise.kernels import rows
 from shardwise.kernels.ops import routing
-from shardwise.kernels.runtime.shapes import rows
-from shardwise.plugins.moe.capacity import tally
+from shardwise.plugins.moe.capacity import count_choices
 from shardwise.plugins.moe.messages import Messages
 
 
@@ -50,16 +50,17 @@ def plan_route(
     replicas = ways(layout, replica_axes)
     chosen = piece_of(choices, tiling)
 
-    # sent[replica, source, expert]. A rank outside the mesh moves no rows, and any cuts serve it.
+    # sent[replica, source, expert]. A rank outside the mesh moves no rows, and any offsets serve it.
     sent, demand = np.zeros((replicas, len(owners) - 1, count), np.int64), np.zeros(count, np.int64)
     slots, messages, heights = np.empty((0, 0), np.int64), Messages((rank,), [], []), np.zeros(sent.shape[:2], np.int64)
     if chosen.array is not None:
         everyone, group = (group_along(mesh, axes, rank) for axes in (replica_axes + expert_axes, expert_axes))
-        ids, counts, demand = tally(chosen, count, everyone, None if capacity is None else np.full(count, capacity))
+        capacities = None if capacity is None else np.full(count, capacity)
+        ids, counts, demand = count_choices(chosen, count, everyone, capacities)
         if spared is not None:
             is_spared: Any = piece_of(spared, tiling).array
             ids = np.where(is_spared, ids, -1)
-            ids, counts, _ = tally(chosen._replace(array=ids), count, everyone)
+            ids, counts, _ = count_choices(chosen._replace(array=ids), count, everyone)
         sent, (replica, place) = counts.reshape(sent.shape), divmod(everyone.index(rank), len(group))
         slots, arriving = rows(routing.slots_of(ids, sent[replica, place])), slice(owners[place], owners[place + 1])
         destinations = np.repeat(group, np.diff(owners)).tolist()

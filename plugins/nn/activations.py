@@ -4,9 +4,8 @@ import math
 from typing import Literal
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
+from shardwise.kernels import Array, elementwise
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.plugins.basic.pointwise import binary_kernel, unary_kernel
 
 Approximation = Literal["none", "tanh"]
 
@@ -25,6 +24,8 @@ def _where_positive(x: Meta, y: Meta) -> Meta:
     return x
 
 
+relu.kernel("cpu cuda")(elementwise(scalar.relu))
+_where_positive.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.where_positive))
 relu.grad(lambda grad, out: _where_positive(grad, out))
 _where_positive.grad(lambda grad, y: _where_positive(grad, y))
 
@@ -40,17 +41,18 @@ def _gelu_grad(upstream: Meta, x: Meta, approximate: Approximation) -> Meta:
     return x
 
 
-def _add_kernels(device: str) -> None:
-    forward = {"none": unary_kernel(scalar.gelu, device), "tanh": unary_kernel(scalar.gelu_tanh, device)}
-    back = {"none": binary_kernel(scalar.gelu_grad, device), "tanh": binary_kernel(scalar.gelu_tanh_grad, device)}
-    gelu.kernel(device, dtypes=FLOATS)(lambda x, approximate, out: forward[approximate](x, out))
-    _gelu_grad.kernel(device, dtypes=FLOATS)(lambda upstream, x, approximate, out: back[approximate](upstream, x, out))
-    relu.kernel(device)(unary_kernel(scalar.relu, device))
-    _where_positive.kernel(device, dtypes=FLOATS)(binary_kernel(scalar.relu_grad, device))
+_GELU = {"none": elementwise(scalar.gelu), "tanh": elementwise(scalar.gelu_tanh)}
+_GELU_GRAD = {"none": elementwise(scalar.gelu_grad), "tanh": elementwise(scalar.gelu_tanh_grad)}
 
 
-for _device in BOTH.split():
-    _add_kernels(_device)
+@gelu.kernel("cpu cuda", dtypes=FLOATS)
+def _(x: Array, approximate: Approximation, out: Array) -> None:
+    _GELU[approximate](x, out)
+
+
+@_gelu_grad.kernel("cpu cuda", dtypes=FLOATS)
+def _(upstream: Array, x: Array, approximate: Approximation, out: Array) -> None:
+    _GELU_GRAD[approximate](upstream, x, out)
 
 
 @gelu.grad

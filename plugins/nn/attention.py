@@ -18,9 +18,8 @@ from shardwise.core import (
     ops,
     widening,
 )
+from shardwise.kernels import Array
 from shardwise.kernels.ops import attention
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.axes import broadcasts_to
 
 _SAMPLES: list[Any] = [((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True), ((2, 3, 4), (2, 5, 4), (2, 5, 2), False)]
@@ -104,7 +103,7 @@ def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Meta:
     return Meta(q.shape[:-1] + v.shape[-1:], q.dtype)
 
 
-@_attention.kernel(BOTH, dtypes=FLOATS, strided=True)
+@_attention.kernel("cpu cuda", dtypes=FLOATS, strided=True)
 def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, boxes: Any) -> None:
     attention.attend(q, k, v, is_causal, boxes.q, out)
 
@@ -129,7 +128,7 @@ def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, is_causal: bool) 
     return Gradients(q, k, v)
 
 
-@_attention_grad.kernel(BOTH, dtypes=FLOATS, strided=True)
+@_attention_grad.kernel("cpu cuda", dtypes=FLOATS, strided=True)
 def _(
     upstream: Array,
     q: Array,

@@ -6,7 +6,6 @@ import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
 from shardwise.kernels.ops import softmax
-from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.nn.losses import Reduction
 
 _LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])
@@ -120,8 +119,8 @@ def _token_losses_grad(upstream: Meta, logits: Meta, targets: Meta, weight: Meta
     return logits
 
 
-_token_losses.kernel(BOTH, dtypes=FLOATS)(softmax.token_losses)
-_token_losses_grad.kernel(BOTH, dtypes=FLOATS)(softmax.token_losses_grad)
+_token_losses.kernel("cpu cuda", dtypes=FLOATS)(softmax.token_losses)
+_token_losses_grad.kernel("cpu cuda", dtypes=FLOATS)(softmax.token_losses_grad)
 
 
 @_token_losses.when_split

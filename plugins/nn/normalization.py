@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, composite, is_grad_enabled, op, widening
 from shardwise.kernels.ops import norm
-from shardwise.kernels.runtime.devices import BOTH
 
 
 @op(spmd=Factors("... c, c, c -> ... c", whole="c"), samples=[((2, 5, 4), (4,), (4,)), ((5, 4),), ((4,), None, (4,))])
@@ -35,8 +34,8 @@ def _layer_norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float) -
     return Gradients(x, vector, vector)
 
 
-layer_norm.kernel(BOTH, dtypes=FLOATS)(norm.layer_norm)
-_layer_norm_grad.kernel(BOTH, dtypes=FLOATS)(norm.layer_norm_grad)
+layer_norm.kernel("cpu cuda", dtypes=FLOATS)(norm.layer_norm)
+_layer_norm_grad.kernel("cpu cuda", dtypes=FLOATS)(norm.layer_norm_grad)
 
 
 def _standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from shardwise.core import FLOATS, Meta, Tensor, is_grad_enabled, op, widening
 from shardwise.kernels.ops import softmax as softmax_kernels
-from shardwise.kernels.runtime.devices import BOTH
 from shardwise.plugins.axes import along, one_axis
 
 
@@ -18,8 +17,8 @@ def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
     return upstream
 
 
-softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
-_softmax_grad.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
+softmax.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
+_softmax_grad.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
 
 
 @softmax.grad
@@ -41,7 +40,7 @@ def log_softmax(x: Meta, axis: int = -1) -> Meta:
     return x
 
 
-log_softmax.kernel(BOTH, dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
+log_softmax.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
 log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
 
 

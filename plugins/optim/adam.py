@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import Factors, Meta, op
+from shardwise.kernels import Array
 from shardwise.kernels.math import updates
 from shardwise.kernels.ops import optim
-from shardwise.kernels.runtime.devices import BOTH
-from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.optim.operands import POSITIVE, SHAPE, STORED, check_update, dense_and_sparse
 
 _RULE = Factors("..., ..., *, ..., ..., ..., *, *, ..., * ->")
@@ -164,7 +163,7 @@ def adamw_(
     _check_adam(param, alike, moment2_max, numbers, master_param, skip_update, multi_precision, amsgrad)
 
 
-@adamw_.kernel(BOTH, dtypes=STORED)
+@adamw_.kernel("cpu cuda", dtypes=STORED)
 def _(
     param: Array,
     grad: Array,
@@ -238,7 +237,7 @@ def merged_adam_(
         _check_adam(entry, alike, largest, numbers, master, None, multi_precision, amsgrad)
 
 
-@merged_adam_.kernel(BOTH, dtypes=STORED)
+@merged_adam_.kernel("cpu cuda", dtypes=STORED)
 def _(
     param: list[Array],
     grad: list[Array],
@@ -289,7 +288,7 @@ def adamax_(
     check_update(param, [grad, moment, inf_norm], [learning_rate, beta1_pow], master_param, multi_precision)
 
 
-@adamax_.kernel(BOTH, dtypes=STORED)
+@adamax_.kernel("cpu cuda", dtypes=STORED)
 def _(
     param: Array,
     grad: Array,

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import numpy as np
 
 from shardwise.core import Factors, Meta, SelectedRows, Tensor, op
+from shardwise.kernels import Array
 from shardwise.kernels.math import updates
 from shardwise.kernels.ops import optim
-from shardwise.kernels.runtime.jit import Array
 from shardwise.plugins.optim.operands import POSITIVE, SHAPE, check_update, dense_and_sparse
 
 Regularization = Literal["", "l2_decay"]

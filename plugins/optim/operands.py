@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shardwise.core import FLOATS, HALVES, Meta, Op, arithmetic_dtype, is_float
-from shardwise.kernels.runtime.devices import BOTH
 from shardwise.kernels.runtime.jit import Function
 
 SHAPE = (5, 3)
@@ -31,6 +30,6 @@ def check_update(
 
 def dense_and_sparse(declared: Op) -> Callable[[Function], Function]:
     """Declare one function as the kernel for a dense `grad`, and for a `SelectedRows`."""
-    return lambda kernel: declared.kernel(BOTH, dtypes=STORED)(
-        declared.kernel(BOTH, dtypes=STORED, sparse="grad")(kernel)
+    return lambda kernel: declared.kernel("cpu cuda", dtypes=STORED)(
+        declared.kernel("cpu cuda", dtypes=STORED, sparse="grad")(kernel)
     )

@@ -19,9 +19,9 @@ from shardwise.core import (
     result_type,
     widening,
 )
+from shardwise.kernels import Array
 from shardwise.kernels.ops import optim, sparse
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Array
+from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.optim.operands import SHAPE, STORED
 
 
@@ -36,9 +36,9 @@ def scale(x: Meta, scale: Meta = 1, bias: Meta = 0, bias_after_scale: bool = Tru
     return x if is_float(x.dtype) else Meta(x.shape, result_type(x.dtype, scale.dtype, bias.dtype))
 
 
-@scale.kernel(BOTH, dtypes=FLOATS + INTEGERS)
+@scale.kernel("cpu cuda", dtypes=FLOATS + INTEGERS)
 def _(x: Array, scale: Array, bias: Array, bias_after_scale: bool, out: Array) -> None:
-    on(x).optim.scale(x, scale, bias, bool(bias_after_scale), out)
+    backend(x).optim.scale(x, scale, bias, bool(bias_after_scale), out)
 
 
 @scale.when_sparse("x")
@@ -67,8 +67,10 @@ def _square_sum(x: Meta) -> Meta:
     return Meta((1,), np.dtype(np.float64))
 
 
-_square_sum.kernel(BOTH, dtypes=FLOATS)(lambda x, out: on(x).reduce.square_sum(x, out))
-_square_sum.kernel(BOTH, dtypes=FLOATS, sparse="x")(lambda x, out: on(out).reduce.square_sum(sparse.merged(x)[1], out))
+_square_sum.kernel("cpu cuda", dtypes=FLOATS)(lambda x, out: backend(x).reduce.square_sum(x, out))
+_square_sum.kernel("cpu cuda", dtypes=FLOATS, sparse="x")(
+    lambda x, out: backend(out).reduce.square_sum(sparse.merged(x)[1], out)
+)
 _square_sum.grad(lambda grad, x: 2 * grad.reshape(()) * x)
 
 
@@ -102,14 +104,14 @@ class Finding(NamedTuple):
 def check_finite_and_unscale_(x: list[Meta], scale: Meta) -> Finding:
     """Divide each of `x` by `scale`, and tell all ranks whether any element is infinite or NaN.
 
-    A partial sum stays pending, and each rank checks its own term, so only that flag is communicated.
+    A partial sum is not reduced, and each rank checks its own term, so only that flag is communicated.
     """
     if scale.size != 1 or not all(is_float(entry.dtype) for entry in x):
         raise ValueError("x must be a list of floats, and scale one number")
     return Finding(Meta((1,), np.dtype(bool)))
 
 
-@check_finite_and_unscale_.kernel(BOTH, dtypes=STORED)
+@check_finite_and_unscale_.kernel("cpu cuda", dtypes=STORED)
 def _(x: list[Array], scale: Array, found_infinite: Array) -> None:
     found_infinite.fill(False)
     divisor = float(scale.item())

@@ -22,10 +22,11 @@ from shardwise.core import (
     placeholder,
     tiling_of,
 )
+from shardwise.kernels import Array
 from shardwise.kernels.math import philox
 from shardwise.kernels.ops import random
-from shardwise.kernels.runtime.devices import BOTH, on
-from shardwise.kernels.runtime.jit import Array, Function
+from shardwise.kernels.runtime.devices import backend
+from shardwise.kernels.runtime.jit import Function
 
 
 def _distribution(name: str, draw: Function) -> Op:
@@ -42,7 +43,7 @@ def _distribution(name: str, draw: Function) -> Op:
     samples = [((4, 5, 3), np.array([7, 1], np.uint64)), ((), np.array([7, 2], np.uint64))]
     declared = op(spmd=Factors("..., _ -> ..."), constant="like key", samples=samples)(infer)
 
-    @declared.kernel(BOTH, dtypes=FLOATS + HALVES, strided=True)
+    @declared.kernel("cpu cuda", dtypes=FLOATS + HALVES, strided=True)
     def _(like: Array, key: Array, out: Array, boxes: Any) -> None:
         draws = np.empty(out.shape, np.float32, like=out) if out.dtype in HALVES else out
         digits = ml_dtypes.finfo(out.dtype).nmant + 1
@@ -64,7 +65,7 @@ def _fill_rows(draw: Function, key: Array, digits: int, out: Array) -> None:
     before = math.prod(out.shape[:dim])
     runs = out.reshape(before * len(numbers), -1)
     starts = (numbers[None] * before + np.arange(before, like=out)[:, None]) * runs.shape[1]
-    on(out).random.loop(draw)(key, starts.ravel(), digits, runs)
+    backend(out).random.loop(draw)(key, starts.ravel(), digits, runs)
 
 
 _uniform, _normal = _distribution("_uniform", philox.uniform), _distribution("_normal", philox.normal)

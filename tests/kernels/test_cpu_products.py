@@ -31,13 +31,13 @@ def check_products(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_panels_equal_numpy_and_write_nothing_else(dtype):
+def test_gemm_equals_numpy_and_writes_nothing_else(dtype):
     check_products(dtype)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [16, 32, 64])
-def test_panels_for_each_size_of_vector(size, tmp_path):
+def test_gemm_for_each_size_of_vector(size, tmp_path):
     program = f"""
 from shardwise.kernels.cpu import vectors
 vectors.VECTOR_BYTES = {size}
@@ -47,11 +47,11 @@ test_cpu_products.check_products("float32")
     succeeds("-c", program, env={"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": "tests:tests/kernels"})
 
 
-def test_linear_by_panels(monkeypatch):
-    calls, by_panels = [], products._own_gemm
+def test_linear_by_gemm(monkeypatch):
+    calls, by_gemm = [], products._own_gemm
     monkeypatch.setattr(products, "PREFERS_OWN_GEMM", True)
     monkeypatch.setattr(products, "thread_count", lambda: 1)
-    monkeypatch.setattr(products, "_own_gemm", lambda *arrays: calls.append(by_panels(*arrays)))
+    monkeypatch.setattr(products, "_own_gemm", lambda *arrays: calls.append(by_gemm(*arrays)))
     rng = np.random.default_rng(0)
     x, w, b, g = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((70, 90), (90, 50), 50, (70, 50)))
     x[3, 4] = np.nan

@@ -36,7 +36,7 @@ def test_every_op_has_cuda_kernels_for_all_that_it_has_on_the_cpu():
 
 
 @pytest.mark.slow
-def test_the_checker_holds_every_op_to_its_cpu_twin():
+def test_the_checker_holds_every_op_to_its_cpu_reference():
     names = [line.split()[0] for line in succeeds("-m", "shardwise", "ops").stdout.splitlines()[1:]]
     commands = [("-m", "shardwise", "check", "--device", "cuda", *names[share::2]) for share in range(2)]
     rows = [row for output in side_by_side(commands, env=SIMULATOR) for row in output.splitlines() if row[:2] == "ok"]

@@ -33,20 +33,20 @@ def test_any_number_of_threads_gives_the_same_bits(use_threads):
     np.testing.assert_array_equal(trained(3), trained(1))
 
 
-def test_each_row_is_done_once_and_a_helper_s_error_is_raised(use_threads):
+def test_each_row_is_done_once_and_a_worker_s_error_is_raised(use_threads):
     workers, rows = set(), np.zeros(101)
 
     def loop(part, step):
         workers.add(threading.get_ident())
         part += step
         if step < 0 and threading.current_thread() is not threading.main_thread():
-            raise ValueError("from a helper")
+            raise ValueError("from a worker")
 
     use_threads(3)
-    threads.threaded(loop, 0)(rows, 1)
+    threads.threaded("part")(loop)(rows, 1)
     assert rows.tolist() == [1] * 101 and len(workers) > 1
-    with pytest.raises(ValueError, match="from a helper"):
-        threads.threaded(loop, 0)(rows, -1)
+    with pytest.raises(ValueError, match="from a worker"):
+        threads.threaded("part")(loop)(rows, -1)
     assert not rows.any()
 
 

@@ -44,26 +44,8 @@ class Memory:
 memory = Memory()
 
 
-class _EvenRouting:
-    """Stands in for the loops that collective ops call. All do nothing, except that choices spread evenly."""
-
-    def __getattr__(self, name: str) -> "_EvenRouting":
-        return self
-
-    def __call__(self, *arguments: Any) -> None:
-        pass
-
-    def count(self, ids: Array, counts: Array) -> bool:
-        experts = counts.shape[1]
-        counts[...] = np.diff(np.arange(experts + 1) * ids.shape[1] // experts)
-        return False
-
-    def slots_of(self, ids: Array, counts: Array) -> Array:
-        return hollow(ids.shape, np.int64)
-
-
 class MetaArray(np.ndarray):
-    loops = _EvenRouting()
+    is_meta = True  # which `kernels.is_meta` reads
     owner: Any = None  # lives as long as the memory would
 
     def __array_finalize__(self, source: Any) -> None:
