@@ -2,6 +2,7 @@
 
 gpu         the calls that only a real GPU takes
 simulated   the same calls on host memory, for numba's CUDA simulator
+scheduler   running a kernel's threads in that simulator
 compiler    readying numba-cuda
 """
 

@@ -4,13 +4,13 @@ So code that would fail on a GPU, by mixing in a host array or converting to one
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from shardwise.dist.devices.scheduler import install_scheduler, is_in_kernel
 from shardwise.dist.layout.tiling import Array, Shape
 
 # All of them are CuPy's too.
@@ -50,10 +50,10 @@ class SimulatedArray(NDArrayOperatorsMixin):
         raise TypeError("a CUDA array does not become a NumPy array by itself; call get()")
 
     def __getitem__(self, index: Any) -> Any:
-        return self._host[index] if _is_in_kernel() else call(np.ndarray.__getitem__, (self, _noted(index)), {})
+        return self._host[index] if is_in_kernel() else call(np.ndarray.__getitem__, (self, _noted(index)), {})
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if _is_in_kernel():
+        if is_in_kernel():
             self._host[index] = value
         else:
             call(np.ndarray.__setitem__, (self, _noted(index), value), {})
@@ -130,10 +130,6 @@ def _wrapped(value: Any, given: list[SimulatedArray]) -> Any:
     return SimulatedArray(np.asarray(value), owners[0] if owners else None)
 
 
-def _is_in_kernel() -> bool:
-    return hasattr(threading.current_thread(), "threadIdx")
-
-
 def _noted(index: Any) -> Any:
     """The host must learn how many entries a mask selects."""
     if any(isinstance(x, SimulatedArray) and x.dtype == bool for x in (index if type(index) is tuple else [index])):
@@ -143,6 +139,7 @@ def _noted(index: Any) -> Any:
 
 def select(place_on_node: int) -> None:
     """There is one simulated GPU."""
+    install_scheduler()
 
 
 def empty(shape: Shape, dtype: np.dtype[Any]) -> SimulatedArray:

@@ -1,6 +1,5 @@
-"""What it takes to trust numba's CUDA simulator, which runs each thread of a kernel as a thread of Python."""
+"""What it takes to trust numba's CUDA simulator, which runs a kernel as Python."""
 
-import threading
 import types
 import warnings
 from typing import Any
@@ -30,13 +29,3 @@ class _Running:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(simulator._get_kernel_context(), name)
-
-
-def _is_alive(thread: Any) -> bool:
-    """The simulator polls this in a tight loop, and so would keep the GIL for 5 ms at each barrier."""
-    if not thread.syncthreads_blocked:
-        thread.join(1e-5)
-    return threading.Thread.is_alive(thread)
-
-
-simulator.BlockThread.is_alive = _is_alive

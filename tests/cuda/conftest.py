@@ -15,5 +15,5 @@ def needs_cuda():
 @pytest.fixture
 def simulator():
     if not devices.cuda().__name__.endswith("simulated"):
-        pytest.skip("only the simulator counts waits")
+        pytest.skip("needs the simulator")
     return devices.cuda()
