@@ -27,7 +27,7 @@ from shardwise.core.opdef.samples import sample_values
 from shardwise.dist import devices
 from shardwise.dist.devices import simulated
 from shardwise.dist.devices.compiler import prepare_compiler
-from shardwise.testing._devices import twin_calls
+from shardwise.testing._devices import paired_calls
 
 ARCHITECTURES = [(8, 0), (9, 0)]
 found = {"definitions": set(), "compiled": {}, "with_float64": set(), "cupy": set(), "faults": []}
@@ -73,9 +73,9 @@ def held_to_cupy(function, args, kwargs, call=simulated.call):
 
 def run_samples(op):
     for sample in op.samples:
-        for _, run in twin_calls(op, sample_values(op.schema, sample)):
+        for _, run in paired_calls(op, sample_values(op.schema, sample)):
             with contextlib.suppress(ValueError):  # no kernel has run, so a result that the host reads is wrong
-                run._once(run.inputs, run.whole_boxes, 0, False)
+                run.run_once(run.inputs, run.whole_boxes, 0, False)
 
 
 def run_the_rest():

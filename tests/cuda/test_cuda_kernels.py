@@ -111,13 +111,13 @@ def test_repeated_ids_add_up_in_their_order(long):
 
 def test_routing(long):
     ids = np.random.default_rng(0).integers(-1, 5, size=(long, 2))
-    flat, quotas = ids.ravel(), np.array([0, 3, 99999, 1, 7])
+    flat, capacity = ids.ravel(), np.array([0, 3, 99999, 1, 7])
     counts = sw.ops.number_count(cuda(ids), 5)
     assert counts.tolist() == np.bincount(flat[flat >= 0]).tolist()
     order = sw.ops.assign_pos(cuda(ids), counts.cumsum(), counts.sum())
     assert order.tolist() == np.argsort(flat, kind="stable")[(flat < 0).sum() :].tolist()
-    kept = [e if e >= 0 and (flat[:i] == e).sum() < quotas[e] else -1 for i, e in enumerate(flat)]
-    assert sw.ops.prune_gate_by_capacity(cuda(ids), quotas, 5, 1).flatten().tolist() == kept
+    kept = [e if e >= 0 and (flat[:i] == e).sum() < capacity[e] else -1 for i, e in enumerate(flat)]
+    assert sw.ops.prune_gate_by_capacity(cuda(ids), capacity, 5, 1).flatten().tolist() == kept
 
 
 def test_dgc_takes_the_largest_and_the_first_of_ties(long):
@@ -137,10 +137,10 @@ def test_random_numbers_are_the_cpus(long, dtype):
         kept = F.dropout(sw.ones(long, **form), 0.3)
         return [sw.rand((2, long), **form), kept, sw.randint(0, 99, long, device=device), sw.randn(long, **form)]
 
-    *exact, (normal, twin) = zip(draws("cuda"), draws("cpu"), strict=True)
+    *exact, (normal, expected) = zip(draws("cuda"), draws("cpu"), strict=True)
     assert all(on_gpu.tolist() == on_cpu.tolist() for on_gpu, on_cpu in exact)
     # The devices' float64 logarithms and cosines may differ in the last place.
-    assert_close(normal.astype("f8"), twin.astype("f8"), 1e-14 if dtype == "float64" else 0)
+    assert_close(normal.astype("f8"), expected.astype("f8"), 1e-14 if dtype == "float64" else 0)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

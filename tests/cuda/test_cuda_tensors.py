@@ -52,7 +52,7 @@ def test_an_op_without_a_cuda_kernel():
         cpu_only(sw.ones(1, device="cuda"))
 
 
-def test_a_bare_cuda_kernel_is_launched_and_the_checker_holds_it_to_its_twin():
+def test_a_bare_cuda_kernel_is_launched_and_the_checker_compares_it_with_the_cpus():
     from numba import cuda
 
     @sw.op(spmd=sw.Factors("n -> n"), samples=[((7,),)])
@@ -64,7 +64,7 @@ def test_a_bare_cuda_kernel_is_launched_and_the_checker_holds_it_to_its_twin():
         exec(f"def kernel(x, out):\n i = cuda.grid(1)\n if i < x.size: out[i] = {factor} * x[i]", scope)
         doubled.kernel("cuda", dtypes=sw.FLOATS, override=True)(cuda.jit(scope["kernel"]))
         assert doubled(sw.arange(3.0, device="cuda")).tolist() == [0, factor, 2 * factor]
-    with pytest.raises(sw.testing.CheckError, match="differs from its CPU twin"):
+    with pytest.raises(sw.testing.CheckError, match="differs from its CPU reference"):
         sw.testing.check_op(doubled, device="cuda")
 
 

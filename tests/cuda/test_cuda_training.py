@@ -71,10 +71,11 @@ def test_a_step_waits_only_to_communicate_to_compare_replicas_and_to_read_the_ro
     monkeypatch.setattr("shardwise.kernels.cuda.indices._AT_ONCE", False)
     monkeypatch.setattr(simulator, "synchronize", note)
     step()
-    assert waits.pop("plugins.moe.tally") > 0
+    assert waits.pop("plugins.moe.capacity") > 0
     # One read for all the replicas, which counts twice: the wait, and then the copy.
     assert waits.pop("dist.guard.fingerprint", 0) == 2 * (sw.get_world_size() > 1)
-    assert waits.keys() <= ({"dist.collectives", "dist.staging", "dist.mpi"} if sw.get_world_size() > 1 else set())
+    communicating = {f"dist.comm.{name}" for name in ("collectives", "staging", "mpi")}
+    assert waits.keys() <= (communicating if sw.get_world_size() > 1 else set())
 
 
 OPTIMIZERS = {

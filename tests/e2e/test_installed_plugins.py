@@ -123,6 +123,12 @@ print(sw.ones(3, mesh=sw.init_mesh(x=-1), placements=[sw.Shard(0)]).sum().item()
     assert "the ranks have different plugins: extra 1.0 (rare) only on rank(s) [1]" in result.stderr
 
 
+def test_the_command_names_a_factor_that_it_could_not_split(tmp_path):
+    source = provides("'narrow', 1") + "@sw.hookimpl\ndef extend_ops(ops):\n    ops.narrow.samples = [((1,),)]"
+    output = succeeds("-m", "shardwise", "check", "narrow", env=install(tmp_path, narrow=source)).stdout
+    assert output.startswith("ok") and "factor '...' was never split" in output
+
+
 def test_the_command_fails_on_a_wrong_plugin(tmp_path):
     source = (
         provides("'fine', 1")

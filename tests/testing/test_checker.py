@@ -1,5 +1,7 @@
 """The checker passes every built-in op, and catches ops that are wrong on purpose."""
 
+import re
+
 import numpy as np
 import pytest
 from support import forms
@@ -11,14 +13,17 @@ from shardwise.core import piece_of
 from shardwise.dist import Piece, all_reduce, get_rank
 from shardwise.testing import CheckError, check_op
 
-# Public ops whose results are integers or booleans, or that are not meant to be differentiated.
+# Ops whose results are integers or booleans, or that are not meant to be differentiated.
 NO_GRADIENT = {
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "any", "all", "argmax", "argmin"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
     *("isnan", "isinf", "isfinite", "isclose", "count_nonzero", "nonzero", "argsort", "one_hot"),
     *("full_like", "sgd_", "momentum_", "adagrad_", "adam_", "adamw_", "adamax_", "merged_adam_", "dgc_"),
     *("dgc_momentum_", "check_finite_and_unscale_", "number_count", "assign_pos", "limit_by_capacity"),
-    *("prune_gate_by_capacity", "random_routing"),
+    *("prune_gate_by_capacity", "random_routing", "_best_index", "_checked_labels", "_label_total"),
+    *("_normal", "_uniform"),
+    # Fused gradients, in whose place a backward that is itself recorded uses ordinary ops.
+    *("_attention_grad", "_gelu_grad", "_layer_norm_grad", "_softmax_grad", "_token_losses_grad", "_weighted_sum_grad"),
 }
 
 
@@ -27,7 +32,8 @@ NO_GRADIENT = {
 def test_built_in_op(name):
     report = check_op(name)
     assert report.layouts and not any("no rule" in note for note in report.notes)
-    assert name.startswith("_") or report.derivatives == (0 if name in NO_GRADIENT else 2)
+    assert report.unsplit_factors == []
+    assert report.derivatives == (0 if name in NO_GRADIENT else 2)
 
 
 @pytest.mark.parametrize("op", forms.OPS, ids=lambda op: op.name)
@@ -113,7 +119,7 @@ WRONG = {
         lambda: affine(Factors("m k, k n, n -> m n", summed="k", added="b", linear="x w")),
     ),
     "offsets are ignored": ("rule is wrong", lambda: unary(writing(lambda x: x + np.arange(len(x))[:, None]))),
-    "only ragged cuts go wrong": (
+    "only ragged shards go wrong": (
         "rule is wrong",
         lambda: unary(lambda x, out, boxes: np.add(x, boxes.x.start[0] % 3, out), shape=(72, 1)),
     ),
@@ -166,7 +172,7 @@ WRONG = {
         "second derivative is wrong",
         lambda: unary(writing(np.exp), grad=lambda grad, out: grad * out.detach()),
     ),
-    "a gradient reads local pieces": (
+    "a gradient reads local shards": (
         "depends on the layout|raises",
         lambda: unary(writing(lambda x: 5 * x), grad=lambda grad, x: grad * x.to_local().shape[0]),
     ),
@@ -231,10 +237,47 @@ def test_no_false_alarm(make):
     assert check_op(make()).derivatives == 2
 
 
+@pytest.mark.parametrize(
+    ("rule", "shapes", "unsplit"),
+    [
+        ("n c -> n c", [(5, 1)], ["c"]),
+        ("n c -> n c", [(1, 1), (0, 1)], ["c", "n"]),
+        ("n c -> n c", [(5, 1), (1, 2)], []),
+        ("... c -> ... c", [(4,)], ["..."]),
+        ("... c -> ... c", [(4,), (1, 1, 4)], ["..."]),
+        ("... c -> ... c", [(4,), (2, 1, 4)], []),
+        ("n _ -> n _", [(5, 1)], []),
+    ],
+)
+def test_a_factor_that_no_sample_splits_is_named(rule, shapes, unsplit):
+    report = check_op(unary(writing(np.exp), rule), [(shape,) for shape in shapes])
+    assert report.unsplit_factors == unsplit
+    assert re.findall(r"factor '(\S+)' was never split", str(report)) == unsplit
+
+
+def test_a_wrong_rule_passes_only_with_its_factor_named():
+    cumsum = writing(lambda x: x.cumsum(1))
+    assert check_op(unary(cumsum, shape=(5, 1))).unsplit_factors == ["c"]
+    assert check_op(unary(cumsum, shape=(5, 1), whole="c")).unsplit_factors == []
+
+
+def test_the_factor_of_an_operand_that_no_sample_gives_is_named():
+    @sw.op(spmd=lambda x, extra: Factors("n, k -> n", summed="k", added="x"), samples=[((5,),)])
+    def suspect(x: Meta, extra: Meta | None = None) -> Meta:
+        return x
+
+    suspect.kernel("cpu")(lambda x, extra, out: np.add(x, 0 if extra is None else extra.max(initial=0), out))
+    assert check_op(suspect).unsplit_factors == ["k"]
+
+
 def test_the_counterexample_is_the_smallest():
     with pytest.raises(CheckError) as caught:
         check_op(unary(writing(lambda x: x.cumsum(1)), shape=(9, 8)))
-    for part in ("suspect(x=float64[1, 2])", "mesh of shape (2,)", "x as [Shard(dim=1)], dimension 1 cut at (0, 1, 2)"):
+    for part in (
+        "suspect(x=float64[1, 2])",
+        "mesh of shape (2,)",
+        "x as [Shard(dim=1)], dimension 1 split at (0, 1, 2)",
+    ):
         assert part in str(caught.value)
 
 

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.core import FLOATS, SelectedRows, Tensor, as_tensor, is_float, tree
 from shardwise.core.errors import describe
 from shardwise.core.opdef.declaration import Declaration
-from shardwise.core.tensor import dtypes
-from shardwise.core.tensor._tensor import Tensor, as_tensor
-from shardwise.core.tensor.dtypes import FLOATS, DType
-from shardwise.core.tensor.sparse import LocalRows, SelectedRows
+from shardwise.core.tensor.dtypes import DType
+from shardwise.core.tensor.sparse import LocalRows
+from shardwise.dist import Array
 from shardwise.dist.devices import CPU
-from shardwise.dist.layout.tiling import Array
 
 TOLERANCES = {np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-8}
 
@@ -63,14 +62,14 @@ class Case(NamedTuple):
 
     @staticmethod
     def drawn(op: Declaration, values: list[Any], draw: Draw) -> "Case":
-        operands, is_float = [], dtypes.is_float(draw.dtype)
+        operands, floating = [], is_float(draw.dtype)
         for position, (name, operand) in enumerate(op.schema.operands(values)):
             rng = np.random.default_rng(position)
             if isinstance(operand, tuple):
-                operand = rng.standard_normal(operand) if is_float else rng.integers(0, 4, operand)
+                operand = rng.standard_normal(operand) if floating else rng.integers(0, 4, operand)
                 operand = np.asarray(draw.sign * abs(operand) if draw.sign else operand).astype(draw.dtype)
             elif isinstance(operand, np.ndarray) and operand.dtype.kind == "f":
-                operand = np.asarray(operand if is_float else np.ceil(operand)).astype(draw.dtype)
+                operand = np.asarray(operand if floating else np.ceil(operand)).astype(draw.dtype)
             operands.append(_as_rows(np.asarray(operand), draw.listed, rng) if name in draw.sparse else operand)
         return Case(op, values, operands, draw)
 
@@ -88,7 +87,8 @@ class Case(NamedTuple):
     def call(self, operands: Sequence[Any]) -> list[Tensor]:
         """The op's results, as a flat list."""
         schema = self.op.schema
-        return _flat(schema.call(self.op, schema.replace_operands(self.values, operands)))
+        results = schema.call(self.op, schema.replace_operands(self.values, operands))
+        return [result for result in tree.leaves(results) if result is not None]
 
     def __str__(self) -> str:
         schema = self.op.schema
@@ -118,7 +118,7 @@ def require_close(
     if found.shape != expected.shape:
         raise Fault(kind, f"{what} has shape {found.shape}, but should have {expected.shape}")
     close = found == expected
-    if tolerance:
+    if tolerance and not close.all():
         # An entry near zero may be a difference of typical ones; but a few huge ones, as of a mask, are not typical.
         sizes = np.sort(np.abs(expected[np.isfinite(expected)]), axis=None)
         typical = max(np.clip(sizes[-1], 1e-2, 10), sizes[sizes.size // 8]) if sizes.size else 0
@@ -145,9 +145,3 @@ def _as_rows(dense: Array, listed: float, rng: np.random.Generator) -> LocalRows
     rest[::2] -= part
     order = rng.permutation(len(once) + len(twice))
     return LocalRows(np.concatenate([once, twice])[order], np.concatenate([rest, part])[order], len(dense))
-
-
-def _flat(result: Any) -> list[Tensor]:
-    if isinstance(result, tuple | list):
-        return [tensor for item in result for tensor in _flat(item)]
-    return [] if result is None else [result]

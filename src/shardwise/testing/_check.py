@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.core import FLOATS, HALVES, Op, as_dtype
 from shardwise.core.autograd.grad_mode import recording
 from shardwise.core.opdef.declaration import Declaration
 from shardwise.core.opdef.kernel import summary
-from shardwise.core.opdef.primitive import Op
 from shardwise.core.opdef.registry import registry
 from shardwise.core.opdef.samples import Sample, sample_values
 from shardwise.core.opdef.schema import DeclarationError
-from shardwise.core.tensor.dtypes import FLOATS, HALVES, as_dtype
 from shardwise.dist.devices import CPU, CUDA, checked_device
 from shardwise.dist.runtime.context import setting
 from shardwise.testing._case import TOLERANCES, Case, CheckError, Draw, Fault, require_close, require_defined, under
@@ -24,30 +23,57 @@ from shardwise.testing._devices import check_kernels, check_whole_op, has_cuda
 from shardwise.testing._gradients import check_gradients
 from shardwise.testing._kernels import KernelCall
 from shardwise.testing._layouts import check_layouts, outcome
-from shardwise.testing._strategies import check_strategies
+from shardwise.testing._strategies import check_strategies, split_factors, splittable_factors
 
 MAX_SAMPLE_ELEMENTS = 100_000
 
 
 @dataclass
 class CheckReport:
-    """What a check that passed has covered."""
+    """What a check that passed has covered.
+
+    Attributes:
+        name: The op's name.
+        samples: How many samples were checked.
+        strategies: How many of the splits that the rule allows were forced on the kernels.
+        layouts: How many layouts were run through the dispatcher, on simulated ranks.
+        derivatives: The highest order of derivative that the op has, up to 2.
+        cuda_kernels: How many times a CUDA kernel was compared with the CPU's, once for each sample and dtype.
+        cuda_layouts: As `layouts`, on CUDA.
+        notes: What was left out or checked indirectly, in words.
+        unsplit_factors: The factors that the rule allows to be split, but that are absent or shorter than 2 in every
+            sample. The rule may be wrong about these.
+    """
 
     name: str
     samples: int = 0
-    strategies: int = 0  # forced on the kernels
-    layouts: int = 0  # run through the dispatcher on simulated ranks
-    derivatives: int = 0  # the highest order that the op has, up to 2
-    cuda_kernels: int = 0  # held to their CPU twins, counted for each sample and dtype
+    strategies: int = 0
+    layouts: int = 0
+    derivatives: int = 0
+    cuda_kernels: int = 0
     cuda_layouts: int = 0
     notes: list[str] = field(default_factory=list)
+    unsplit_factors: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         counts = {"samples": self.samples, "strategies": self.strategies, "layouts": self.layouts}
         counts |= {"CUDA kernels": self.cuda_kernels, "CUDA layouts": self.cuda_layouts}
         order = ("no gradient", "first derivatives", "first and second derivatives")[self.derivatives]
         covered = [f"{count} {what}" for what, count in counts.items() if count] + [order] * bool(self.layouts)
-        return "; ".join([", ".join(covered), *self.notes])
+        gaps = [
+            f"factor {name!r} was never split, so add a sample in which it is longer than 1"
+            for name in self.unsplit_factors
+        ]
+        return "; ".join([", ".join(covered), *self.notes, *gaps])
+
+
+@dataclass
+class _Coverage:
+    """What the samples have reached so far."""
+
+    kernels: set[Any] = field(default_factory=set)
+    splittable: set[str] = field(default_factory=set)  # a rule that is a function may name others for each sample
+    split: set[str] = field(default_factory=set)
 
 
 def check_op(
@@ -58,6 +84,8 @@ def check_op(
     Kernels run under every strategy that the rule allows, on meshes of one to three axes, and must give the
     whole-tensor result. Gradients must equal finite differences, and be the same under random layouts. With a GPU
     or numba's simulator, CUDA kernels must equal the CPU's. `device` limits the check to that device's part.
+
+    A factor that no sample lets it split does not fail the check; the report names it.
     """
     registry.load()
     subject = registry.find(op) if isinstance(op, str) else op
@@ -92,16 +120,18 @@ def check_op(
 
 
 def _check_samples(op: Declaration, samples: list[list[Any]], report: CheckReport) -> None:
-    reached: set[Any] = set()
+    coverage = _Coverage()
     for values in samples:
-        if failure := _failure(op, values, report, reached):
+        if failure := _failure(op, values, report, coverage):
             case, fault = _shrunk(op, *failure)
             raise CheckError(
                 "\n".join([f"{report.name}: {fault.kind}", str(case), *fault.details])
             ) from fault.__cause__
         report.samples += 1
+    report.unsplit_factors = sorted(coverage.splittable - coverage.split)
     if isinstance(op, Op):
-        if missed := [key for key, kernel in op.kernels.items() if key.device == "cpu" and kernel not in reached]:
+        missed = [key for key, kernel in op.kernels.items() if key.device == CPU and kernel not in coverage.kernels]
+        if missed:
             raise CheckError(f"{report.name}: no sample reaches the kernel for {summary(missed)}; add one that does")
         if op.spmd is None:
             report.notes.append("no rule, so it replicates")
@@ -124,11 +154,13 @@ def _check_on_cuda(op: Declaration, samples: list[list[Any]], report: CheckRepor
             shown = [f"{report.name}: {fault.kind}", str(Case.drawn(op, values, Draw())), *fault.details]
             raise CheckError("\n".join(shown)) from fault.__cause__
     if missed := [key for key, kernel in kernels.items() if kernel not in reached]:
-        raise CheckError(f"{report.name}: no sample reaches the kernel for {summary(missed)} and its CPU twin; add one")
+        raise CheckError(
+            f"{report.name}: no sample reaches both the kernel for {summary(missed)} and its CPU reference; add one"
+        )
     report.samples = len(samples)
 
 
-def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: set[Any]) -> tuple[Case, Fault] | None:
+def _failure(op: Declaration, values: list[Any], report: CheckReport, coverage: _Coverage) -> tuple[Case, Fault] | None:
     case = Case.drawn(op, values, Draw())
     try:
         # The most precise case for each set of sparse operands.
@@ -145,8 +177,10 @@ def _failure(op: Declaration, values: list[Any], report: CheckReport, reached: s
             variant = (run.kernel, draw.dtype.kind, draw.listed, draw.sign)
             if run.rule is not None and variant not in forced:
                 report.strategies += check_strategies(run, run.rule, results)
+                coverage.splittable |= splittable_factors(run.rule)
+                coverage.split |= split_factors(run, run.rule)
             forced.add(variant)
-            reached.add(run.kernel)
+            coverage.kernels.add(run.kernel)
             by_kind.setdefault(draw.sparse, case)
         for case in by_kind.values():
             with under("in one process"):
@@ -191,7 +225,7 @@ def _require_agreement(run: KernelCall, results: list[Any], reference: list[Any]
 
 def _shrunk(op: Declaration, case: Case, fault: Fault) -> tuple[Case, Fault]:
     for values in _smaller(op, case.values):
-        failure = _failure(op, values, CheckReport(op.name), set())
+        failure = _failure(op, values, CheckReport(op.name), _Coverage())
         if failure and failure[1].kind == fault.kind and not fault.kind.startswith(("it raises", "it refuses")):
             return _shrunk(op, *failure)
     return case, fault

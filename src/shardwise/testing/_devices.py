@@ -1,19 +1,18 @@
-"""Holding an op on CUDA to the same op on the CPU, on a GPU or in numba's simulator."""
+"""Comparing an op on CUDA with the same op on the CPU, on a GPU or in numba's simulator."""
 
 import contextlib
 from typing import Any
 
+from shardwise.core import FLOATS, Op, arithmetic_dtype
 from shardwise.core.errors import INPUT_ERRORS
 from shardwise.core.opdef.declaration import Declaration
-from shardwise.core.opdef.primitive import Op
-from shardwise.core.tensor.dtypes import FLOATS, arithmetic_dtype
 from shardwise.dist.devices import CUDA, checked_device
 from shardwise.testing._case import Case, Draw, Fault, require_close, under
 from shardwise.testing._kernels import KernelCall
 from shardwise.testing._layouts import check_layouts, outcome
 from shardwise.testing._strategies import check_strategies
 
-_DIFFERS, _HALF_TOLERANCE = "it differs from its CPU twin", 1e-2
+_DIFFERS, _HALF_TOLERANCE = "it differs from its CPU reference", 1e-2
 
 
 def has_cuda() -> bool:
@@ -23,7 +22,7 @@ def has_cuda() -> bool:
         return False
 
 
-def twin_calls(op: Op, values: list[Any]) -> list[tuple[KernelCall, KernelCall]]:
+def paired_calls(op: Op, values: list[Any]) -> list[tuple[KernelCall, KernelCall]]:
     """The sample on the CPU and on CUDA, in every dtype that has a CUDA kernel and that infer-meta takes."""
     pairs = []
     for key in sorted((key for key in op.kernels if key.device == CUDA), key=lambda key: key.dtype not in FLOATS):
@@ -32,18 +31,18 @@ def twin_calls(op: Op, values: list[Any]) -> list[tuple[KernelCall, KernelCall]]
             if (given := KernelCall(op, case).key.dtype) != key.dtype:  # an array in the sample chooses the kernel
                 operands = [x.astype(key.dtype) if getattr(x, "dtype", None) is given else x for x in case.operands]
                 case = case._replace(operands=operands)
-            twin, run = KernelCall(op, case), KernelCall(op, case.on(CUDA))
+            reference, run = KernelCall(op, case), KernelCall(op, case.on(CUDA))
             if run.key == key:
-                pairs.append((twin, run))
+                pairs.append((reference, run))
     return pairs
 
 
 def check_kernels(op: Op, values: list[Any], reached: set[Any]) -> int:
-    """Returns how many forms of its kernels were run. The first is also run on pieces, some of them empty."""
+    """Returns how many forms of its kernels were run. The first is also run on local shards, some of them empty."""
     count = 0
-    for twin, run in twin_calls(op, values):
+    for reference, run in paired_calls(op, values):
         try:
-            expected = twin.whole()
+            expected = reference.whole()
         except Fault:
             continue  # in this dtype the sample is no longer valid, as when -1 has become unsigned
         with under(f"with its kernel for {run.key}"):

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.core import Tensor, as_tensor, ops
 from shardwise.core.autograd._tape import grad
-from shardwise.core.opdef.registry import ops
-from shardwise.core.tensor._tensor import Tensor, as_tensor
-from shardwise.dist.layout.tiling import Array
+from shardwise.dist import Array
 from shardwise.testing._case import Case, require_close, under
 
 # (step, tolerance). Float32 is for ops that have no float64 kernel.

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.core import Tensor, from_piece, piece_of, piece_on
 from shardwise.core.autograd._tape import grad
-from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of, piece_on
-from shardwise.dist.guard.lineage import next_leaf
-from shardwise.dist.layout.mesh import ProcessMesh, coordinate_of
-from shardwise.dist.layout.placements import Partial, Replicate, Shard
-from shardwise.dist.layout.tiling import Array, Piece, Shape, Tiling, ways
-from shardwise.dist.runtime.world import get_rank
+from shardwise.dist import Array, Partial, Piece, ProcessMesh, Shard, Tiling, coordinate_of, get_rank, next_leaf, ways
+from shardwise.dist.layout.placements import Replicate
+from shardwise.dist.layout.tiling import Shape
 from shardwise.testing._case import Case, Fault, require_close, under
 from shardwise.testing._gradients import projection, recorded_call, variables_of, weighted
-from shardwise.testing._pieces import ragged_offsets, scattered, simulated_mesh, where
+from shardwise.testing._shards import describe_layouts, ragged_offsets, scattered, simulated_mesh
 from shardwise.testing._simulation import simulate
 
 _RANDOM_TRIALS: dict[Shape, int] = {(3,): 3, (2, 2): 2, (2, 2, 2): 1}
@@ -30,19 +28,18 @@ def check_layouts(case: Case, expected: dict[str, Array], random_trials: dict[Sh
         mesh = simulated_mesh(*shape)
         trials += [(mesh, [_random_tiling(x, mesh, rng) for x in case.operands]) for _ in range(count)]
     for mesh, tilings in trials:
-        pieces = [tiling and scattered(x, tiling, rng) for x, tiling in zip(case.operands, tilings, strict=True)]
-        placed = "".join(f"\n  {name} as {where(t)}" for name, t in zip(case.names, tilings, strict=True) if t)
-        with under(f"on a mesh of shape {mesh.shape}, with{placed}"):
-            simulate(mesh.size, functools.partial(_as_rank, case, mesh, tilings, pieces, expected))
+        shards = [tiling and scattered(x, tiling, rng) for x, tiling in zip(case.operands, tilings, strict=True)]
+        with under(f"on a mesh of shape {mesh.shape}, with{describe_layouts(case.names, tilings)}"):
+            simulate(mesh.size, functools.partial(_as_rank, case, mesh, tilings, shards, expected))
     return len(trials)
 
 
-def _as_rank(case: Case, mesh: ProcessMesh, tilings: list[Any], pieces: list[Any], expected: dict[str, Array]) -> None:
+def _as_rank(case: Case, mesh: ProcessMesh, tilings: list[Any], shards: list[Any], expected: dict[str, Array]) -> None:
     here, operands = coordinate_of(mesh, get_rank()), case.plain()
-    for index, (tiling, piece) in enumerate(zip(tilings, pieces, strict=True)):
+    for index, (tiling, by_coordinate) in enumerate(zip(tilings, shards, strict=True)):
         if tiling:
-            own = Piece(piece[here], tiling, piece[here].dtype, next_leaf(mesh))
-            operands[index] = from_piece(piece_on(own, case.draw.device))
+            piece = Piece(by_coordinate[here], tiling, by_coordinate[here].dtype, next_leaf(mesh))
+            operands[index] = from_piece(piece_on(piece, case.draw.device))
     for what, found in outcome(case, operands).items():
         require_close("its result depends on the layout", what, found, expected[what])
 
@@ -53,10 +50,10 @@ def outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
     leaves: list[Tensor] = [operands[index].requires_grad_() for index in variables]
     updated = [case.op.schema.names[position] for position in case.op.schema.updated]
     read = [(n, x) for n, x in zip(case.names, operands, strict=True) if isinstance(x, Tensor) and n not in updated]
-    before = [_own_bytes(x) for _, x in read]
+    before = [_local_bytes(x) for _, x in read]
     results = recorded_call(case, operands) if leaves else case.call(operands)
     for (name, x), content in zip(read, before, strict=True):
-        if _own_bytes(x) != content:
+        if _local_bytes(x) != content:
             raise Fault("it modifies an input", f"{name} has changed")
     found = {f"result {index}": result.numpy() for index, result in enumerate(results)}
     if leaves and (weights := projection(results, leaves[0].dtype)):
@@ -65,7 +62,7 @@ def outcome(case: Case, operands: list[Any]) -> dict[str, Array]:
     return found
 
 
-def _own_bytes(x: Tensor) -> bytes:
+def _local_bytes(x: Tensor) -> bytes:
     array = piece_of(x).array
     return b"" if array is None else array.tobytes()
 

@@ -1,16 +1,17 @@
-"""Taking arrays apart for simulated ranks, and putting them together, in plain NumPy."""
+"""Splitting arrays into the local shards of simulated ranks, and joining those again, in plain NumPy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from shardwise.core.tensor.sparse import LocalRows
+from shardwise.dist import Array, Box, ProcessMesh, Tiling
 from shardwise.dist.comm.transport import REDUCERS
-from shardwise.dist.layout.mesh import Coordinate, ProcessMesh
-from shardwise.dist.layout.tiling import Array, Box, DimOffsets, Tiling
+from shardwise.dist.layout.mesh import Coordinate
+from shardwise.dist.layout.tiling import DimOffsets
 
 
 def simulated_mesh(*shape: int) -> ProcessMesh:
@@ -18,12 +19,12 @@ def simulated_mesh(*shape: int) -> ProcessMesh:
     return ProcessMesh(np.arange(math.prod(shape)).reshape(shape), [f"simulated {axis}" for axis in range(len(shape))])
 
 
-def ragged_offsets(length: int, pieces: int, rng: np.random.Generator) -> DimOffsets:
-    return (0, *sorted(rng.integers(0, length + 1, pieces - 1).tolist()), length)
+def ragged_offsets(length: int, count: int, rng: np.random.Generator) -> DimOffsets:
+    return (0, *sorted(rng.integers(0, length + 1, count - 1).tolist()), length)
 
 
 def scattered(whole: Any, tiling: Tiling, rng: np.random.Generator, mixed: bool = True) -> dict[Coordinate, Any]:
-    """Each coordinate's piece. If `mixed`, the terms of a partial sum have both signs: (x, 0, 0) hides most faults."""
+    """Each coordinate's shard. If `mixed`, the terms of a partial sum have both signs: (x, 0, 0) hides most faults."""
     layout = tiling.layout
     coordinates = list(np.ndindex(layout.mesh_shape))
     if isinstance(whole, LocalRows):
@@ -39,21 +40,26 @@ def scattered(whole: Any, tiling: Tiling, rng: np.random.Generator, mixed: bool 
     }
 
 
-def replicas(pieces: Mapping[Coordinate, Array], tiling: Tiling, combine: str) -> list[Array]:
+def replicas(shards: Mapping[Coordinate, Array], tiling: Tiling, combine: str) -> list[Array]:
     """The global value, as each replica has it."""
     layout = tiling.layout
     terms: dict[Coordinate, dict[Coordinate, Array]] = {}
-    for here, piece in pieces.items():
+    for here, shard in shards.items():
         replica = terms.setdefault(tuple(here[axis] for axis in layout.replicated_axes), {})
-        term = replica.setdefault(tuple(here[axis] for axis in layout.partial), np.zeros(tiling.shape, piece.dtype))
-        term[_index(tiling.box(here))] = piece
+        term = replica.setdefault(tuple(here[axis] for axis in layout.partial), np.zeros(tiling.shape, shard.dtype))
+        term[_index(tiling.box(here))] = shard
     with np.errstate(all="ignore"):
         return [np.asarray(reduce(REDUCERS[combine], replica.values())) for replica in terms.values()]
 
 
-def where(tiling: Tiling) -> str:
+def describe_layouts(names: Sequence[str], tilings: Sequence[Tiling | None]) -> str:
+    """A line for each tensor that has one."""
+    return "".join(f"\n  {name} as {_describe(tiling)}" for name, tiling in zip(names, tilings, strict=True) if tiling)
+
+
+def _describe(tiling: Tiling) -> str:
     offsets = [
-        f", dimension {dim} cut at {tiling.dim_offsets(dim)}" for dim, axes in enumerate(tiling.layout.splits) if axes
+        f", dimension {dim} split at {tiling.dim_offsets(dim)}" for dim, axes in enumerate(tiling.layout.splits) if axes
     ]
     return f"{tiling.layout.placements}{''.join(offsets)}"
 
