@@ -1,8 +1,8 @@
 """Recording ops, and running backward over the record. Gradients are global values, computed by ordinary ops.
 
 An edge is (origin, index): a node and one of its outputs, or a leaf tensor and 0. An implicit reshard makes no node,
-since a moved tensor is the same value and sends its gradient along the same edge. There the contributions of equal
-layout are added, and only then moved to where `gradient_tiling` says.
+since the copy is the same value and sends its gradient along the same edge. There the contributions of equal
+layout are added, and only then resharded to where `gradient_tiling` says.
 
 The gradient of a 16-bit leaf is a sum over samples, ranks and passes, so it is computed and kept in float32 and never
 rounded. The same goes for a cast or a view of a leaf, such as a tied weight's transpose.
@@ -15,23 +15,22 @@ from libc.stdint cimport uint64_t
 
 from shardwise.core.tensor._tensor cimport Tensor
 
+from functools import partial
 from heapq import heappop, heappush
 
-from shardwise.core.dispatch import audit
-from shardwise.core.autograd import grad_mode
 from shardwise.core.tensor._tensor import placeholder
 from shardwise.core.tensor.dtypes import BFLOAT16, FLOATS, HALVES
 from shardwise.core.errors import describe
 from shardwise.core.autograd.grad_mode import in_backward, recording
 from shardwise.core.autograd.gradient import gradient_tiling
 from shardwise.core.tensor.meta import Meta, Spec
-from shardwise.core.dispatch.modes import gradient_observer
+from shardwise.core.autograd.saved_tensors import saved_tensors_hook
+from shardwise.core.dispatch.mode_stack import active_modes
 from shardwise.core.opdef.registry import ops
 from shardwise.core.opdef.schema import ABSENT
 from shardwise.core.tensor.sparse import SelectedRows, densified, sparse_sum
 from shardwise.dist.guard import sites
 from shardwise.dist.runtime.context import setting
-from shardwise.dist.guard.settings import FULL
 from shardwise.dist.layout.tiling import Tiling
 from shardwise.dist.layout.mesh import same_grid
 
@@ -47,8 +46,7 @@ cdef extern from "Python.h":
     int PyFrame_GetLasti(PyFrameObject *)
 
 cdef uint64_t nodes_made = 0
-cdef object REGION = grad_mode.region, is_own_module = sites.is_own_module
-cdef bint AUDITING = FULL
+cdef object RECORDING = recording, SAVED_TENSORS_HOOK = saved_tensors_hook, is_own_module = sites.is_own_module
 
 
 @cython.final
@@ -60,15 +58,15 @@ cdef class Node:
     cdef readonly object op
     cdef readonly uint64_t order
     cdef list edges  # for each parameter: None, an edge, or a list of those
-    cdef list outputs  # (spec, cuts) of each result
+    cdef list outputs  # (spec, offsets) of each result
     cdef tuple lengths  # see `regrouped`
     # The arguments and then the outputs. A tensor that backward does not read leaves only its spec, or
-    # (spec, cuts), and one that can be made again (spec, cuts, recipe).
+    # (spec, offsets), and one that can be made again (spec, offsets, remat).
     cdef list saved
     cdef object versions  # (tensor, its version then) for each argument that was saved, if any was
     cdef tuple site  # of the user's call, for reports
     cdef bint is_view_of_leaf
-    cdef object restore  # within `recompute`, what gives back `saved` and `versions`
+    cdef object unpack  # from a `SavedTensorsHook`, what gives back `saved` and `versions`
 
     def backward(self, Tensor root, Tensor seed, bint retain_graph):
         """Add to `.grad` of every leaf behind `root`, which is one of this node's outputs."""
@@ -78,26 +76,30 @@ cdef class Node:
 def backward(list roots, list seeds, bint retain_graph=False):
     """One pass from several roots at once, each of which requires a gradient. A seed of None stands for ones."""
     cdef Tensor leaf, total
-    cdef BackwardPass sweep = BackwardPass(None, retain_graph)
+    cdef BackwardPass current = BackwardPass(None, retain_graph)
     cdef set handed_out = set()
-    with setting(recording, False), setting(in_backward, True), setting(sites.backward_pass, sweep):
-        sweep.start(roots, seeds)
-        for leaf in sweep.leaves:
+    with setting(recording, False), setting(in_backward, True), setting(sites.backward_pass, current):
+        current.start(roots, seeds)
+        for leaf in current.leaves:
             if isinstance(leaf._grad, Tensor):
-                sweep.receive(leaf, 0, as_dtype(leaf._grad, gradient_spec(leaf, 0).dtype))
+                current.receive(leaf, 0, as_dtype(leaf._grad, gradient_spec(leaf, 0).dtype))
             elif leaf._grad is not None:
-                sweep.receive_rows(leaf, 0, leaf._grad)
-            if id(leaf) in sweep.sparse_terms:
-                rows = sparse_sum(sweep.sparse_terms.pop(id(leaf)))
-                if (id(leaf), 0) not in sweep.terms:
+                current.receive_rows(leaf, 0, leaf._grad)
+            if id(leaf) in current.sparse_terms:
+                rows = sparse_sum(current.sparse_terms.pop(id(leaf)))
+                if (id(leaf), 0) not in current.terms:
                     leaf._grad = rows
                     continue
-                sweep.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
-            leaf._grad = total = sweep.total(leaf, 0).alias()
+                current.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
+            leaf._grad = total = current.total(leaf, 0).alias()
             # One term may reach several leaves, and DLPack lets others write to a gradient.
             if id(total._buffer) in handed_out:
                 total.prepare_write()
             handed_out.add(id(total._buffer))
+
+
+cdef bint is_recording() except -1:
+    return get_value(RECORDING)
 
 
 cdef record(op, list arguments, list outputs, tuple lengths, bint is_view):
@@ -130,7 +132,7 @@ cdef record(op, list arguments, list outputs, tuple lengths, bint is_view):
     node.outputs = [(output._spec, output._offsets) for output in outputs]
     for position in range(count):
         if is_tensor >> position & 1:
-            arguments[position] = kept(arguments[position], saving >> position & 1, node.versions)
+            arguments[position] = to_save(arguments[position], saving >> position & 1, node.versions)
         elif type(arguments[position]) is list:
             arguments[position] = list(arguments[position])  # the caller may change it before backward
     cdef int index = 0, _member, members
@@ -139,7 +141,7 @@ cdef record(op, list arguments, list outputs, tuple lengths, bint is_view):
         if saving >> count & 1:
             arguments.append(aliased(result))
         else:
-            arguments.append(node.outputs[index] if type(result) is Tensor else kept(result, False, None))
+            arguments.append(node.outputs[index] if type(result) is Tensor else to_save(result, False, None))
         members = len(result) if type(result) is list else result is not None
         for _member in range(members):
             if differentiable >> count & 1:
@@ -147,12 +149,26 @@ cdef record(op, list arguments, list outputs, tuple lengths, bint is_view):
             index += 1
         count += 1
     node.saved = arguments
-    region = get_value(REGION)
-    if region is not None:
+    if (hook := get_value(SAVED_TENSORS_HOOK)) is not None:
         leaves = [edge[0] for entry in edges for edge in listed(entry) if edge and type(edge[0]) is not Node]
-        node.restore = region.take((op, node.outputs), (node.saved, node.versions), leaves)
-        if node.restore is not None:
+        node.unpack = hook.pack((op, node.outputs), (node.saved, node.versions), leaves)
+        if node.unpack is not None:
             node.saved = node.versions = None
+
+
+cdef record_view(op, list arguments, Tensor base, list views, tuple lengths):
+    """If the tape would make `base` again, it makes its views again too, since one would keep all of `base` alive."""
+    cdef Tensor view
+    if base._remat is None or op.schema.result_type is not None or not is_recording():
+        return
+    attributes = op.parser.with_operands(arguments, [...])
+    for index, view in enumerate(views):
+        view._remat = base._remat.then(partial(view_again, op, attributes, None if lengths is None else index))
+
+
+def view_again(op, list attributes, index, base):
+    result = op.schema.call(op, op.parser.with_operands(attributes, [base]))
+    return result if index is None else result[index]
 
 
 def grad(output, inputs, bint create_graph=False):
@@ -169,10 +185,10 @@ def grad(output, inputs, bint create_graph=False):
     if output.size != 1:
         raise ValueError(f"grad({describe(output)}, ...): the output must have one element; reduce it, as with sum()")
     cdef list edges = edge_to(wanted) or []
-    cdef BackwardPass sweep = BackwardPass(edges, create_graph)
-    with setting(recording, create_graph), setting(in_backward, True), setting(sites.backward_pass, sweep):
-        sweep.start([output], [None])
-        totals = [as_dtype(sweep.total(edge[0], edge[1]), tensor.dtype) for edge, tensor in zip(edges, wanted)]
+    cdef BackwardPass current = BackwardPass(edges, create_graph)
+    with setting(recording, create_graph), setting(in_backward, True), setting(sites.backward_pass, current):
+        current.start([output], [None])
+        totals = [as_dtype(current.total(edge[0], edge[1]), tensor.dtype) for edge, tensor in zip(edges, wanted)]
     return tuple([x._resharded(x._tiling if x.ndim else x._tiling.with_partial(())) for x in totals])
 
 
@@ -226,8 +242,8 @@ cdef class BackwardPass:
 
     cdef receive(self, origin, int index, Tensor term):
         cdef Tensor earlier
-        if is_scattered(origin):  # at once, so that whole gradients never pile up
-            term = term._resharded(gradient_tiling(term._spec.layout, (<Tensor>origin)._zero.split, True))
+        if (wanted := required_tiling(origin)) is not None:  # at once, so that whole gradients never pile up
+            term = term._resharded(gradient_tiling(term._spec.layout, wanted, True))
         cdef list terms = self.terms.setdefault((id(origin), index), [])
         for position, earlier in enumerate(terms):
             if earlier._spec.layout is term._spec.layout and earlier._offsets == term._offsets:
@@ -258,9 +274,8 @@ cdef class BackwardPass:
     cdef Tensor total(self, origin, int index):
         """The sum of all that an edge has received, laid out as a gradient of its value."""
         spec, offsets = gradient_spec(origin, index), described(origin, index)[1]
-        if is_scattered(origin):
-            split = (<Tensor>origin)._zero.split
-            spec, offsets = Spec(split.layout, split.shape, spec.dtype, spec.device), split.offsets
+        if (wanted := required_tiling(origin)) is not None:
+            spec, offsets = Spec(wanted.layout, wanted.shape, spec.dtype, spec.device), wanted.offsets
         key = (id(origin), index)
         cdef Tensor term, total = None
         for term in self.terms.pop(key, ()):
@@ -308,31 +323,26 @@ cdef class BackwardPass:
         if not wanted:
             return
         self.site, self.op = node.site, node.op
-        if node.restore is not None:
-            node.saved, node.versions = node.restore()
-            node.restore = None
+        if node.unpack is not None:
+            node.saved, node.versions = node.unpack()
+            node.unpack = None
         check_runnable(node, wanted)
-        cdef dict totals = {}
+        cdef dict gradients, totals = {}
+        modes = active_modes.get()
         for function, of, mask, sources in node.op.gradients:
             if wanted & <uint64_t>mask:
                 arguments = [self.argument(node, source, totals) for source in sources]
                 if needs_float32(node, of):
                     arguments = widened(arguments, node.op.schema.result_type)
-                if AUDITING:
-                    results = audit.as_one_op(f"the gradient of {node.op.name}", function, *arguments)
+                if modes is None:
+                    gradients = wanted_gradients(node.op, function, arguments, of, wanted)
                 else:
-                    results = function(*arguments)
+                    gradients = modes.gradient(
+                        node, partial(wanted_gradients, node.op, function, arguments, of, wanted)
+                    )
                 del arguments
-                if len(of) == 1:
-                    results = (results,)
-                elif not isinstance(results, tuple) or len(results) != len(of):
-                    names = [node.op.schema.names[position] for position in of]
-                    raise TypeError(f"op {node.op.name}: its gradient must return a tuple with an entry for {names}")
-                for position, result in zip(of, results):
-                    if wanted >> position & 1 and result is not None:
-                        if (observe := gradient_observer.get()) is not None:
-                            observe(node, node.op.schema.names[position], result)
-                        self.send(node, node.edges[position], result)
+                for position, result in gradients.items():
+                    self.send(node, node.edges[position], result)
         if not self.retain_graph:
             node.saved = node.versions = None
 
@@ -384,6 +394,18 @@ cdef class BackwardPass:
         return totals[output]
 
 
+cpdef dict wanted_gradients(op, function, list arguments, tuple of, uint64_t wanted):
+    """Call a gradient function, which covers the parameters at the positions `of`, and keep the `wanted` results."""
+    cdef int position
+    results = function(*arguments)
+    if len(of) == 1:
+        results = (results,)
+    elif not isinstance(results, tuple) or len(results) != len(of):
+        names = [op.schema.names[position] for position in of]
+        raise TypeError(f"op {op.name}: its gradient must return a tuple with an entry for {names}")
+    return {position: result for position, result in zip(of, results) if wanted >> position & 1 and result is not None}
+
+
 cpdef list regrouped(list flat, tuple lengths):
     """One entry for each declared output. See `schema.Lengths`."""
     if lengths is None:
@@ -413,11 +435,8 @@ cdef bint is_own(module_name) except -1:
     return is_own_module[module_name] if known is None else known
 
 
-cdef bint is_scattered(origin) except -1:
-    """Whether it is a parameter whose gradient ZeRO keeps split."""
-    if type(origin) is Node or (<Tensor>origin)._zero is None:
-        return False
-    return (<Tensor>origin)._zero.stage > 1 and (<Tensor>origin)._zero.divides
+cdef inline required_tiling(origin):
+    return None if type(origin) is Node else (<Tensor>origin)._grad_tiling
 
 
 cdef bint on_different_meshes(Tensor a, Tensor b) except -1:
@@ -495,17 +514,17 @@ cdef aliased(result):
     return None if result is None else (<Tensor>result).alias()
 
 
-cdef kept(value, bint whole, versions):
+cdef to_save(value, bint whole, versions):
     if value is None:
         return None
     if type(value) is list:
-        return [kept(item, whole, versions) for item in value]
+        return [to_save(item, whole, versions) for item in value]
     if not whole:
         return (<Tensor>value)._spec if (<Tensor>value)._offsets is None else described(value, 0)
-    recipe = (<Tensor>value)._remat
-    if recipe is not None and recipe.source._version == recipe.version:
-        versions.append((recipe.source, recipe.version))
-        return (*described(value, 0), recipe)
+    remat = (<Tensor>value)._remat
+    if remat is not None and remat.source._version == remat.version:
+        versions.append((remat.source, remat.version))
+        return (*described(value, 0), remat)
     versions.append((value, (<Tensor>value)._version))
     return value
 

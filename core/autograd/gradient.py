@@ -78,9 +78,9 @@ class Gradient(NamedTuple):
 def gradient_tiling(have: Layout, primal: Tiling, is_leaf: bool) -> Tiling:
     """Where the gradient of a value belongs, given the layout in which it arrives.
 
-    It takes the value's splits and cuts, so that backward works on the same local shapes as forward did. Along an
-    axis that replicates the value it may stay as it is, and for a leaf a split becomes a partial sum: both put
-    communication off, for parameters until the gradient buckets.
+    It takes the value's splits and shard offsets, so that backward works on the same local shapes as forward did.
+    Along an axis that replicates the value it may stay as it is, and for a leaf a split becomes a partial sum: both
+    put communication off, for parameters until the gradient buckets.
     """
     layout = primal.layout
     if have.per_rank and layout.mesh is not None:

@@ -1,1 +1,1 @@
-"""Running an op. `_dispatch.pyx` is the path that every call takes, and `planning.py` fills its cache."""
+"""From a call of an op to its result. `_dispatch.pyx` is the one path, and a `Mode` is how a feature attaches to it."""

@@ -1,4 +1,4 @@
-"""The half of a plan that depends on cuts, which may change from call to call without a miss in the cache."""
+"""The part of a plan that depends on shard offsets, which may change between calls without a miss in the cache."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +17,7 @@ from shardwise.dist.runtime.world import get_rank
 
 
 class OffsetSource(NamedTuple):
-    """Where a split factor gets its cuts: from an operand that is already split that way, so that it need not move."""
+    """Where a split factor gets its shard offsets: from an operand that is split that way, and so can stay as it is."""
 
     dim_offsets: DimOffsets  # unless a ragged operand supplies them at run time
     operand: int | None = None
@@ -31,7 +31,8 @@ class OffsetSource(NamedTuple):
 
 
 def offset_sources(problem: Problem, strategy: Strategy) -> dict[str, OffsetSource]:
-    anchors = {}
+    """One for each factor that is split."""
+    sources = {}
     for factor, axes in strategy.factor_axes.items():
         if axes:
             sizes = tuple(problem.mesh.shape[axis] for axis in axes)
@@ -46,21 +47,19 @@ def offset_sources(problem: Problem, strategy: Strategy) -> dict[str, OffsetSour
             ]
             if declared_name(factor) in problem.rule.pinned:
                 candidates = candidates[:1]
-            # Between ragged and regular operands one must move, and the regular cuts are the balanced ones.
-            anchors[factor] = min(
-                candidates, key=lambda anchor: anchor.operand is not None, default=OffsetSource(default)
-            )
-    return anchors
+            # Of a ragged and a regular operand one must be resharded, and the regular offsets are the balanced ones.
+            sources[factor] = min(candidates, key=lambda each: each.operand is not None, default=OffsetSource(default))
+    return sources
 
 
-class Placed(NamedTuple):
+class LocalOperand(NamedTuple):
     offsets: Offsets
     box: Box | None
-    move: tuple[Tiling, bool] | None  # where an operand must go first, and whether to remember the copy
+    reshard: tuple[Tiling, bool] | None  # where an operand must go first, and whether to remember the copy
     large: bool
 
 
-class Place:
+class OperandPlan:
     """Where the kernel needs one operand, or leaves one output."""
 
     def __init__(
@@ -68,70 +67,68 @@ class Place:
         name: str,
         wanted: Spec,
         dims: Sequence[Dim],
-        anchors: Mapping[str, OffsetSource],
-        source: Spec | None,
+        sources: Mapping[str, OffsetSource],
+        given: Spec | None,
         is_updated: bool,
     ) -> None:
-        """`wanted` has default cuts; `source` is how an operand arrives."""
-        self.name, self._source, self._is_updated = name, source, is_updated
+        """`wanted` has the default offsets. `given` is how an operand arrives, and None for an output."""
+        self.name, self._given, self._is_updated = name, given, is_updated
         self._rank, self._ragged = get_rank(), []
         tiling = wanted.tiling
         for index, dim in enumerate(dims):
-            if dim and (anchor := anchors.get(dim.factor)):
-                dim_offsets = dim.dim_offsets(anchor.dim_offsets, wanted.shape[index])
-                if anchor.operand is not None or dim_offsets != tiling.dim_offsets(index):
-                    self._ragged.append((index, dim, anchor))
+            if dim and (source := sources.get(dim.factor)):
+                dim_offsets = dim.dim_offsets(source.dim_offsets, wanted.shape[index])
+                if source.operand is not None or dim_offsets != tiling.dim_offsets(index):
+                    self._ragged.append((index, dim, source))
                     tiling = tiling.with_dim(index, tiling.layout.splits[index], dim_offsets)
         self.spec = Spec(tiling.layout, wanted.shape, wanted.dtype, wanted.device)
-        varies = any(anchor.operand is not None for *_, anchor in self._ragged) or (
-            source and any(source.layout.ragged)
-        )
-        self._constant = None if varies else _placed(self.spec, tiling.offsets, source, None, is_updated, self._rank)
+        varies = any(source.operand is not None for *_, source in self._ragged) or (given and any(given.layout.ragged))
+        self._constant = None if varies else _local(self.spec, tiling.offsets, given, None, is_updated, self._rank)
 
-    def bind(self, all_offsets: Sequence[Offsets], own_offsets: Offsets) -> Placed:
+    def localize(self, all_offsets: Sequence[Offsets], own_offsets: Offsets) -> LocalOperand:
         if self._constant:
             return self._constant
         offsets: list[DimOffsets | None] = [None] * len(self.spec.shape)
-        for index, dim, anchor in self._ragged:
-            offsets[index] = dim.dim_offsets(anchor.offsets_for(all_offsets), self.spec.shape[index])
+        for index, dim, source in self._ragged:
+            offsets[index] = dim.dim_offsets(source.offsets_for(all_offsets), self.spec.shape[index])
         wanted = tuple(offsets) if self._ragged else None
-        return _placed(self.spec, wanted, self._source, own_offsets, self._is_updated, self._rank)
+        return _local(self.spec, wanted, self._given, own_offsets, self._is_updated, self._rank)
 
 
-@lru_cache(maxsize=256)  # the ops of one MoE layer all meet the same new cuts
-def _placed(
-    spec: Spec, offsets: Offsets, source: Spec | None, own_offsets: Offsets, is_updated: bool, rank: int
-) -> Placed:
+@lru_cache(maxsize=256)  # the ops of one MoE layer all meet the same new offsets
+def _local(
+    spec: Spec, offsets: Offsets, given: Spec | None, given_offsets: Offsets, is_updated: bool, rank: int
+) -> LocalOperand:
     target = Tiling(spec.layout, spec.shape, offsets)
-    box, move = target.box_of(rank), None
-    if source and (source.layout is not target.layout or own_offsets != offsets):
-        steps = plan_reshard(Tiling(source.layout, source.shape, own_offsets), target)
-        move = (target, not is_updated and any(step.communicates for step in steps)) if steps else None
+    box, reshard = target.box_of(rank), None
+    if given and (given.layout is not target.layout or given_offsets != offsets):
+        steps = plan_reshard(Tiling(given.layout, given.shape, given_offsets), target)
+        reshard = (target, not is_updated and any(step.communicates for step in steps)) if steps else None
     large = box is not None and math.prod(box.shape) * spec.dtype.itemsize >= SMALLEST_POOLED
-    return Placed(offsets, box, move, large)
+    return LocalOperand(offsets, box, reshard, large)
 
 
-def bind(
-    operands: Sequence[Place],
-    outputs: Sequence[Place],
+def localize(
+    operands: Sequence[OperandPlan],
+    outputs: Sequence[OperandPlan],
     lists: Collection[str] | None,
     offsets: tuple[Offsets, ...] | None,
 ) -> LocalPlan:
     """`lists` names the parameters and outputs that are lists, or is None if the kernel asks for no boxes."""
     present = offsets or (None,) * len(operands)
-    inputs = [place.bind(present, own) for place, own in zip(operands, present, strict=True)]
-    results = [place.bind(present, None) for place in outputs]
-    moves = tuple([placed.move for placed in inputs])
+    inputs = [plan.localize(present, own) for plan, own in zip(operands, present, strict=True)]
+    results = [plan.localize(present, None) for plan in outputs]
+    reshards = tuple([local.reshard for local in inputs])
     boxes = None
     if lists is not None:
-        boxes = boxes_by_name([place.name for place in (*operands, *outputs)], [p.box for p in inputs + results], lists)
+        boxes = boxes_by_name([plan.name for plan in (*operands, *outputs)], [x.box for x in inputs + results], lists)
     return LocalPlan(
         offsets=offsets,
-        moves=moves if any(moves) else None,
-        output_offsets=tuple([placed.offsets for placed in results]),
-        local_shapes=tuple([placed.box.shape for placed in results if placed.box]) if inputs[0].box else None,
+        reshards=reshards if any(reshards) else None,
+        output_offsets=tuple([local.offsets for local in results]),
+        output_shapes=tuple([local.box.shape for local in results if local.box]) if inputs[0].box else None,
         boxes=boxes,
-        large=any([placed.large for placed in inputs + results]),  # noqa: C419  (a list is faster)
+        large=any([local.large for local in inputs + results]),  # noqa: C419  (a list is faster)
     )
 
 
@@ -145,4 +142,4 @@ def boxes_by_name(names: Sequence[str], boxes: Sequence[Box | None], lists: Coll
 def _divided(dim_offsets: DimOffsets, scale: int) -> DimOffsets | None:
     if scale == 1:
         return dim_offsets
-    return None if any(edge % scale for edge in dim_offsets) else tuple(edge // scale for edge in dim_offsets)
+    return None if any(offset % scale for offset in dim_offsets) else tuple(offset // scale for offset in dim_offsets)

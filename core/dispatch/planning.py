@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core.dispatch._dispatch import Plan, is_moderate
-from shardwise.core.dispatch.local_plan import OffsetSource, Place, bind, offset_sources
+from shardwise.core.dispatch._arguments import is_moderate
+from shardwise.core.dispatch._dispatch import KernelPlan
+from shardwise.core.dispatch._in_place import InPlacePlan
+from shardwise.core.dispatch.local_plan import OffsetSource, OperandPlan, localize, offset_sources
+from shardwise.core.dispatch.outputs import Outputs
 from shardwise.core.opdef.kernel import Kernel
 from shardwise.core.opdef.schema import ABSENT, Schema
 from shardwise.core.spmd.factors import Dim, Factors, declared_name
@@ -24,9 +27,9 @@ from shardwise.core.tensor.dtypes import (
 )
 from shardwise.core.tensor.meta import Meta, Spec
 from shardwise.dist.devices import CPU, common_device
-from shardwise.dist.layout.tiling import Array, Offsets, Shape, Tiling, common_mesh, ways
-from shardwise.dist.reshard.joining import gather_shapes, joined
-from shardwise.dist.runtime.world import get_rank, get_world_size
+from shardwise.dist.guard.fingerprint import stable_hash
+from shardwise.dist.layout.tiling import Shape, Tiling, common_mesh, ways
+from shardwise.dist.runtime.world import get_world_size
 
 KernelFor = Callable[[list[DType]], Kernel]  # from the dtypes of the buffers: the operands' and then the outputs'
 
@@ -76,6 +79,13 @@ class Call:
         """Of the operands and then the outputs."""
         return [spec.shape for _, spec in self.operands] + [meta._known_shape for _, meta in self.outputs]
 
+    @property
+    def lineage(self) -> int:
+        """A hash of the op, its attributes, and its operands' shapes and dtypes."""
+        named = zip(self.schema.names, self.arguments, strict=True)
+        attributes = [_portable(value) for name, value in named if name not in self.schema.tensors]
+        return stable_hash(repr([self.schema.name, attributes, [str(spec.meta) for _, spec in self.operands]]))
+
     def _infer(self, infer: Callable[..., Any], values: Sequence[Any]) -> None:
         self.arguments = self.schema.replace_operands(values, [spec.meta for _, spec in self.operands])
         self.outputs, self.lengths = self.schema.spread(self.schema.call(infer, self.arguments))
@@ -122,7 +132,7 @@ def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
     )
 
 
-def make_plan(call: Call, rule: Factors | None, multipliers: Collection[str], kernel_for: KernelFor) -> Plan:
+def make_plan(call: Call, rule: Factors | None, multipliers: Collection[str], kernel_for: KernelFor) -> KernelPlan:
     """Without a rule, every operand is replicated. See `Problem` for `multipliers`."""
     if call.mesh is None or rule is None:
         per_rank = any(spec.layout.per_rank for _, spec in call.operands)
@@ -139,63 +149,45 @@ def _plan_under(
     kernel_for: KernelFor,
     tilings: list[Tiling],
     dims: list[list[Dim]],
-    anchors: dict[str, OffsetSource],
+    sources: dict[str, OffsetSource],
     combine: str,
-) -> Plan:
-    places = [
-        Place(
+) -> KernelPlan:
+    planned = [
+        OperandPlan(
             name,
             Spec(tiling.layout, tiling.shape, value.dtype, value.device if isinstance(value, Spec) else call.device),
             own_dims,
-            anchors,
-            source=value if isinstance(value, Spec) else None,
+            sources,
+            given=value if isinstance(value, Spec) else None,
             is_updated=name in call.updated,
         )
         for (name, value), tiling, own_dims in zip(call.operands + call.outputs, tilings, dims, strict=True)
     ]
-    operands, outputs = places[: len(call.operands)], places[len(call.operands) :]
-    specs, kernel = tuple(place.spec for place in outputs), kernel_for([place.spec.stored_dtype for place in places])
-    # Only a sum can stay pending, and not even that in a scalar, which one rank may want to read alone.
-    reductions = tuple(combine if s.layout.partial and (combine != "sum" or not s.shape) else None for s in specs)
-    unknown_dims = tuple(meta._unknown_dims for _, meta in call.outputs)
+    operands, outputs = planned[: len(call.operands)], planned[len(call.operands) :]
+    kernel = kernel_for([each.spec.stored_dtype for each in planned])
+    unknown_dims = [meta._unknown_dims for _, meta in call.outputs]
     if any(unknown_dims) and not kernel.returns:
         raise TypeError("the shape of an output depends on data, so its kernel must be declared with returns=True")
-    return Plan(
+    return (InPlacePlan if call.updated else KernelPlan)(
+        lineage=call.lineage,
         device=call.device,
-        unknown_dims=unknown_dims,
-        measure=functools.partial(_measure, specs, unknown_dims) if any(unknown_dims) else None,
         kernel=kernel,
         operand_specs=tuple(spec for _, spec in call.operands),
-        output_specs=specs,
-        lengths=call.lengths,
-        reductions=reductions if any(reductions) else None,
-        bind=functools.partial(bind, operands, outputs, call.schema.lists if kernel.wants_boxes else None),
+        needs_contiguous=tuple(not kernel.strided and name not in call.sparse for name, _ in call.operands),
+        outputs=Outputs(call.schema, tuple(each.spec for each in outputs), call.lengths, unknown_dims, combine),
+        localize=functools.partial(localize, operands, outputs, call.schema.lists if kernel.wants_boxes else None),
     )
 
 
-def _measure(
-    specs: Sequence[Spec],
-    unknown_dims: Sequence[Sequence[int]],
-    buffers: Sequence[Array | None],
-    offsets: Sequence[Offsets],
-) -> tuple[tuple[Spec, ...], tuple[Offsets, ...]]:
-    """The true specs and cuts of outputs whose shapes depend on data. Communicates, unless they are replicated."""
-    measured = []
-    for spec, unknown, buffer, own_offsets in zip(specs, unknown_dims, buffers, offsets, strict=True):
-        layout = spec.layout
-        if buffer is None:
-            raise ValueError(
-                f"the shape of its result depends on data, which rank {get_rank()} lacks, being outside {layout.mesh}; "
-                f"call it on that mesh's ranks only, or reshard the operands to a mesh of all ranks"
-            )
-        if not unknown:
-            measured.append(Tiling(layout, spec.shape, own_offsets))
-        elif layout.mesh is None or not (layout.split_axes or layout.partial):
-            measured.append(Tiling(layout, buffer.shape))
-        else:
-            measured.append(joined(gather_shapes(buffer, layout.mesh), layout))
-    pairs = zip(measured, specs, strict=True)
-    return tuple(Spec(t.layout, t.shape, s.dtype, s.device) for t, s in pairs), tuple(t.offsets for t in measured)
+def _portable(attribute: Any) -> Any:
+    """As much of it as is sure to read the same in every process."""
+    if isinstance(attribute, slice):
+        attribute = attribute.start, attribute.stop, attribute.step
+    if isinstance(attribute, tuple | list):
+        return [_portable(item) for item in attribute]
+    if isinstance(attribute, int | np.integer):
+        return int(attribute)
+    return attribute if isinstance(attribute, float | str) else None
 
 
 def _moderate_names(operands: list[tuple[str, Any]]) -> set[str]:
@@ -205,7 +197,7 @@ def _moderate_names(operands: list[tuple[str, Any]]) -> set[str]:
 
 
 def _sparse_names(operands: list[tuple[str, Any]]) -> tuple[str, ...]:
-    kinds = {(name, hasattr(value, "_stands_for")): None for name, value in operands}
+    kinds = {(name, getattr(value, "_stands_for", None) is not None): None for name, value in operands}
     if len(kinds) > len(dict(operands)):
         raise TypeError("a list must hold only tensors or only SelectedRows")
     return tuple(name for name, is_sparse in kinds if is_sparse)

@@ -11,6 +11,7 @@ from shardwise.core.opdef.kernel import Kernel
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import FLOATS, HALVES, DType, arithmetic_dtype, is_float, result_type
 from shardwise.core.tensor.sparse import LocalRows
+from shardwise.core.tree import leaves, map_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,12 +21,11 @@ def widening(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        floats = [x.dtype for x in _tensors([*args, *kwargs.values()]) if is_float(x.dtype)]
+        floats = [x.dtype for x in leaves([args, kwargs]) if isinstance(x, Tensor) and is_float(x.dtype)]
         if not any(dtype in HALVES for dtype in floats):
             return function(*args, **kwargs)
-        named = {name: _converted(value, HALVES, FLOATS[0]) for name, value in kwargs.items()}
-        result = function(*_converted(list(args), HALVES, FLOATS[0]), **named)
-        return _converted(result, FLOATS[:1], result_type(*floats))
+        args, kwargs = _converted([args, kwargs], HALVES, FLOATS[0])
+        return _converted(function(*args, **kwargs), FLOATS[:1], result_type(*floats))
 
     return cast(Function, run)
 
@@ -76,11 +76,5 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
-    return [item for value in values for item in _listed(value) if isinstance(item, Tensor)]
-
-
-def _converted(value: Any, sources: tuple[Any, ...], dtype: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_converted(item, sources, dtype) for item in value)
-    return value.astype(dtype) if isinstance(value, Tensor) and value.dtype in sources else value
+def _converted(tree: Any, sources: tuple[DType, ...], dtype: DType) -> Any:
+    return map_leaves(lambda x: x.astype(dtype) if isinstance(x, Tensor) and x.dtype in sources else x, tree)

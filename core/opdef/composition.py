@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from shardwise.core.dispatch._collective import CollectivePlan
+from shardwise.core.dispatch.decomposition import Decomposition
+from shardwise.core.dispatch.op_plan import OpPlan
 from shardwise.core.opdef.declaration import Declaration, Differentiable
 from shardwise.core.opdef.registry import registry
 from shardwise.core.opdef.samples import Sample
@@ -28,22 +31,18 @@ def collective(
     override: bool = False,
 ) -> Callable[[Callable[..., Any]], "CollectiveOp"]:
     """Declare an op whose exchange no rule can describe. It takes `Tensor`s on every rank, and returns `Piece`s."""
-    return lambda function: CollectiveOp(function, Schema(function, Tensor), samples, constant, override, backward)
+    # It gets a ZeRO stage 3 parameter as that is stored, since it reshards its operands by itself.
+    return lambda function: CollectiveOp(
+        function, Schema(function, Tensor), samples, constant, override, backward, runs_read_hooks=False
+    )
 
 
 class CompositeOp(Declaration):
-    _gathers = True  # whether a ZeRO stage 3 parameter arrives as it was placed, and not as it is stored
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compose(args, kwargs, self._gathers)
-
-    def _run(self, values: list[Any], operands: list[Tensor]) -> Any:
-        return self.schema.call(self.function, values)
+    def _plan(self, arguments: list[Any]) -> OpPlan:
+        return Decomposition(self.function)
 
 
-class CollectiveOp(CompositeOp, Differentiable):
-    _gathers = False
-
-    def _run(self, values: list[Any], operands: list[Tensor]) -> Any:
-        registry.load()
-        return self._run_collective(values, operands)
+class CollectiveOp(Differentiable):
+    def _plan(self, arguments: list[Any]) -> OpPlan:
+        registry.load()  # its gradient may still be to come from another plugin
+        return CollectivePlan(self.function, self.schema)

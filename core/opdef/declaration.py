@@ -6,6 +6,8 @@ from typing import Any
 
 from shardwise.core.autograd.gradient import Gradient
 from shardwise.core.dispatch._dispatch import Dispatcher
+from shardwise.core.dispatch.decomposition import Decomposition
+from shardwise.core.dispatch.op_plan import OpPlan
 from shardwise.core.opdef.samples import Sample, sample_values
 from shardwise.core.opdef.schema import Names, Schema, mask_of
 
@@ -15,11 +17,21 @@ class Declaration(Dispatcher):
     checked_through: "Declaration | None" = None
 
     def __init__(
-        self, function: Callable[..., Any], schema: Schema, samples: Sequence[Sample], constant: Names, override: bool
+        self,
+        function: Callable[..., Any],
+        schema: Schema,
+        samples: Sequence[Sample],
+        constant: Names,
+        override: bool,
+        *,
+        has_kernels: bool = False,
+        runs_read_hooks: bool = True,
     ) -> None:
-        super().__init__(schema)
+        # An op that writes must get the tensors themselves, and not what their read hooks give.
+        super().__init__(schema, has_kernels=has_kernels, only_reads=runs_read_hooks and not schema.updated)
         functools.update_wrapper(self, function)
         self.function, self.samples, self.override = function, tuple(samples), override
+        self.sparse_decompositions: dict[tuple[str, ...], OpPlan] = {}  # by the parameters that are SelectedRows
         fixed = schema.positions(constant, "constant")
         self.variables = tuple(p for p in schema.positions(schema.tensors, "tensors") if p not in fixed)
         for sample in self.samples:
@@ -38,10 +50,10 @@ class Declaration(Dispatcher):
         key = tuple(self.schema.names[position] for position in sorted(self.schema.positions(names, "when_sparse")))
 
         def add(function: Callable[..., Any]) -> Callable[..., Any]:
-            if key in self.sparse_forms and not override:
+            if key in self.sparse_decompositions and not override:
                 raise self.schema.error("when_sparse", "there is one already; pass override=True")
             self.schema.require_parameters("when_sparse", function, self.schema.names)
-            self.sparse_forms[key] = function
+            self.sparse_decompositions[key] = Decomposition(function)
             return function
 
         return add
@@ -55,13 +67,10 @@ class Declaration(Dispatcher):
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes whatever is added to this op from now on."""
         state = {name: value.copy() if isinstance(value, list | dict) else value for name, value in vars(self).items()}
-        forms = dict(self.sparse_forms)
 
         def restore() -> None:
             vars(self).update(state)
-            self.sparse_forms.clear()
-            self.sparse_forms.update(forms)
-            self.plans.clear()
+            self.forget_plans()
 
         return restore
 
@@ -75,8 +84,9 @@ class Differentiable(Declaration):
         constant: Names,
         override: bool,
         backward: "str | Declaration | None",
+        **options: bool,
     ) -> None:
-        super().__init__(function, schema, samples, constant, override)
+        super().__init__(function, schema, samples, constant, override, **options)
         self.tensor_mask = mask_of(schema.positions(schema.tensors, "tensors"))
         self._set_gradients([])
         self._backward_name = backward if isinstance(backward, str) else None

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
-from shardwise.core.dispatch._dispatch import Plan
+from shardwise.core.dispatch.decomposition import Decomposition
+from shardwise.core.dispatch.mode_stack import current_modes
+from shardwise.core.dispatch.op_plan import OpPlan
 from shardwise.core.dispatch.planning import Call, make_plan, splits_a_whole_dimension
 from shardwise.core.dispatch.upcast import adapted
 from shardwise.core.errors import INPUT_ERRORS
@@ -27,10 +28,6 @@ from shardwise.dist.layout.mesh import ProcessMesh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Rule = Factors | Callable[..., Factors]
-
-# While a job is only being planned: (op, its kernel, the call, its buffers' dtypes) -> the kernel to run instead.
-stand_in: ContextVar[Callable[["Op", Kernel, Call, list[DType]], Kernel] | None]
-stand_in = ContextVar("stand-in", default=None)
 
 
 def op(
@@ -82,7 +79,7 @@ class Op(Differentiable):
         backward: str | Declaration | None,
         dtype_of: str | None,
     ) -> None:
-        super().__init__(function, schema, samples, constant, override, backward)
+        super().__init__(function, schema, samples, constant, override, backward, has_kernels=True)
         if not schema.tensors:
             raise schema.error("signature", "annotate at least one parameter as Meta, or as list[Meta]")
         if bool(schema.updated) != self.name.endswith("_"):
@@ -93,7 +90,7 @@ class Op(Differentiable):
         self.infer = function if has_body(function) else default_inference(schema)
         self.spmd: Rule | None = None
         self.kernels: dict[KernelKey, Kernel] = {}
-        self.split_form: Callable[..., Any] | None = None
+        self.split_decomposition: Callable[..., Any] | None = None
         self.flops: Callable[..., int] | None = None
         self.warned = False
 
@@ -123,7 +120,7 @@ class Op(Differentiable):
                 raise self.schema.error("kernel", f"there is one for {taken[0]} already; pass override=True")
             kernel = Kernel.checked(self.schema, function, keys, returns=returns, strided=strided)
             self.kernels |= dict.fromkeys(keys, kernel)
-            self.plans.clear()
+            self.forget_plans()
             return function
 
         return add
@@ -143,7 +140,7 @@ class Op(Differentiable):
         else:
             self.schema.require_parameters("rule", rule, self.schema.names)
         self.spmd = rule
-        self.plans.clear()
+        self.forget_plans()
         return rule
 
     def cost(self, function: Any = None, *, override: bool = False) -> Any:
@@ -166,11 +163,11 @@ class Op(Differentiable):
         """
         if function is None:
             return functools.partial(self.when_split, override=override)
-        if self.split_form is not None and not override:
+        if self.split_decomposition is not None and not override:
             raise self.schema.error("when_split", "there is one already; pass override=True")
         self.schema.require_parameters("when_split", function, self.schema.names)
-        self.split_form = function
-        self.plans.clear()
+        self.split_decomposition = function
+        self.forget_plans()
         return function
 
     def infer_meta(self, function: Any = None, *, override: bool = False) -> Any:
@@ -181,7 +178,7 @@ class Op(Differentiable):
             raise self.schema.error("infer-meta", "there is one already; pass override=True")
         self.schema.require_parameters("infer-meta", function, self.schema.names)
         self.infer = self.function = function
-        self.plans.clear()
+        self.forget_plans()
         return function
 
     def validate(self) -> None:
@@ -226,15 +223,15 @@ class Op(Differentiable):
             raise self.schema.error("infer-meta", "the outputs do not follow from the inputs; return a Meta for each")
         return self.infer
 
-    def _plan(self, values: list[Any]) -> Plan | Callable[..., Any]:
+    def _plan(self, arguments: list[Any]) -> OpPlan:
         registry.load()  # an op that is called directly may still have parts to come from other plugins
-        call = self.describe(values)
+        call = self.describe(arguments)
         kernel, rule = select(self.kernels, self.kernel_key(call)), None if call.mesh is None else self.rule_for(call)
         if call.mesh is not None and rule is None and not self.warned:
             self.warned = True
             warnings.warn(f"op {self.name} has no SPMD rule, so it replicates its operands", stacklevel=2)
-        if self.split_form and rule and not call.sparse and splits_a_whole_dimension(call, rule):
-            return self.split_form
+        if self.split_decomposition and rule and not call.sparse and splits_a_whole_dimension(call, rule):
+            return Decomposition(self.split_decomposition)
         multipliers = {self.schema.names[position] for position in self.variables}
         if not any(meta.dtype in HALVES for _, meta in call.outputs):  # whose total may overflow as it is rounded
             multipliers -= call.moderate
@@ -242,11 +239,9 @@ class Op(Differentiable):
 
     def _fitted(self, kernel: Kernel, call: Call, rule: Factors | None, stored: list[DType]) -> Kernel:
         """`kernel`, for buffers of the dtypes `stored`."""
-        if replace := stand_in.get():
-            return replace(self, kernel, call, stored)
         widened = [dtype != value.dtype for dtype, (_, value) in zip(stored, call.operands + call.outputs, strict=True)]
         # A 16-bit kernel would round the terms of a partial sum. It may make only exact ones, as a look-up does.
         if kernel.takes_16_bits and (any(widened[: len(call.operands)]) or (any(widened) and rule and rule.summed)):
             wide = self.kernels.get(self.kernel_key(call)._replace(dtype=FLOATS[0]))
             kernel = kernel if wide is None else wide._replace(takes_16_bits=False)
-        return adapted(kernel, call, stored)
+        return current_modes().kernel(self, call, adapted(kernel, call, stored), stored)

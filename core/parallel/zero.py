@@ -1,7 +1,9 @@
 """ZeRO: spreading what is kept for a parameter over a mesh axis that replicates it."""
 
+from operator import methodcaller
 from typing import NamedTuple
 
+from shardwise.core.tensor._tensor import Tensor, remade_for_backward
 from shardwise.dist.layout.mesh import axis_number
 from shardwise.dist.layout.tiling import Tiling
 
@@ -33,3 +35,13 @@ class ZeroSpec(NamedTuple):
     def stored(self) -> Tiling:
         """How the parameter lies between its uses."""
         return self.split if self.stage == 3 else self.declared
+
+    def attach(self, parameter: Tensor) -> None:
+        """Set the parameter's hooks, which are all that the dispatcher and the tape see of ZeRO."""
+        parameter._zero = self
+        parameter._grad_tiling = self.split if self.divides and self.stage > 1 else None
+        parameter._read_hook = self._gathered if self.divides and self.stage == 3 else None
+
+    def _gathered(self, parameter: Tensor) -> Tensor:
+        """A whole copy for one op. The tape does not keep it, and backward gathers it again."""
+        return remade_for_backward(methodcaller("_resharded", self.declared), parameter)

@@ -27,7 +27,10 @@ class Tensor:
     _offsets: Offsets
     _tiling: Tiling
     _initializer: Callable[[Tensor], Tensor] | None
+    _read_hook: Callable[[Tensor], Tensor] | None
+    _grad_tiling: Tiling | None
     _zero: ZeroSpec | None
+    _stands_for: Any
     _lineage: int
     _version: int
     _origin: Any

@@ -1,4 +1,4 @@
-"""The Tensor type. It stores and moves values; everything that computes is an op, looked up in the registry."""
+"""The Tensor type. It stores and reshards values; everything that computes is an op, looked up in the registry."""
 
 cimport cython
 cimport numpy as cnp
@@ -17,9 +17,11 @@ import numpy as np
 from shardwise.core.tensor._dlpack import exported, is_shared, share
 from shardwise.core.tensor.dtypes import BFLOAT16, arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
-from shardwise.core.autograd.grad_mode import note_change, recording, region
+from shardwise.core.autograd.grad_mode import recording
 from shardwise.core.tensor.meta import Spec
-from shardwise.core.autograd.remat import Remat
+from shardwise.core.tensor.tensor_like import TensorLike
+from shardwise.core.autograd.saved_tensors import Remat, saved_tensors_hook
+from shardwise.core.autograd.undo_log import note_change
 from shardwise.core.opdef.registry import ops
 from shardwise.dist.runtime.context import setting
 from shardwise.dist.devices import CPU, checked_device, cuda, device_of, to_device
@@ -65,7 +67,7 @@ def from_piece(piece):
 
 
 def piece_of(Tensor tensor not None, tiling=None, *, bint rounded=True):
-    """This rank's piece of `tensor`, to be read only. Communicates if it must first be moved to `tiling`.
+    """This rank's local shard of `tensor`, to be read only. Communicates if it must first be resharded to `tiling`.
 
     A term of a 16-bit partial sum is held in float32. Unless `rounded`, the array is that term as it is.
     """
@@ -125,9 +127,9 @@ def as_tensor(data, dtype=None, device=CPU):
 
 
 def placed_copy(piece, tiling, device=None):
-    """`piece` moved to `tiling`, and perhaps to another device, in memory of its own."""
+    """`piece` resharded to `tiling`, and perhaps to another device, in memory of its own."""
     if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
-        raise ValueError("a per-rank tensor is not one global value; join the ranks' pieces with dtensor_from_local")
+        raise ValueError("a per-rank tensor is not one global value; join the ranks' local shards with dtensor_from_local")
     array, _, _, lineage, _ = redistribute(piece, tiling)
     if array is None and tiling.box_of(get_rank()) is not None:
         raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")
@@ -137,8 +139,8 @@ def placed_copy(piece, tiling, device=None):
     return Piece(array, tiling, piece.dtype, lineage, device or piece.device)
 
 
-cdef current_run():
-    return getattr(region.get(), "token", None)
+cdef current_scope():
+    return getattr(saved_tensors_hook.get(), "scope", None)
 
 
 cdef bint is_exclusive(PyObject *array) noexcept:
@@ -179,10 +181,6 @@ cdef class Tensor(Methods):
             self._buffer, self._initializer = cast(array, spec.stored_dtype), None
         return self._buffer
 
-    cdef bint is_dense(self) except -1:
-        """False for the stand-in of a SelectedRows."""
-        return type(self) is Tensor or "_stands_for" not in self.__dict__
-
     cpdef _hold(self, piece):
         """Take on a new value or layout. This is the same tensor to everyone who refers to it."""
         array, (layout, shape, offsets), dtype, lineage, device = piece
@@ -191,12 +189,12 @@ cdef class Tensor(Methods):
         if self._spec.widened is not None and self.is_dense():
             array = cast(array, self._spec.stored_dtype)
         self._buffer, self._lineage, self._initializer, self._copies = array, lineage, None, None
-        self._remat = self._resolved = None
+        self._remat = self._reduced = None
         self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
 
     cdef prepare_write(self):
         """Get a buffer that no other tensor shares, so that whether an op made a view never shows."""
-        self._copies = self._remat = self._resolved = None
+        self._copies = self._remat = self._reduced = None
         self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
         self.local()
         if self._buffer is None:
@@ -211,7 +209,7 @@ cdef class Tensor(Methods):
         return alias
 
     cpdef uint64_t _fingerprint(self) except 0:
-        """Of this rank's piece. It is taken once for each version, unless another library may write to the buffer."""
+        """Of this rank's shard. It is taken once for each version, unless another library may write to the buffer."""
         if self.local() is None:
             return 1
         if not self._hashed or is_shared(self._buffer):
@@ -226,42 +224,34 @@ cdef class Tensor(Methods):
 
     cpdef Tensor _resharded(self, tiling):
         """The same value under another tiling. Its gradient goes straight to where this tensor's goes."""
-        cdef Tensor moved = from_piece(piece_of(self, tiling, rounded=False))
+        cdef Tensor copy = from_piece(piece_of(self, tiling, rounded=False))
         if self._requires_grad:
-            moved._requires_grad, moved._index = True, self._index
-            moved._origin = self if self._origin is None else self._origin
+            copy._requires_grad, copy._index = True, self._index
+            copy._origin = self if self._origin is None else self._origin
         if self._remat is not None:
-            moved._remat = self._remat.then(methodcaller("_resharded", tiling))
-        return moved
-
-    cdef Tensor gathered(self):
-        """What ops get for a parameter under ZeRO stage 3: a whole copy, which the tape will not keep."""
-        if self._zero is None or self._zero.stage < 3 or not self._zero.divides:
-            return self
-        cdef Tensor whole = self._resharded(self._zero.declared)
-        whole._remat = Remat(self, self._version, (methodcaller("_resharded", self._zero.declared),))
-        return whole
+            copy._remat = self._remat.then(methodcaller("_resharded", tiling))
+        return copy
 
     cdef Tensor resharded_once(self, tiling):
         # The copy lives exactly as long as this tensor: were it evicted on one rank only, the job would hang.
         if type(self) is not Tensor or (self._requires_grad and self._origin is None):
             return self._resharded(tiling)
         if self._copies is None:
-            self._copies, self._resolved = {}, None
+            self._copies, self._reduced = {}, None
         if tiling not in self._copies:
             self._copies[tiling] = self._resharded(tiling)
         if self._spec.layout.partial and not tiling.layout.partial and tiling.layout.splits == self._spec.layout.splits:
-            self._resolved = self._copies[tiling], current_run()
+            self._reduced = self._copies[tiling], current_scope()
         return self._copies[tiling]
 
-    cdef Tensor settled(self):
-        """Once an op has paid to resolve a partial sum, later ops start from the result, or they would pay again.
+    cdef Tensor reduced_if_known(self):
+        """Once an op has paid to reduce a partial sum, later ops start from the result, or they would pay again.
 
-        Both runs of a `recompute` must see the same layouts, so each counts only what it has resolved itself.
+        Both runs of a `recompute` must see the same layouts, so each counts only what it has reduced itself.
         """
-        if self._copies is None or self._resolved is None or self._resolved[1] is not current_run():
+        if self._copies is None or self._reduced is None or self._reduced[1] is not current_scope():
             return self
-        return self._resolved[0]
+        return self._reduced[0]
 
     @property
     def _tiling(self):
@@ -297,7 +287,7 @@ cdef class Tensor(Methods):
         """Equal values stay the same version, since backward may need this one."""
         if piece.array is not None and fingerprint(piece.array) | 1 != self._fingerprint():
             self._hold(piece)
-        self._lineage, self._copies = piece.lineage, None  # as on the ranks whose pieces did change
+        self._lineage, self._copies = piece.lineage, None  # as on the ranks whose shards did change
 
     # Metadata
 
@@ -425,7 +415,7 @@ cdef class Tensor(Methods):
         return format(self.item(), spec) if spec else repr(self)
 
     def __reduce__(self):
-        # Copying keeps this rank's piece as it is. Writes copy a shared buffer first, so sharing is safe.
+        # Copying keeps this rank's shard as it is. Writes copy a shared buffer first, so sharing is safe.
         return _rebuild, (type(self), piece_of(self, rounded=False), self._requires_grad, get_rank())
 
     def __deepcopy__(self, memo):
@@ -464,7 +454,7 @@ cdef class Tensor(Methods):
     @grad.setter
     def grad(self, grad):
         if grad is not None:
-            if not isinstance(grad, Tensor) and not hasattr(grad, "_as_operand"):
+            if not isinstance(grad, (Tensor, TensorLike)):
                 raise TypeError(f"grad: it must be a Tensor, a SelectedRows or None, got {describe(grad)}")
             if grad.shape != self.shape or (grad.dtype != self.dtype and grad.dtype != arithmetic_dtype(self.dtype)):
                 raise ValueError(f"grad: a {self._spec} needs a gradient of its shape and dtype, got {describe(grad)}")
@@ -493,7 +483,7 @@ cdef class Tensor(Methods):
     # Ops as methods
 
     def to_local(self):
-        """This rank's piece, with no mesh. It cannot be mixed with distributed tensors."""
+        """This rank's local shard, with no mesh. It cannot be mixed with distributed tensors."""
         return ops.to_local(self) if self.is_dist() else +self
 
     def to(self, device):
@@ -524,7 +514,7 @@ cdef class Tensor(Methods):
 def _rebuild(kind, piece, requires_grad, rank):
     layout = piece.tiling.layout
     if rank != get_rank() and layout.mesh is not None:
-        raise ValueError(f"this is rank {rank}'s piece of a distributed tensor; pickle its numpy() to share it")
+        raise ValueError(f"this is rank {rank}'s shard of a distributed tensor; pickle its numpy() to share it")
     cdef Tensor tensor = Tensor.__new__(kind)
     tensor._hold(piece)
     tensor._requires_grad = requires_grad

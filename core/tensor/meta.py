@@ -74,7 +74,7 @@ class Spec(Interned):
 
     @cached_property
     def tiling(self) -> Tiling:
-        """Unless the layout is ragged, when the tensor has the cuts."""
+        """Unless the layout is ragged, when the tensor has the shard offsets."""
         return Tiling(self.layout, self.shape)
 
     @cached_property

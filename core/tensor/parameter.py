@@ -34,7 +34,7 @@ class Parameter(Tensor):
 
     @classmethod
     def _lazy(cls, tiling: Tiling, dtype: DType, initializer: Initializer) -> Self:
-        """A parameter with no values until they are first read, when each rank creates only its own piece."""
+        """A parameter with no values until they are first read, when each rank creates only its own shard."""
         parameter = cls.__new__(cls)
         _hold_lazily(parameter, tiling, dtype, CPU, initializer)
         parameter.requires_grad = True
@@ -44,7 +44,7 @@ class Parameter(Tensor):
 def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None = None) -> None:
     """Give `tensor` the value of `source`, which may be itself, under `tiling`. A lazy value stays lazy."""
     if tensor._zero is not None:
-        tensor._zero = ZeroSpec.of(tiling, tensor._zero.stage, tensor._zero.axis_name)
+        ZeroSpec.of(tiling, tensor._zero.stage, tensor._zero.axis_name).attach(tensor)
         tiling = tensor._zero.stored
     if source._initializer is None:
         lineage = 0 if tiling.layout.mesh is None else source._identity()

@@ -10,13 +10,14 @@ from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
 from shardwise.core.tensor.dtypes import DType
 from shardwise.core.tensor.meta import checked_shape
+from shardwise.core.tensor.tensor_like import TensorLike
 from shardwise.dist.devices import CPU, device_of, to_device
 from shardwise.dist.layout.mesh import ProcessMesh, coordinate_of
 from shardwise.dist.layout.tiling import Array, Box, Piece, Shape, Tiling, common_mesh
 from shardwise.dist.runtime.world import get_rank
 
 
-class SelectedRows:
+class SelectedRows(TensorLike):
     """A tensor of `height` rows that is zero, but for `value[i]` added to row `rows[i]`. Rows may repeat, in any order.
 
     `rows` and `value` may be distributed. An op takes one where it has a kernel for that.
@@ -88,6 +89,17 @@ class SelectedRows:
     def __repr__(self) -> str:
         return f"SelectedRows({self.rows.shape[0]} of {self.dtype}{list(self.shape)})"
 
+    def _dispatch(self, op: Any, values: list[Any]) -> Any:
+        """Run what `when_sparse` has declared for these parameters, or else a sparse kernel."""
+        names = tuple(name for name, x in zip(op.schema.names, values, strict=True) if isinstance(x, SelectedRows))
+        operands = [operand for _, operand in op.schema.operands(values)]
+        if names in op.sparse_decompositions:
+            return op.sparse_decompositions[names].run(op, values, operands)
+        if not op.parser.has_kernels:
+            raise TypeError("it takes no SelectedRows there; convert it with to_dense()")
+        operands = [x._as_operand() if isinstance(x, SelectedRows) else x for x in operands]
+        return op.schema.call(op, op.parser.with_operands(values, operands))
+
     def _as_operand(self) -> "SparseOperand":
         """Communicates: every rank of the mesh gets all the stored rows, and so all of them find a bad one."""
         if self.value.requires_grad:
@@ -149,6 +161,10 @@ class SparseOperand(Tensor):
         self._stands_for, self._local = source, local
         given = local and local._replace(rows=to_device(local.rows, source.device))
         self._hold(Piece(given, tiling, source.dtype, source.value._lineage, source.device))
+
+    def _fingerprint(self) -> int:
+        """The rows are not hashed, so that all stand-ins count as equal."""
+        return 1
 
     def _resharded(self, tiling: Tiling) -> Tensor:
         here = coordinate_of(tiling.layout.mesh, get_rank())

@@ -181,6 +181,6 @@ def test_split_and_sparse_forms_are_replaced_only_on_request():
         add(lambda x, y, alpha: x)
         with pytest.raises(TypeError, match="there is one already; pass override=True"):
             add(lambda x, y, alpha: y)
-    blend.when_split(override=True)(form := lambda x, y, alpha: y)
-    blend.when_sparse("x", override=True)(form)
-    assert blend.split_form is blend.sparse_forms["x",] is form
+    blend.when_split(override=True)(second := lambda x, y, alpha: y)
+    blend.when_sparse("x", override=True)(second)
+    assert blend.split_decomposition is blend.sparse_decompositions["x",].function is second

@@ -6,6 +6,7 @@ from support.helpers import line
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn, optim
+from shardwise.core import composite
 from shardwise.nn import functional as F
 
 X, IDS = sw.ones((3, 4)), sw.tensor([0, 1, 2])
@@ -110,3 +111,18 @@ def test_message(message):
     with pytest.raises((TypeError, ValueError, IndexError, OverflowError), match=f"^{message}"):
         CASES[message]()
     assert X.tolist() == [[1] * 4] * 3
+
+
+def test_an_error_of_the_users_own_class_keeps_its_class_and_its_cause():
+    class TooLong(ValueError):
+        pass
+
+    @composite()
+    def picky(x: sw.Tensor) -> sw.Tensor:
+        raise TooLong("shorten it", 4) from KeyError("limit")
+
+    with pytest.raises(TooLong) as caught:
+        picky(X)
+    assert caught.value.args == ("shorten it", 4)
+    assert caught.value.__notes__ == ["in picky(x=float32[3, 4])"]
+    assert isinstance(caught.value.__cause__, KeyError)

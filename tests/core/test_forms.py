@@ -36,7 +36,7 @@ def test_values_and_gradients(op, sample):
 @pytest.mark.parametrize("placement", [R, P, S0, S1])
 def test_without_a_rule_it_warns_once_and_the_target_keeps_its_placements(placement, monkeypatch):
     monkeypatch.setattr(forms.no_rule_, "warned", False)
-    forms.no_rule_.plans.clear()
+    forms.no_rule_.forget_plans()
     x = place(X, line(), [placement])
     with pytest.warns(UserWarning, match="no_rule_ has no SPMD rule") as warned:
         assert forms.no_rule_(x, X.T) is forms.no_rule_(x, place(X.T, line(), [S1])) is x

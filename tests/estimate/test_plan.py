@@ -6,6 +6,9 @@ import sys
 import pytest
 from support.launching import run_python, succeeds
 
+import shardwise as sw
+from shardwise._estimate.dry_run import dry_run
+
 DENSE = """
 import contextlib, json, sys, tracemalloc
 import numpy as np, shardwise as sw
@@ -124,3 +127,15 @@ def test_what_cannot_be_planned_says_so(tmp_path, body, words):
 def test_bad_options(options):
     result = run_python("-m", "shardwise", "plan", *options, "examples/train_moe.py")
     assert result.returncode == 2 and "must be" in result.stderr
+
+
+def test_a_dry_run_neither_uses_nor_leaves_plans_and_counts_only_its_own_memory(tmp_path):
+    (script := tmp_path / "product.py").write_text("import shardwise as sw\nx = sw.ones((7, 300))\nx @ x.T")
+    sw.ops.matmul.forget_plans()
+    first = dry_run([str(script)], ranks=1, rank=0)
+    assert not sw.ops.matmul.plans
+    x = sw.ones((7, 300))
+    assert (x @ x.T).tolist() == [[300] * 7] * 7
+    assert dry_run([str(script)], ranks=1, rank=0).flops == first.flops == 2 * 7 * 300 * 7
+    script.write_text("import shardwise as sw\nsw.ones(3)")
+    assert dry_run([str(script)], ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes

@@ -1,28 +1,30 @@
-"""One rank's part of `shardwise compare`: run a script, and write down its pieces of what each op gives.
+"""One rank's part of `shardwise compare`: run a script, and write down its local shards of what each op gives.
 
-Nothing is gathered, since some ranks may run ops that others do not. The pieces are put together afterwards.
+Nothing is gathered, since some ranks may run ops that others do not. The shards are put together afterwards.
 """
 
 import json
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise._debug.scripts import run_script
-from shardwise.core.dispatch.modes import gradient_observer, observing, stage
+from shardwise._parallel.pipeline.run import current_stage
+from shardwise.core.dispatch.mode import Gradients, Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.core.tensor._tensor import Tensor, piece_of
 from shardwise.core.tensor.dtypes import is_float
+from shardwise.core.tree import leaves
 from shardwise.dist.devices import CPU, to_device
 from shardwise.dist.guard import sites
 from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import coordinate_of
 from shardwise.dist.layout.tiling import Array, ways
-from shardwise.dist.runtime.context import setting
 from shardwise.dist.runtime.world import current_transport, get_rank, get_world_size
 
 # The ops that these run for themselves depend on the layout.
@@ -55,7 +57,7 @@ class Entry(NamedTuple):
     numbers: dict[str, float]  # the Python floats that the op was given
 
 
-class Recorder:
+class Recorder(Mode):
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._left = folder, most_bytes
         self._index = (folder / f"{get_rank()}.index").open("w", buffering=1)
@@ -63,34 +65,38 @@ class Recorder:
         self._seen: Counter[str] = Counter()
         self._calls: dict[int, dict[str, Any]] = {}  # by the order of their nodes on the tape
 
-    def on_op(self, op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
+    def call(self, op: Any, values: list[Any]) -> Any:
         callers = traceback.walk_stack(sys._getframe(1))
         frames = [(frame.f_globals.get("__name__"), frame.f_code.co_filename, line) for frame, line in callers]
-        unrecorded = _UNRECORDED + ("shardwise._parallel.pipeline",) * (stage.get() is None)
+        unrecorded = _UNRECORDED + ("shardwise._parallel.pipeline",) * (current_stage.get() is None)
         is_internal = any(str(module).startswith(unrecorded) for module, *_ in frames)
         if sites.backward_pass.get() is not None or (is_internal and not op.schema.updated):
-            return call()
+            return super().call(op, values)
         stack = [(file, line) for module, file, line in frames if not sites.is_own_module[module]]
-        operands, place = list(_tensors(values)), f"{stable_hash(ascii(stack))} {stage.get()} {op.name}"
+        operands, place = _tensors(values), f"{stable_hash(ascii(stack))} {current_stage.get()} {op.name}"
         shown = ", ".join(str(x._spec) for x in operands)
-        result = call()
+        result = super().call(op, values)
         self._seen[place] += 1
         floats = (piece_of(x).array for x in operands if is_float(x.dtype))
         scale = max((magnitude(to_device(array, CPU)) for array in floats if array is not None), default=0)
         numbers = {name: value for name, value in zip(op.schema.names, values, strict=True) if isinstance(value, float)}
         known = {"key": f"{place} {self._seen[place]}", "source": sites.user_line(), "operands": shown, "scale": scale}
-        for position, x in enumerate(_tensors([result])):
+        for position, x in enumerate(_tensors(result)):
             self._write(x, op.name, numbers=numbers, **known | {"key": f"{known['key']} {position}"})
             if getattr(x._origin, "op", None) is op:
                 self._calls[x._origin.order] = known | {"scale": 0}
         return result
 
-    def on_gradient(self, node: Any, name: str, term: Any) -> None:
+    def gradient(self, node: Any, compute: Callable[[], Gradients]) -> Gradients:
+        gradients = compute()
         if (known := self._calls.get(node.order)) is not None:
-            self._seen[place := f"{known['key']} {name}"] += 1
-            for position, x in enumerate(_tensors([term])):
-                key = f"{place} {self._seen[place]} {position}"
-                self._write(x, f"the gradient for {name} of {node.op.name}", numbers={}, **known | {"key": key})
+            for parameter, term in gradients.items():
+                name = node.op.schema.names[parameter]
+                self._seen[place := f"{known['key']} {name}"] += 1
+                for position, x in enumerate(_tensors(term)):
+                    key = f"{place} {self._seen[place]} {position}"
+                    self._write(x, f"the gradient for {name} of {node.op.name}", numbers={}, **known | {"key": key})
+        return gradients
 
     def _write(self, x: Tensor, what: str, **known: Any) -> None:
         array, tiling, *_ = piece_of(x)
@@ -110,12 +116,8 @@ class Recorder:
             sys.exit(0)
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def magnitude(array: Array) -> float:
@@ -128,6 +130,5 @@ def magnitude(array: Array) -> float:
 
 def record(folder: str, most_bytes: str, script: str, *arguments: str) -> None:
     current_transport.get().collapses_meshes = get_world_size() == 1
-    recorder = Recorder(Path(folder), int(most_bytes))
-    with observing(recorder.on_op), setting(gradient_observer, recorder.on_gradient):
+    with using(Recorder(Path(folder), int(most_bytes))):
         run_script(script, arguments)

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,8 +14,10 @@ from typing import Any
 
 from shardwise._debug.tables import placed, size, table
 from shardwise._training.checkpoint.phases import Phases
-from shardwise.core.dispatch.modes import observing
+from shardwise.core.dispatch.mode import Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tree import leaves
 from shardwise.dist.comm.collectives import all_gather_json, barrier
 from shardwise.dist.comm.tracing import Collective, listeners
 from shardwise.dist.guard import sites
@@ -89,20 +91,21 @@ def trace(*, strict: bool = False) -> Iterator[Trace]:
         opened.collectives.append(entry)
 
     try:
-        with setting(listeners, (listen, *listeners.get())), observing(_run):
+        with setting(listeners, (listen, *listeners.get())), using(_NoteRunningOp()):
             yield opened
     finally:
         opened._end = time.perf_counter()
 
 
-def _run(op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
-    with setting(_running, (op, values)):
-        return call()
+class _NoteRunningOp(Mode):
+    def call(self, op: Any, values: list[Any]) -> Any:
+        with setting(_running, (op, values)):
+            return super().call(op, values)
 
 
 def _cause() -> str:
-    if (sweep := sites.backward_pass.get()) is not None:
-        return "backward" if sweep.op is None else f"backward of {sweep.op.name.lstrip('_')}"
+    if (backward := sites.backward_pass.get()) is not None:
+        return "backward" if backward.op is None else f"backward of {backward.op.name.lstrip('_')}"
     entered = None  # the function of Shardwise that the program called
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if not sites.is_own_module[frame.f_globals.get("__name__")]:
@@ -123,11 +126,10 @@ def _is_avoidable(entry: Collective) -> bool:
     if sites.backward_pass.get() is not None or _running.get() is None:
         return False
     op, values = _running.get()
-    if not entry.implicit:  # as when `concat` cuts a split dimension anew
+    if not entry.implicit:  # as when `concat` changes the shard offsets
         package, _, module = op.schema.module.rpartition(".")
         return entry.kind == "all_to_all" and package == "shardwise.plugins.basic" and module != "placing"
-    given = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
-    tensors = [x for x in given if isinstance(x, Tensor)]
+    tensors = [x for x in leaves(values) if isinstance(x, Tensor)]
     # What an op exchanges for itself is statistics of its first operand, which are smaller than that.
     is_operand = any((x._lineage, x.shape) == (entry.lineage, entry.shape) for x in tensors)
     return not op.schema.updated and (is_operand or any(math.prod(entry.shape) >= x.size for x in tensors[:1]))

@@ -8,11 +8,12 @@ import numpy as np
 
 from shardwise._debug.scripts import run_script
 from shardwise._debug.trace import trace
-from shardwise._estimate.meta_arrays import NEEDS_VALUES, MetaArray, hollow, memory
+from shardwise._estimate.meta_arrays import NEEDS_VALUES, Memory, MetaArray, current_memory, meta_array
 from shardwise.core.autograd._tape import regrouped
+from shardwise.core.dispatch.mode import Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.core.dispatch.planning import Call
-from shardwise.core.opdef import primitive
-from shardwise.core.opdef.kernel import Kernel
+from shardwise.core.opdef.kernel import Kernel, select
 from shardwise.core.tensor.dtypes import DType
 from shardwise.core.tensor.meta import Meta
 from shardwise.dist.comm.tracing import Collective
@@ -71,6 +72,7 @@ def dry_run(script: Sequence[str], ranks: int, rank: int) -> DryRun:
     """The step is from the end of an optimizer's first `step` to the end of its second, when all state exists."""
     steps: list[DryRun] = [DryRun()]
     stepped: list[Any] = []
+    memory = Memory()
 
     def close(step: DryRun) -> None:
         step.collectives, traced.collectives = traced.collectives, []
@@ -89,11 +91,13 @@ def dry_run(script: Sequence[str], ranks: int, rank: int) -> DryRun:
     def count(flops: int) -> None:
         steps[-1].flops += flops
 
-    def stand_in(op: Any, kernel: Kernel, call: Call, stored: list[DType]) -> Kernel:
-        return _meta_kernel(op, kernel, call, stored[len(call.operands) :], count)
-
-    hooks = setting(primitive.stand_in, stand_in), setting(optimizers.after_step, after_step)
-    with use_transport(FakeTransport(rank, ranks)), hooks[0], hooks[1], trace() as traced:
+    with (
+        use_transport(FakeTransport(rank, ranks)),
+        using(MetaKernels(count)),
+        setting(current_memory, memory),
+        setting(optimizers.after_step, after_step),
+        trace() as traced,
+    ):
         try:
             run_script(script[0], script[1:])
         except _Enough:
@@ -109,29 +113,34 @@ def dry_run(script: Sequence[str], ranks: int, rank: int) -> DryRun:
     return steps[0]
 
 
-def _meta_kernel(op: Any, kernel: Kernel, call: Call, dtypes: list[DType], count: Callable[[int], None]) -> Kernel:
-    if any(meta._unknown_dims for _, meta in call.outputs):
-        raise ValueError(NEEDS_VALUES)
-    is_view = kernel.returns and kernel.strided and kernel.takes_16_bits
+class MetaKernels(Mode):
+    """Replaces each kernel by one that returns meta arrays, and reports the op's cost to `count_flops`."""
 
-    def run(*arguments: Any) -> Any:
-        *values, boxes = arguments
-        arrays = [
-            x for value in values for x in (value if isinstance(value, list) else [value]) if hasattr(x, "strides")
-        ]
-        for array in arrays:
-            memory.count_real(array)
-        own = [box for output in call.schema.outputs for box in _listed(getattr(boxes, output, []))]
-        outputs = [
-            hollow(box.shape, dtype, arrays[0] if is_view and arrays[0].dtype == dtype else None)
-            for box, dtype in zip(own, dtypes, strict=True)
-        ]
-        results = regrouped(outputs, call.lengths)
-        if op.flops:
-            count(op.flops(*_meta_of([*values, *results])))
-        return results[0] if len(results) == 1 else results
+    def __init__(self, count_flops: Callable[[int], None]) -> None:
+        self._count_flops = count_flops
 
-    return Kernel(run, returns=True, strided=True, wants_boxes=True, takes_16_bits=True)
+    def kernel(self, op: Any, call: Call, kernel: Kernel, dtypes: list[DType]) -> Kernel:
+        if any(meta._unknown_dims for _, meta in call.outputs):
+            raise ValueError(NEEDS_VALUES)
+        declared = select(op.kernels, op.kernel_key(call))
+        is_view = declared.returns and declared.strided and declared.takes_16_bits
+
+        def run(*arguments: Any) -> Any:
+            *values, boxes = arguments
+            arrays = [x for value in values for x in _listed(value) if hasattr(x, "strides")]
+            for array in arrays:
+                current_memory.get().count_real(array)
+            own = [box for output in call.schema.outputs for box in _listed(getattr(boxes, output, []))]
+            outputs = [
+                meta_array(box.shape, dtype, arrays[0] if is_view and arrays[0].dtype == dtype else None)
+                for box, dtype in zip(own, dtypes[len(call.operands) :], strict=True)
+            ]
+            results = regrouped(outputs, call.lengths)
+            if op.flops:
+                self._count_flops(op.flops(*_meta_of([*values, *results])))
+            return results[0] if len(results) == 1 else results
+
+        return Kernel(run, returns=True, strided=True, wants_boxes=True, takes_16_bits=True)
 
 
 def _listed(value: Any) -> list[Any]:

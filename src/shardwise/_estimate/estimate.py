@@ -1,4 +1,4 @@
-"""`shardwise plan`: from a rehearsed step to an estimate of its time."""
+"""`shardwise plan`: from the dry run of a step to an estimate of its time."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,11 +1,12 @@
 """Arrays that have a shape and no memory, and a count of the memory that they stand for.
 
-A hollow array reads as zeros, and writes to it are lost. It is a NumPy array whose strides are all 0, so views work as
+A meta array reads as zeros, and writes to it are lost. It is a NumPy array whose strides are all 0, so views work as
 they are, and only what would allocate is replaced.
 """
 
 import math
 import weakref
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class Memory:
         self.held -= nbytes
 
 
-memory = Memory()
+_OUTSIDE_A_DRY_RUN = Memory()
+current_memory: ContextVar[Memory] = ContextVar("memory", default=_OUTSIDE_A_DRY_RUN)
 
 
 class MetaArray(np.ndarray):
@@ -61,7 +63,7 @@ class MetaArray(np.ndarray):
         if function is np.concatenate:
             return _concatenated(*args, **kwargs)
         if function is np.where and len(args) == 3:
-            return hollow(np.broadcast_shapes(*map(np.shape, args)), np.result_type(*args[1:]))
+            return meta_array(np.broadcast_shapes(*map(np.shape, args)), np.result_type(*args[1:]))
         return super().__array_function__(function, types, args, kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
@@ -76,24 +78,24 @@ class MetaArray(np.ndarray):
         pass
 
     def copy(self, order: Any = "C") -> Any:
-        return hollow(self.shape, self.dtype)
+        return meta_array(self.shape, self.dtype)
 
     def astype(self, dtype: Any, *options: Any, copy: Any = True, **named: Any) -> Any:
-        return self if dtype == self.dtype and not copy else hollow(self.shape, dtype)
+        return self if dtype == self.dtype and not copy else meta_array(self.shape, dtype)
 
     def ravel(self, order: Any = "C") -> Any:
         return self.reshape(-1)
 
     def view(self, dtype: Any) -> Any:  # type: ignore[override]
-        return hollow(self.shape, dtype, self)
+        return meta_array(self.shape, dtype, self)
 
 
-def hollow(shape: Any, dtype: Any, within: Any = None) -> MetaArray:
+def meta_array(shape: Any, dtype: Any, within: Any = None) -> MetaArray:
     """It takes memory of its own, unless it lies `within` another array."""
     zero = np.zeros(1, dtype)
     array = MetaArray(shape, dtype, zero, strides=(0,) * len(shape))
     if within is None:
-        memory.count(zero, array.nbytes)
+        current_memory.get().count(zero, array.nbytes)
     array.owner = zero if within is None else within
     return array
 
@@ -101,12 +103,12 @@ def hollow(shape: Any, dtype: Any, within: Any = None) -> MetaArray:
 def _new(shape: Any, dtype: Any = float, **options: Any) -> Array:
     shape = tuple(shape) if np.iterable(shape) else (shape,)
     is_table = np.dtype(dtype).kind == "i" and math.prod(shape) <= _LARGEST_TABLE
-    return np.zeros(shape, dtype) if is_table else hollow(shape, dtype)
+    return np.zeros(shape, dtype) if is_table else meta_array(shape, dtype)
 
 
 def _concatenated(arrays: Any, axis: int | None = 0) -> MetaArray:
     if axis is None:
-        return hollow((sum(array.size for array in arrays),), arrays[0].dtype)
+        return meta_array((sum(array.size for array in arrays),), arrays[0].dtype)
     shape = list(arrays[0].shape)
     shape[axis] = sum(array.shape[axis] for array in arrays)
-    return hollow(shape, arrays[0].dtype)
+    return meta_array(shape, arrays[0].dtype)

@@ -1,7 +1,7 @@
 """Trading time for memory: run a function again during backward, instead of keeping what it saved.
 
 The first run's tape stays, without its tensors, so gradients reach whatever the function read, arguments or not. The
-second run's nodes are its twins, in the same order, and hand over theirs.
+second run makes the same nodes in the same order, and each hands over its tensors.
 """
 
 import contextlib
@@ -13,9 +13,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from shardwise._functions.random import Generator, key_source
-from shardwise.core.autograd.grad_mode import Snapshot, changes, in_backward, recording, region
+from shardwise.core.autograd.grad_mode import in_backward, recording
+from shardwise.core.autograd.saved_tensors import Saved, saved_tensors_hook
+from shardwise.core.autograd.undo_log import UndoLog, undo_log
+from shardwise.core.dispatch.mode_stack import current_modes, planning_as
 from shardwise.core.tensor._tensor import Tensor
-from shardwise.core.tensor.sparse import SparseOperand
+from shardwise.core.tree import leaves
 from shardwise.dist.devices import CPU
 from shardwise.dist.layout.tiling import Array
 from shardwise.dist.runtime.context import setting
@@ -23,7 +26,6 @@ from shardwise.dist.runtime.world import current_transport
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Kept = tuple[list[Any], list[tuple[Tensor, int]]]  # a node's saved values, and their versions
 
 
 def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -34,7 +36,7 @@ def recompute(fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwarg
     if not recording.get():
         return fn(*args, **kwargs)
     given, named = [*map(_snapshot, args)], {name: _snapshot(value) for name, value in kwargs.items()}
-    return _Region(functools.partial(fn, *given, **named)).run([*args, *kwargs.values()])
+    return _FirstRun(functools.partial(fn, *given, **named)).run([*args, *kwargs.values()])
 
 
 def _snapshot(argument: Any) -> Any:
@@ -42,29 +44,29 @@ def _snapshot(argument: Any) -> Any:
 
 
 def _fingerprints(result: Any) -> list[int]:
-    """Of this rank's pieces of the tensors in `result`. Not on a GPU, which would have to be waited for."""
-    if isinstance(result, dict | list | tuple):
-        return [n for item in (result.values() if isinstance(result, dict) else result) for n in _fingerprints(item)]
-    is_dense = isinstance(result, Tensor) and not isinstance(result, SparseOperand)
-    return [result._fingerprint()] if is_dense and result.device == CPU and current_transport.get().is_real else []
+    """Of this rank's shards of the tensors in `result`. Not on a GPU, which would have to be waited for."""
+    on_cpu = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor) and leaf.device == CPU]
+    return [tensor._fingerprint() for tensor in on_cpu] if current_transport.get().is_real else []
 
 
-def _describe(call: Any, kept: Kept) -> Any:
+def _describe(call: Any, saved: Saved) -> Any:
     """What the two runs must have in common at a node. A constant can change a gradient without changing a result."""
-    return call, _fingerprints([tensor for tensor, _ in kept[1] if not tensor.requires_grad])
+    return call, _fingerprints([tensor for tensor, _ in saved[1] if not tensor.requires_grad])
 
 
-class _Region:
+class _FirstRun:
+    """A `SavedTensorsHook` that drops what each node saves, and gets it back from a second run."""
+
     def __init__(self, function: Callable[[], Any]) -> None:
-        self.token = object()  # names this run, without keeping it alive
-        self._function = function
+        self.scope = object()
+        self._function, self._modes = function, current_modes()
         self._calls: list[Any] = []
         self._keys: list[Array] = []
         self._results: list[int] = []
         self._read: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._versions: dict[int, int] | None = None  # of what was read, once the first run has ended
-        self._changes: list[tuple[Snapshot, Callable[[], None]]] = []  # of state, each with how to undo it
-        self._twins: dict[int, Kept] | None = None
+        self._changes: UndoLog = []
+        self._recomputed: dict[int, Saved] | None = None
 
     def run(self, arguments: list[Any]) -> Any:
         draw = key_source.get()
@@ -74,26 +76,25 @@ class _Region:
             return self._keys[-1]
 
         self._read.update({id(value): value for value in arguments if isinstance(value, Tensor)})
-        with setting(region, self), setting(key_source, draw_and_note), setting(changes, self._changes):
+        with setting(saved_tensors_hook, self), setting(key_source, draw_and_note), setting(undo_log, self._changes):
             result = self._function()
-        if (outer := changes.get()) is not None:
+        if (outer := undo_log.get()) is not None:
             outer += self._changes
         self._versions = {key: tensor._version for key, tensor in self._read.items()}
         self._results = _fingerprints(result)
         return result
 
-    def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> Callable[[], Kept]:
-        """The tape calls this for each node, and keeps the result in place of the node's tensors."""
-        self._read.update({id(tensor): tensor for tensor in [*leaves, *(tensor for tensor, _ in kept[1])]})
-        self._calls.append(_describe(call, kept))
-        return functools.partial(self._restore, len(self._calls) - 1)
+    def pack(self, call: Any, saved: Saved, inputs: list[Tensor]) -> Callable[[], Saved]:
+        self._read.update({id(tensor): tensor for tensor in [*inputs, *(tensor for tensor, _ in saved[1])]})
+        self._calls.append(_describe(call, saved))
+        return functools.partial(self._unpack, len(self._calls) - 1)
 
-    def _restore(self, position: int) -> Kept:
-        if self._twins is None:
-            self._twins = dict(enumerate(self._replay()))
-        return self._twins.pop(position)
+    def _unpack(self, position: int) -> Saved:
+        if self._recomputed is None:
+            self._recomputed = dict(enumerate(self._replay()))
+        return self._recomputed.pop(position)
 
-    def _replay(self) -> list[Kept]:
+    def _replay(self) -> list[Saved]:
         if self._versions is None:
             raise RuntimeError("recompute: its function may not take gradients of its own ops; do that outside it")
         for key, tensor in self._read.items():
@@ -111,8 +112,9 @@ class _Region:
 
         with (
             self._rewound(),
-            setting(changes, None),
-            setting(region, second),
+            planning_as(self._modes),
+            setting(undo_log, None),
+            setting(saved_tensors_hook, second),
             setting(key_source, draw_again),
             setting(recording, True),
             setting(in_backward, False),
@@ -121,7 +123,7 @@ class _Region:
         if second.calls != self._calls or results != self._results:
             raise _diverged()
         self._function = _diverged  # lets go of the arguments
-        return second.kept
+        return second.saved
 
     @contextlib.contextmanager
     def _rewound(self) -> Iterator[None]:
@@ -137,14 +139,16 @@ class _Region:
 
 
 class _SecondRun:
-    def __init__(self) -> None:
-        self.token = object()
-        self.calls: list[Any] = []
-        self.kept: list[Kept] = []
+    """A `SavedTensorsHook` that collects what each node saves."""
 
-    def take(self, call: Any, kept: Kept, leaves: list[Tensor]) -> None:
-        self.calls.append(_describe(call, kept))
-        self.kept.append(kept)
+    def __init__(self) -> None:
+        self.scope = object()
+        self.calls: list[Any] = []
+        self.saved: list[Saved] = []
+
+    def pack(self, call: Any, saved: Saved, inputs: list[Tensor]) -> None:
+        self.calls.append(_describe(call, saved))
+        self.saved.append(saved)
 
 
 def _diverged() -> RuntimeError:

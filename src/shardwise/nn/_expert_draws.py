@@ -13,7 +13,8 @@ import numpy as np
 
 from shardwise._functions.random import Generator, default_generator, key_source, next_key
 from shardwise.core.autograd.grad_mode import no_grad
-from shardwise.core.dispatch.modes import observing
+from shardwise.core.dispatch.mode import Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.dist.layout.tiling import Array, Shape
@@ -57,10 +58,11 @@ class Streams:
             keys.append(self._key(generator, expert, len(keys)))
             return keys[-1]
 
-        def note(op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
-            shapes.update({draw: values[0].shape for draw, key in enumerate(keys) if any(key is x for x in values)})
-            return call()
+        class NoteShapes(Mode):
+            def call(self, op: Any, values: list[Any]) -> Any:
+                shapes.update({draw: values[0].shape for draw, key in enumerate(keys) if any(key is x for x in values)})
+                return super().call(op, values)
 
-        with no_grad(), setting(key_source, source), observing(note):
+        with no_grad(), setting(key_source, source), using(NoteShapes()):
             module(ops.broadcast_to(rows[:1], (count, rows.shape[1])))
         return shapes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise.core.autograd.grad_mode import note_change
+from shardwise.core.autograd.undo_log import note_change
 from shardwise.core.errors import describe, naming
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import as_dtype, is_float

@@ -59,7 +59,7 @@ def shard_optimizer(
             for p in [*optimizer._parameters, *frozen]
         }
     for parameter, sharding in shardings.items():
-        parameter._zero = sharding
+        sharding.attach(parameter)
         if parameter._tiling != sharding.stored:
             hold_copy(parameter, parameter, sharding.declared)
     return optimizer

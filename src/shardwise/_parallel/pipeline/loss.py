@@ -16,7 +16,8 @@ import numpy as np
 
 from shardwise.core.autograd.grad_mode import recording
 from shardwise.core.dispatch.audit import expecting_nan
-from shardwise.core.dispatch.modes import observing
+from shardwise.core.dispatch.mode import Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.core.errors import describe
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor
@@ -53,7 +54,7 @@ class BatchLoss:
     def add(self, output: Any, index: int) -> tuple[Tensor, float]:
         """A micro-batch's loss, and its weight in the batch's."""
         share, calls = self._shares[index], _Calls(self._parts[index], functools.partial(self._rescaled, index))
-        with expecting_nan(not share), observing(calls) if self._rescales else contextlib.nullcontext():
+        with expecting_nan(not share), using(calls) if self._rescales else contextlib.nullcontext():
             loss = self._loss_fn(output, self._parts[index])
         if not isinstance(loss, Tensor) or loss.size != 1:
             raise TypeError(f"Pipeline: loss_fn must return a tensor of one element, not {describe(loss)}")
@@ -98,7 +99,7 @@ class BatchLoss:
         return _fractions([_total(op, values, part) for part in parts])
 
 
-class _Calls:
+class _Calls(Mode):
     """Observes one run of `loss_fn`. It notes how tensors derive from the targets, and hands on each built-in mean."""
 
     def __init__(self, targets: Targets, rescaled: Callable[..., Tensor]) -> None:
@@ -109,20 +110,20 @@ class _Calls:
             for place, target in enumerate(_listed(targets))
         }
 
-    def __call__(self, op: Any, values: list[Any], call: Callable[[], Any]) -> Any:
+    def call(self, op: Any, values: list[Any]) -> Any:
         if op.name not in _OVER_LABELS | _OVER_ELEMENTS or not self._counts(values[0]):
-            return self._noted(op, values, call())
+            return self._noted(op, values, super().call(op, values))
         reduction = values[op.schema.names.index("reduction")]
         if reduction in ("mean", "batchmean"):
             self._means += 1
             derivation = self._derivations.get(values[1]) if isinstance(values[1], Tensor) else None
             return self._rescaled(self._means, op, values, derivation)
-        result = call()
+        result = super().call(op, values)
         self.sums += [result] * (reduction == "sum")
         return result
 
     def _counts(self, output: Any) -> bool:
-        """Not a loss that is only logged, nor one of a rank's own piece."""
+        """Not a loss that is only logged, nor one of a rank's own shard."""
         if not isinstance(output, Tensor) or output._spec.layout.per_rank:
             return False
         return not self._trains or (recording.get() and output.requires_grad)

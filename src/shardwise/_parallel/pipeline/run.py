@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from shardwise._functions.random import branch, next_key
@@ -11,7 +12,6 @@ from shardwise._parallel.pipeline.schedule import Event, events
 from shardwise._parallel.pipeline.transfer import announce, tell, transfer
 from shardwise.core.autograd._tape import backward
 from shardwise.core.autograd.grad_mode import no_grad, recording
-from shardwise.core.dispatch import modes
 from shardwise.core.errors import describe
 from shardwise.core.tensor._tensor import Tensor, as_tensor, from_piece, host_piece, placed_copy
 from shardwise.core.tensor.dtypes import arithmetic_dtype, is_float
@@ -20,6 +20,8 @@ from shardwise.dist.layout.tiling import Tiling
 from shardwise.dist.runtime.context import setting
 from shardwise.dist.runtime.world import get_rank, ranks_of
 from shardwise.nn import Module
+
+current_stage: ContextVar[int | None] = ContextVar("stage", default=None)  # whose forward pass is running
 
 
 class Run:
@@ -60,7 +62,7 @@ class Run:
     def _forward(self, stage: int, index: int) -> None:
         inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
         # Each pass has random streams of its own, so that they depend neither on the schedule nor on who runs it.
-        with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(modes.stage, stage):
+        with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(current_stage, stage):
             result = self._stages[stage](*inputs)
             if stage == self._last and self._loss is not None:
                 result, weight = self._loss.add(result, index)
@@ -116,7 +118,7 @@ def predict(stages: list[Module], meshes: list[ProcessMesh | None], values: list
     for number, (stage, mesh) in enumerate(zip(stages, meshes, strict=True)):
         if number and rank in ranks_of(meshes[number - 1], mesh):
             values = transfer(values, meshes[number - 1], mesh)
-        with tying.using(tying.borrow([stage], mesh)), branch(key, number), setting(modes.stage, number):
+        with tying.using(tying.borrow([stage], mesh)), branch(key, number), setting(current_stage, number):
             result = stage(*values) if rank in ranks_of(mesh) else ()
         values, is_single = _checked(result, number, mesh), isinstance(result, Tensor)
     outputs = announce(values, meshes[-1], *meshes)

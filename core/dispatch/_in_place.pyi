@@ -1,0 +1,3 @@
+from shardwise.core.dispatch._dispatch import KernelPlan
+
+class InPlacePlan(KernelPlan): ...
