@@ -45,8 +45,9 @@ def as_rank(workload: str) -> None:
         for key, kernel in getattr(op, "kernels", {}).items():
             op.kernels[key] = kernel._replace(function=timed(kernel.function, part))
     transport = current_transport.get()
-    for name in ("meet", "all_reduce", "all_gather", "all_to_all"):
-        setattr(transport, name, timed(getattr(transport, name), WAITING if name == "meet" else MOVING))
+    transport.guard.shake_hands = timed(transport.guard.shake_hands, WAITING)
+    for name in ("all_reduce", "all_gather", "all_to_all"):
+        setattr(transport, name, timed(getattr(transport, name), MOVING))
 
     step = run_shardwise.tp_mlp_step() if workload == "tp_mlp" else run_shardwise.moe_step(workload.split("_")[1])
     for count in (3, STEPS[workload]):

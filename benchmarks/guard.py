@@ -44,7 +44,7 @@ def measured() -> measure.Figures:
 
     step = run_shardwise.moe_step("small")
     step_seconds = measure.median_seconds(step, 10, sw.barrier)
-    transport.meet = timed(transport.meet, "handshakes")
+    transport.guard.shake_hands = timed(transport.guard.shake_hands, "handshakes")
     _base.agree_after_step = timed(_base.agree_after_step, "replicas")
     for module in (_tensor, lineage):
         module.fingerprint = timed(module.fingerprint, "inputs")

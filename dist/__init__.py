@@ -1,6 +1,6 @@
-"""Meshes, layouts and communication over raw buffers. Nothing here knows what a Tensor is.
+"""Meshes, layouts and communication over raw arrays. Nothing here knows what a `Tensor` is.
 
-What is exported here is all that a plugin's collective op uses, built in or not.
+These names are for plugins whose ops communicate by themselves. The built-in ones use no others.
 """
 
 from shardwise.dist.comm.collectives import all_gather, all_reduce, all_to_all, reduce_scatter

@@ -15,7 +15,7 @@ from typing import Any
 from shardwise.core.opdef import discovery
 from shardwise.core.opdef.hookspecs import hookimpl
 from shardwise.core.tensor.spellings import name_hint
-from shardwise.dist.guard import agreement
+from shardwise.dist.runtime.process import this_process
 
 
 class PluginWarning(UserWarning):
@@ -200,4 +200,4 @@ def register(*items: Any) -> None:
 ops = Ops()
 """Every registered op, as an attribute: `ops.matmul(x, y)`."""
 registry = Registry()
-agreement.describe_plugins = registry.describe
+this_process.describe_plugins = registry.describe

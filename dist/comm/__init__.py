@@ -1,1 +1,14 @@
-"""Collectives, and the transports that carry them. A new collective goes in `collectives.py`."""
+"""Collectives, and the transports that carry them.
+
+    collectives   the functions that everything else calls; each is checked by the guard and seen by a trace
+    transport     the interface that moves bytes, with every collective written in terms of send and receive
+    mpi           the transport over MPI
+    staging       a transport that passes CUDA buffers to another through host memory
+    tracing       the record of a collective that `sw.trace()` collects
+
+A new collective is a function in `collectives.py`: it allocates its result, describes itself in a `Handshake`, and
+passes `_run` a function that calls the transport. If it is built on the transport's existing methods, it is finished,
+and works on every transport. To let it use a library's own routine, add a method to `Transport`, written in terms of
+`all_to_all`, and override that in `MpiTransport` and `StagedTransport`. Export it from `shardwise.dist` if plugins may
+call it. A new communication library is a subclass of `Transport`.
+"""

@@ -1,19 +1,21 @@
-"""Collectives over raw buffers: the one door to the transport, so that the guard and a trace see all data that moves.
+"""Collectives over raw buffers. Only these call the transport, so the guard and a trace see all data that moves.
 
-Every rank of `group` must make the call. `subject` is the value that the collective is about, and `purpose` a few
-words on what becomes of it; the ranks must agree on both, though not on its array or its cuts.
+Every rank of `group` must make the call. `subject` is the tensor that the collective is about, and `purpose` says in a
+few words what becomes of it. The guard stops the job unless the ranks agree on the purpose, and on the subject's global
+shape, dtype, placements and lineage.
 """
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardwise.dist import devices
-from shardwise.dist.comm.staging import Staged
-from shardwise.dist.comm.tracing import Timed, announce, listeners
-from shardwise.dist.comm.transport import Messages
+from shardwise.dist.comm.staging import StagedTransport
+from shardwise.dist.comm.tracing import announce, listeners
+from shardwise.dist.comm.transport import Messages, Transport
 from shardwise.dist.guard.agreement import require_same_plugins
 from shardwise.dist.guard.handshake import Handshake
 from shardwise.dist.layout.mesh import Group
@@ -24,7 +26,11 @@ _NOTHING = Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))
 
 
 def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
-    """The ranks' terms, combined element by element: `how` is sum, max, min, prod, any or all."""
+    """Combine the ranks' arrays element by element, and return the result on every rank of `group`.
+
+    `how` is "sum", "max", "min", "prod", "any" or "all". `subject` is the tensor that the array belongs to, which the
+    guard compares between the ranks and a trace shows.
+    """
     if len(group) == 1:
         return term
     total = np.empty(term.shape, term.dtype, like=term)
@@ -34,7 +40,11 @@ def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> A
 
 
 def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
-    """The ranks' parts, flat and end to end. `counts` has their sizes."""
+    """Concatenate the ranks' arrays, flattened and in the order of `group`, and return the result on each.
+
+    `counts` has each rank's number of elements. `subject` is as for `all_reduce`, and `purpose` is a few words for the
+    guard's report, on which the ranks must agree too.
+    """
     if len(group) == 1:
         return part.ravel()
     whole = np.empty(sum(counts), part.dtype, like=part)
@@ -44,7 +54,10 @@ def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece,
 
 
 def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
-    """This rank's flat part of the sum of the ranks' terms. `counts` has the parts' sizes."""
+    """Sum the ranks' arrays, split the flattened sum into parts of `counts` elements, and return this rank's part.
+
+    `subject` and `purpose` are as for `all_gather`.
+    """
     handshake = Handshake("reduce_scatter", group, subject, purpose, (*counts, term.itemsize))
     part, flat = np.empty(counts[group.index(get_rank())], term.dtype, like=term), term.ravel()
     _run(handshake, term.nbytes, term, lambda transport: transport.reduce_scatter(flat, part, counts, group, "sum"))
@@ -52,7 +65,11 @@ def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Pi
 
 
 def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece, purpose: str = "") -> None:
-    """Fill each (rank, buffer) of `receives` from that rank's `sends`, in order. Buffers may be strided."""
+    """Send each `(rank, array)` of `sends` to that rank, and fill each `(rank, array)` of `receives` from that rank.
+
+    Messages between two ranks match in order. Arrays may be empty or strided, and a rank may send to itself. Every rank
+    of `group` must call it, even with no messages. `subject` and `purpose` are as for `all_gather`.
+    """
     nbytes, any_buffer = 0, (sends or receives)[0][1] if sends or receives else None
     for _, part in sends:
         nbytes += part.nbytes
@@ -61,11 +78,11 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
 
 
 def broadcast(description: Any, root: int, group: Group) -> Any:
-    """What `root` passes, which must be JSON: how ranks learn the shape of something that only others have seen."""
+    """The JSON value that `root` passes, such as the shape of a tensor that only some ranks have seen."""
     text = np.frombuffer(json.dumps(description).encode(), np.uint8).copy()
     length = np.array([text.size])
 
-    def spread(transport: Any) -> Array:
+    def spread(transport: Transport) -> Array:
         if transport.rank == root:
             transport.exchange([(peer, part) for peer in group if peer != root for part in (length, text)], [])
             return text
@@ -84,7 +101,7 @@ def barrier() -> None:
 
 
 def all_gather_json(value: Any, purpose: str) -> list[Any]:
-    """What each rank of the job passes."""
+    """The JSON value that each rank of the job passes."""
     everyone = tuple(range(current_transport.get().size))
     handshake = Handshake("all_gather", everyone, _NOTHING, purpose)
     return _run(handshake, len(json.dumps(value)), None, lambda transport: transport.gather_json(value, everyone))
@@ -99,14 +116,17 @@ def agree(
     replicas: int = 0,
     sizes: tuple[int, ...] = (),
 ) -> int:
-    """Only the guard's part of a collective. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
-    transport = current_transport.get()
-    with transport.turn(group):
-        return transport.meet(Handshake(call, group, subject or _NOTHING, purpose, sizes, data, replicas))
+    """A handshake with no data after it. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
+    guard = current_transport.get().guard
+    with guard.lock(group):
+        return guard.shake_hands(Handshake(call, group, subject or _NOTHING, purpose, sizes, data, replicas))
 
 
-def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: Callable[[Any], Any]) -> Any:
-    """Call `communicate` with the transport to use, once the ranks have met. No other thread may use it meanwhile."""
+def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: Callable[[Transport], Any]) -> Any:
+    """Shake hands, and then call `communicate` with the transport that suits `buffer`'s device.
+
+    `nbytes` is the size of this rank's input, for a trace.
+    """
     transport, group = current_transport.get(), handshake.group
     on_gpu = buffer is not None and not isinstance(buffer, (np.ndarray, np.generic))
     if len(group) == 1:
@@ -114,8 +134,12 @@ def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: C
     if on_gpu:
         devices.synchronize()  # a rank that is to raise must do so before the others count on it
     entry = announce(handshake, nbytes) if listeners.get() else None
-    with transport.turn(group):
-        transport.meet(handshake)
+    with transport.guard.lock(group):
+        transport.guard.shake_hands(handshake)
         require_same_plugins(transport, group)
-        carrier = Staged(transport) if on_gpu and not transport.reads_cuda else transport
-        return communicate(carrier if entry is None else Timed(carrier, entry))
+        if entry is not None:
+            entry.seconds = entry.waited = time.perf_counter() - entry.start
+        result = communicate(StagedTransport(transport) if on_gpu and not transport.reads_cuda else transport)
+    if entry is not None:
+        entry.seconds = time.perf_counter() - entry.start
+    return result

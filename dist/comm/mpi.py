@@ -3,17 +3,12 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 from mpi4py import MPI
 
 from shardwise.dist import devices
 from shardwise.dist.comm.transport import Messages, Transport
-from shardwise.dist.guard.checksums import Entry, first_difference
-from shardwise.dist.guard.handshake import Handshake
-from shardwise.dist.guard.report import Status
-from shardwise.dist.guard.settings import ENABLED, FULL
 from shardwise.dist.guard.watchdog import Watchdog
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array
@@ -26,59 +21,31 @@ class MpiTransport(Transport):
     # Libraries older than MPI 4 count in 32 bits, so no call may carry more bytes than this.
     max_bytes = 2**31 - 1
 
+    guard: Watchdog
+
     def __init__(self) -> None:
         self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
-        super().__init__(self._world.rank, self._world.size)
+        super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self.gather_json))
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
-        self.watch, self._has_left = Watchdog(self._world), False
         self.reads_cuda = _is_cuda_aware()
 
-    def ranks_sharing(self, cores: set[int]) -> int:
-        """How many ranks of this machine, this one included, may run on the first of `cores`. All ranks call it."""
+    def survey_node(self, cores: set[int]) -> tuple[int, int]:
+        """This rank's number on its machine, and how many ranks there may run on the first of its `cores`.
+
+        All ranks call it.
+        """
         node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         firsts, users = np.empty((2, node.size), np.int64)
         node.Allgather(np.array([min(cores)], np.int64), firsts)
         node.Allreduce(np.array([core in cores for core in firsts], np.int64), users)
-        count, self.place_on_node = int(users[node.rank]), node.rank
+        local_rank = node.rank
         node.Free()
-        return count
-
-    def turn(self, group: Group) -> AbstractContextManager[None]:
-        if len(group) == 1:
-            return super().turn(group)
-        self.watch.turn.require_usable()
-        return self.watch.turn
-
-    def meet(self, handshake: Handshake) -> int:
-        if FULL:  # operands first, since the one that differs says more than the lineage that it has changed
-            self.watch.meet(handshake._replace(subject=handshake.subject._replace(lineage=0)))
-            self._compare_checksums(handshake.group)
-        return self.watch.meet(handshake) if ENABLED else handshake.subject.lineage
-
-    def leave(self, status: Status) -> None:
-        """The last thing that a rank does."""
-        if not self._has_left:
-            self._has_left = True
-            with self.watch.turn:
-                self.watch.leave(status)
-                if FULL:
-                    self._compare_checksums(tuple(range(self.size)))
-
-    def before_finalizing(self, action: Callable[[], None]) -> None:
-        """Should the program finalize MPI itself, that begins by deleting the attributes of COMM_SELF."""
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
-
-    def _compare_checksums(self, group: Group) -> None:
-        ledgers = self.gather_json(self.guard.checksums.news(group), group)
-        if entries := first_difference([[Entry(*entry) for entry in ledger] for ledger in ledgers]):
-            own = entries[group.index(self.rank)]
-            status = Status("has not run that op on the same shard")
-            self.watch.stop("values", Status(own.doing, own.site, group, checksum=own.checksum) if own else status)
+        return local_rank, int(users[local_rank])
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:
             _await_kernels((sends or receives)[0][1])
-        requests = self._started(self._world.Irecv, receives) + self._started(self._world.Isend, sends)
+        requests = self._post(self._world.Irecv, receives) + self._post(self._world.Isend, sends)
         MPI.Request.Waitall(requests)
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
@@ -115,7 +82,8 @@ class MpiTransport(Transport):
         # integers saturate where NumPy's wrap around, and 16-bit floats are to be added up in float32.
         return how == "sum" and term.nbytes <= self.max_bytes and term.itemsize >= 4
 
-    def _started(self, start: Callable[..., MPI.Request], messages: Messages) -> list[MPI.Request]:
+    def _post(self, start: Callable[..., MPI.Request], messages: Messages) -> list[MPI.Request]:
+        """Start a nonblocking send or receive for each message, in parts if it is too large for one call."""
         requests = []
         for peer, buffer in messages:
             if buffer.nbytes <= self.max_bytes:
@@ -150,4 +118,5 @@ def _await_kernels(buffer: Array) -> None:
 
 
 def _bits(buffer: Array) -> Array:
+    """MPI has no datatype for 16-bit floats."""
     return buffer.view(np.uint16) if is_half(buffer) else buffer

@@ -1,4 +1,4 @@
-"""Taking note of collectives for the traces that are open. With none open, this costs one lookup."""
+"""Recording collectives for the traces that are open. With none open, this costs one lookup."""
 
 import time
 from collections.abc import Callable
@@ -15,28 +15,44 @@ from shardwise.dist.layout.tiling import Shape
 
 @dataclass
 class Collective:
-    """One collective, as this rank saw it."""
+    """One collective, as this rank saw it.
 
-    kind: str  # all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or barrier
-    nbytes: int  # the size of this rank's input
+    Attributes:
+        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast" or "barrier".
+        nbytes: The size of this rank's input.
+        ranks: The ranks that took part.
+        axes: The mesh axes that those ranks lie along. There are none between two meshes, or without a mesh.
+        shape: The global shape of the tensor.
+        dtype: The name of its dtype.
+        before: Its placements before the collective, if it has any.
+        after: Its placements after the collective, if it has any.
+        source: The "file:line" of the innermost caller outside Shardwise. In backward, that of the forward op.
+        implicit: Whether an op resharded an operand whose layout did not suit its sharding rule.
+        op: The op that needed the collective.
+        seconds: The time that it took in all.
+        waited: The part of that time spent waiting for the other ranks to arrive. It is 0 without the guard.
+    """
+
+    kind: str
+    nbytes: int
     ranks: Group
-    axes: tuple[str, ...]  # the mesh axes that those ranks lie along; none between meshes, or without one
-    shape: Shape  # the global shape of the value
+    axes: tuple[str, ...]
+    shape: Shape
     dtype: str
-    before: list[Placement] | None  # the value's placements, where it has any
+    before: list[Placement] | None
     after: list[Placement] | None
-    source: str  # "file:line" of the innermost caller outside Shardwise; in backward, of the forward op
-    implicit: bool  # whether an op moved its operand, which did not suit its rule
+    source: str
+    implicit: bool
     lineage: int = field(repr=False)
-    op: str = ""  # what forced it
+    op: str = ""
     start: float = field(default=0, repr=False)  # by `time.perf_counter`
-    seconds: float = 0  # in all
-    waited: float = 0  # of those, for the other ranks to arrive; 0 without the guard
+    seconds: float = 0
+    waited: float = 0
 
 
 listeners: ContextVar[tuple[Callable[[Collective], None], ...]] = ContextVar("listeners", default=())
 current_step: ContextVar[Any] = ContextVar("step", default=None)  # of the reshard plan that is being run
-implicit_reshard = ContextVar("implicit_reshard", default=False)  # whether that is an op's move of its operand
+implicit_reshard = ContextVar("implicit_reshard", default=False)  # whether an op is resharding its operand
 
 
 def announce(handshake: Handshake, nbytes: int) -> Collective:
@@ -46,8 +62,8 @@ def announce(handshake: Handshake, nbytes: int) -> Collective:
     if step is not None:
         before, after = step.source.layout.placements, step.target.layout.placements
     else:
-        resolved = tiling.with_partial(()).layout.placements if handshake.kind == "all_reduce" else None
-        before, after = tiling.layout.placements, resolved
+        reduced = tiling.with_partial(()).layout.placements if handshake.kind == "all_reduce" else None
+        before, after = tiling.layout.placements, reduced
     axes = () if mesh is None else _axes_of(handshake.group, mesh)
     described = handshake.kind, nbytes, handshake.group, axes, tiling.shape, dtype.name, before, after
     entry = Collective(*described, user_line(), implicit_reshard.get(), lineage)
@@ -55,22 +71,6 @@ def announce(handshake: Handshake, nbytes: int) -> Collective:
         listener(entry)
     entry.start = time.perf_counter()
     return entry
-
-
-class Timed:
-    """A transport that adds the time of its calls to a collective, whose ranks have just met."""
-
-    def __init__(self, transport: Any, entry: Collective) -> None:
-        self._transport, self._entry, self.rank = transport, entry, transport.rank
-        entry.seconds = entry.waited = time.perf_counter() - entry.start
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            result = getattr(self._transport, name)(*arguments)
-            self._entry.seconds = time.perf_counter() - self._entry.start
-            return result
-
-        return call
 
 
 def _axes_of(group: Group, mesh: ProcessMesh) -> tuple[str, ...]:

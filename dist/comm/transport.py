@@ -3,16 +3,14 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from shardwise.dist.guard.base import Guard
-from shardwise.dist.guard.handshake import Handshake
-from shardwise.dist.layout.mesh import Group, ProcessMesh
+from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array, default_offsets
 from shardwise.dist.reshard.precision import is_half
 
@@ -29,27 +27,14 @@ REDUCERS: dict[str, np.ufunc] = {
 
 
 class Transport(ABC):
-    """One rank's connection to a job. Buffers are contiguous and flat, except in messages."""
+    """One rank's connection to a job. The buffers of its collectives are contiguous and flat."""
 
     reads_cuda = True  # whether it takes CUDA buffers as they are
-    is_real = True  # unless the job is only being planned, when no tensor has values
+    is_real = True  # False in a dry run, where no tensor has values
     collapses_meshes = False  # whether `init_mesh` makes every axis 1, so that any script runs on one rank
-    place_on_node = 0
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
-        self.agreed: set[Group] = set()  # the groups known to have the same plugins
-        self.leaves: Counter[ProcessMesh] = Counter()  # how many tensors this rank has placed on each mesh
-        self.guard = Guard()
-
-    def turn(self, group: Group) -> AbstractContextManager[None]:
-        """To be held from the handshake to the end of a collective. Only real ranks are shared by several threads."""
-        return nullcontext()
-
-    def meet(self, handshake: Handshake) -> int:
-        """Return the value's lineage once the group's ranks are known to agree. Only real ranks need a guard."""
-        return handshake.subject.lineage
+    def __init__(self, rank: int, size: int, guard: Guard | None = None) -> None:
+        self.rank, self.size, self.guard = rank, size, guard or Guard()
 
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:
@@ -57,7 +42,25 @@ class Transport(ABC):
 
     def all_to_all(self, sends: Messages, receives: Messages) -> None:
         """`exchange`, for messages that may be empty, strided or addressed to oneself."""
-        exchange_any(self.rank, sends, receives, self.exchange)
+        to_self: deque[Array] = deque()
+        outgoing, incoming, strided = [], [], []
+        for peer, part in sends:
+            if peer == self.rank:
+                to_self.append(part)
+            elif part.size:
+                outgoing.append((peer, part if part.flags.c_contiguous else part.copy()))
+        for peer, target in receives:
+            if peer == self.rank:
+                target[...] = to_self.popleft()
+            elif target.size:
+                if not target.flags.c_contiguous:
+                    strided.append((target, np.empty_like(target, order="C")))
+                incoming.append((peer, target if target.flags.c_contiguous else strided[-1][1]))
+        if to_self:
+            raise ValueError("a rank sends itself more messages than it receives")
+        self.exchange(outgoing, incoming)
+        for target, arrived in strided:
+            target[...] = arrived
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
         self.all_to_all([(peer, part) for peer in group], _by_peer(whole, counts, group))
@@ -78,7 +81,7 @@ class Transport(ABC):
         self.all_gather(part, total, counts, group)
 
     def gather_json(self, value: Any, group: Group) -> list[Any]:
-        """What each rank of `group` passes."""
+        """The JSON value that each rank of `group` passes."""
         text, lengths = np.frombuffer(json.dumps(value).encode(), np.uint8), np.empty(len(group), np.int64)
         self.all_gather(np.array([text.size]), lengths, [1] * len(group), group)
         texts = np.empty(lengths.sum(), np.uint8)
@@ -89,7 +92,7 @@ class Transport(ABC):
         self.all_gather(np.zeros(1, np.uint8), np.empty(len(group), np.uint8), [1] * len(group), group)
 
 
-class Alone(Transport):
+class SingleProcessTransport(Transport):
     """The transport of a process that no launcher started. It needs no MPI library."""
 
     def __init__(self) -> None:
@@ -98,30 +101,6 @@ class Alone(Transport):
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:
             raise RuntimeError("this job has one rank, so there is nobody to exchange with; start it with mpiexec")
-
-
-def exchange_any(
-    rank: int, sends: Messages, receives: Messages, exchange: Callable[[Messages, Messages], None]
-) -> None:
-    own: deque[Array] = deque()
-    packed, landing, strided = [], [], []
-    for peer, part in sends:
-        if peer == rank:
-            own.append(part)
-        elif part.size:
-            packed.append((peer, part if part.flags.c_contiguous else part.copy()))
-    for peer, target in receives:
-        if peer == rank:
-            target[...] = own.popleft()
-        elif target.size:
-            if not target.flags.c_contiguous:
-                strided.append((target, np.empty_like(target, order="C")))
-            landing.append((peer, target if target.flags.c_contiguous else strided[-1][1]))
-    if own:
-        raise ValueError("a rank sends itself more messages than it receives")
-    exchange(packed, landing)
-    for target, arrived in strided:
-        target[...] = arrived
 
 
 def _by_peer(whole: Array, counts: Sequence[int], group: Group) -> Messages:

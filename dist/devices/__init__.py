@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from shardwise.dist.layout.tiling import Array, Shape
+from shardwise.dist.runtime.process import this_process
 
 DEVICES = CPU, CUDA = "cpu", "cuda"
 
-place_on_node: Callable[[], int] = int  # this rank's number among those of its machine; the layer above supplies it
 _late_checks: list[Callable[[], None]] = []
 
 
@@ -33,7 +33,7 @@ def cuda() -> Any:
             f"device 'cuda' needs numba-cuda and CuPy ({str(error).strip().splitlines()[0]}); install Shardwise with "
             f"its `cuda12` or `cuda13` extra, to match the driver"
         ) from error
-    module.select(place_on_node())
+    module.select(this_process.local_rank)
     return module
 
 

@@ -17,10 +17,10 @@ prepare_compiler()
 ndarray, empty, from_dlpack = cupy.ndarray, cupy.empty, cupy.from_dlpack  # `empty` takes from CuPy's pool
 
 
-def select(place_on_node: int) -> None:
+def select(local_rank: int) -> None:
     """numba.cuda follows the context that this makes current."""
     try:
-        cupy.cuda.Device(place_on_node % cupy.cuda.runtime.getDeviceCount()).use()
+        cupy.cuda.Device(local_rank % cupy.cuda.runtime.getDeviceCount()).use()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise RuntimeError(
             f"device 'cuda' needs an NVIDIA GPU and its driver, but CUDA says {error}; check `nvidia-smi`, or use 'cpu'"

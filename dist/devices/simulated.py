@@ -137,7 +137,7 @@ def _noted(index: Any) -> Any:
     return index
 
 
-def select(place_on_node: int) -> None:
+def select(local_rank: int) -> None:
     """There is one simulated GPU."""
     install_scheduler()
 

@@ -1,21 +1,18 @@
-"""Ranks compare what decides their collectives: their plugins, and the meshes of a move."""
-
-from collections.abc import Callable
+"""Ranks compare what decides their collectives: their plugins, and the sub-meshes of a reshard."""
 
 import numpy as np
 
 from shardwise.dist.comm.transport import Transport
 from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import Group, ProcessMesh
-
-describe_plugins: Callable[[], str] = str  # a line for each; the layer above supplies it
+from shardwise.dist.runtime.process import this_process
 
 
 def require_same_plugins(transport: Transport, group: Group) -> None:
     """Communicates, once for each group."""
-    if group in transport.agreed:
+    if group in transport.guard.same_plugins:
         return
-    texts = transport.gather_json(describe_plugins(), group)
+    texts = transport.gather_json(this_process.describe_plugins(), group)
     if len(set(texts)) > 1:
         found = [set(text.splitlines()) for text in texts]
         differences = [
@@ -26,18 +23,18 @@ def require_same_plugins(transport: Transport, group: Group) -> None:
             f"the ranks have different plugins: {'; '.join(differences) or 'their order differs'}. "
             f"Install and register the same ones on every rank"
         )
-    transport.agreed.add(group)
+    transport.guard.same_plugins.add(group)
 
 
-def require_same_part(transport: Transport, part: ProcessMesh, group: Group) -> None:
+def require_same_submesh(transport: Transport, submesh: ProcessMesh, group: Group) -> None:
     """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
     found = np.empty(len(group), np.uint64)
-    with transport.turn(group):
+    with transport.guard.lock(group):
         transport.all_gather(
-            np.array([stable_hash(repr(part.mesh.tolist()))], np.uint64), found, [1] * len(group), group
+            np.array([stable_hash(repr(submesh.mesh.tolist()))], np.uint64), found, [1] * len(group), group
         )
     if (found != found[0]).any():
         raise ValueError(
-            f"the ranks name different sub-meshes, this one {part}, as they do with mesh['name']; "
+            f"the ranks name different sub-meshes, this one {submesh}, as they do with mesh['name']; "
             f"use one that is the same on all, such as mesh[0], or go through to_local() and dtensor_from_local()"
         )

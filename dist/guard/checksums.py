@@ -1,4 +1,4 @@
-"""Checksums of operands that should be equal on several ranks, kept until those ranks next meet.
+"""Checksums of operands that should be equal on several ranks, kept until their next collective.
 
 Comparing at each op would be simpler, but an op on replicated values may be run by one rank alone, as for a log.
 """
@@ -30,16 +30,16 @@ class ChecksumLog:
         self._entries.append(entry)
         self._count += 1
 
-    def news(self, group: Group) -> list[Entry]:
-        """The entries since this was last asked for `group`."""
-        fresh, self._compared[group] = self._count - self._compared.get(group, 0), self._count
-        return list(itertools.islice(reversed(self._entries), fresh))[::-1]
+    def unseen_by(self, group: Group) -> list[Entry]:
+        """The entries that have not been compared within `group` yet. From now on they count as compared."""
+        new, self._compared[group] = self._count - self._compared.get(group, 0), self._count
+        return list(itertools.islice(reversed(self._entries), new))[::-1]
 
 
-def first_difference(ledgers: Sequence[Sequence[Entry]]) -> list[Entry | None] | None:
+def first_difference(logs: Sequence[Sequence[Entry]]) -> list[Entry | None] | None:
     """Each rank's entry for the earliest operand on which two of them differ, or None if there is none."""
-    by_key: defaultdict[str, list[list[Entry]]] = defaultdict(lambda: [[] for _ in ledgers])
-    for place, entries in enumerate(ledgers):
+    by_key: defaultdict[str, list[list[Entry]]] = defaultdict(lambda: [[] for _ in logs])
+    for place, entries in enumerate(logs):
         for entry in entries:
             by_key[entry.key][place].append(entry)
     for found in by_key.values():
@@ -47,7 +47,7 @@ def first_difference(ledgers: Sequence[Sequence[Entry]]) -> list[Entry | None] |
         for entries in found:
             # A rank may have run the same op more often than another, but not on other values.
             remaining = iter(entry.checksum for entry in longest)
-            for turn, entry in enumerate(entries):
+            for occurrence, entry in enumerate(entries):
                 if entry.checksum not in remaining:
-                    return [own[min(turn, len(own) - 1)] if own else None for own in found]
+                    return [own[min(occurrence, len(own) - 1)] if own else None for own in found]
     return None

@@ -8,29 +8,32 @@ import reprlib
 import sys
 import threading
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwise.dist.guard.report import Status
 from shardwise.dist.guard.sites import user_line
 
+if TYPE_CHECKING:  # importing it starts MPI
+    from shardwise.dist.guard.watchdog import Watchdog
 
-def watch_the_end(transport: Any) -> None:
-    """An uncaught exception stops the job, and so does an exit while other ranks wait for this one."""
+
+def install_exit_hooks(watchdog: "Watchdog") -> None:
+    """Make an uncaught exception stop the job, and an exit too if other ranks wait for this one."""
     show, exit_normally, exit_at_once, process = sys.excepthook, sys.exit, os._exit, os.getpid()
-    parting, has_failed = Status("has exited"), False
+    exit_status, has_failed = Status("has exited"), False
 
     def stop_the_job(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if os.getpid() != process:
             return show(kind, error, traceback)
-        transport.watch.fail(error, lambda: show(kind, error, traceback))
+        watchdog.aborter.fail(error, lambda: show(kind, error, traceback))
 
     def leave() -> None:
         if os.getpid() == process:  # a forked child is no rank
-            transport.leave(parting)
+            watchdog.leave(exit_status)
 
     def note(call: str, status: Any) -> None:  # by the time of `atexit`, the caller is no longer known
-        nonlocal parting, has_failed
-        parting = Status(f"has exited, by {call}({'' if status is None else reprlib.repr(status)})", user_line())
+        nonlocal exit_status, has_failed
+        exit_status = Status(f"has exited, by {call}({'' if status is None else reprlib.repr(status)})", user_line())
         has_failed = bool(status) and threading.current_thread() is threading.main_thread()
 
     @functools.wraps(exit_normally)
@@ -47,13 +50,13 @@ def watch_the_end(transport: Any) -> None:
 
     sys.excepthook, sys.exit, os._exit = stop_the_job, note_and_exit, leave_and_exit
     atexit.register(leave)
-    transport.before_finalizing(leave)
+    watchdog.before_finalizing(leave)
     # `atexit` runs only after the other threads have ended, which a failure should not wait for.
     threading._register_atexit(lambda: leave() if has_failed else None)  # type: ignore[attr-defined]
 
 
 def flush_output() -> None:
-    """Before an end that skips Python's own."""
+    """Flush what has been printed, before an exit that skips Python's own clean-up."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
             stream.flush()

@@ -20,7 +20,7 @@ def stable_hash(text: str) -> int:
 
 
 def fingerprint(*arrays: Array) -> int:
-    """Of every element's bits, whatever the strides. Arrays on a GPU stay there, and the host waits for it once."""
+    """A hash of every element's bits, whatever the strides. Arrays on a GPU stay there, and cost one wait in all."""
     if len(arrays) == 1 and type(arrays[0]) is np.ndarray and arrays[0].flags.c_contiguous:
         return xxh3_64_intdigest(_bytes(arrays[0]))
     state, on_gpu = xxh3_64(), []
@@ -36,7 +36,7 @@ def fingerprint(*arrays: Array) -> int:
 
 
 def _blocks(array: Array) -> Iterator[Array]:
-    """In order. A broadcast or a sliding window may be far larger than the memory behind it."""
+    """The array in parts, in order. A broadcast or a sliding window may be far larger than the memory behind it."""
     if array.nbytes <= _BLOCK_BYTES or not array.ndim:
         yield array
     elif len(array) == 1:

@@ -14,12 +14,15 @@ from shardwise.dist.runtime.world import current_transport
 
 
 def next_leaf(mesh: ProcessMesh | None) -> int:
-    """The id of a tensor just placed. Counting by mesh keeps work on one mesh from renumbering another's."""
+    """A new lineage id, for a tensor that every rank of `mesh` is placing there now. With no mesh it is 0.
+
+    Ids are counted by mesh, so work on one mesh does not renumber another's.
+    """
     if mesh is None:
         return 0
-    leaves = current_transport.get().leaves
-    leaves[mesh] += 1
-    return (stable_hash(repr(mesh)) + leaves[mesh]) % 2**64
+    counts = current_transport.get().guard.leaf_counts
+    counts[mesh] += 1
+    return (stable_hash(repr(mesh)) + counts[mesh]) % 2**64
 
 
 def blank_leaf(mesh: ProcessMesh | None) -> int:

@@ -17,7 +17,10 @@ def is_guarded() -> bool:
 
 
 def require_equal_replicas(call: str, pieces: Iterable[Piece]) -> None:
-    """Communicates, along the replicated axes of each piece: one handshake per group of ranks, in a fixed order."""
+    """Stop the job unless the ranks along the replicated axes of each of `pieces` hold the same values.
+
+    It communicates, once for each group of ranks. `call` names the caller in the report.
+    """
     if not is_guarded():
         return
     held: dict[Group, list[Piece]] = {}

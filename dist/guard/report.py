@@ -52,7 +52,7 @@ _HEADLINES_AND_REMEDIES = {
 
 # By the field of the header that differs, most telling first: a different seed, say, changes the lineage too.
 _EXPLANATIONS = {
-    "form": "The calls look alike, but their tensors differ in shape, dtype or layout: they are {ways}.\n"
+    "signature": "The calls look alike, but their tensors differ in shape, dtype or layout: they are {ways}.\n"
     + _SAME_CALLS,
     "seed": "The ranks have different seeds. Give manual_seed the same on all; a rank's own draws need a Generator.",
     "draws": "The default random stream has drifted, because some ranks drew numbers, or made layers, that others did\n"
@@ -107,6 +107,11 @@ def format_ranks(ranks: Iterable[int]) -> str:
     ]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(spans)}"
+
+
+def first_line(error: BaseException) -> str:
+    """As much of an exception's message as a report shows."""
+    return str(error).partition("\n")[0][:500]
 
 
 def _describe(status: Status, size: int, with_seed: bool) -> str:

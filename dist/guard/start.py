@@ -21,7 +21,7 @@ _REMEDY = "Every rank must import Shardwise, before any long work or early exit.
 
 
 @contextlib.contextmanager
-def watch_the_start() -> Iterator[None]:
+def watch_startup() -> Iterator[None]:
     """While the block waits, without the GIL, say what for; and end the job if a rank is gone or never comes."""
     started = threading.Event()
     watcher = threading.Thread(target=_watch, args=[started], name="shardwise-start", daemon=True)
@@ -37,13 +37,13 @@ def watch_the_start() -> Iterator[None]:
 def _watch(started: threading.Event) -> None:
     rank, start, has_spoken = launchers.own_rank(), time.monotonic(), False
     who = "a rank" if rank is None else f"rank {rank}"
-    shortfalls: deque[node.Census | None] = deque(maxlen=_POLLS_UNTIL_GONE)
+    recent: deque[node.LocalRanks | None] = deque(maxlen=_POLLS_UNTIL_GONE)
     while not started.wait(_POLL_SECONDS):
         waited = time.monotonic() - start
         waiting = f"{who} has waited {waited:.0f} s for all ranks to import Shardwise"
-        shortfalls.append(census := node.shortfall())
-        if census and shortfalls.count(census) == _POLLS_UNTIL_GONE:
-            _end(f"{_absent(census)} exited without importing Shardwise, which ends the job\n{_REMEDY}")
+        recent.append(local := node.missing_ranks())
+        if local and recent.count(local) == _POLLS_UNTIL_GONE:
+            _end(f"{_absent(local)} exited without importing Shardwise, which ends the job\n{_REMEDY}")
         if waited >= START_TIMEOUT_SECONDS:
             slow = "If the others are only slow to start, raise SHARDWISE_TIMEOUT, or set it to 0 for no limit."
             _end(f"{waiting}, which ends the job\n{_REMEDY} {slow}")
@@ -52,16 +52,16 @@ def _watch(started: threading.Event) -> None:
             has_spoken = True
 
 
-def _absent(census: node.Census) -> str:
+def _absent(local: node.LocalRanks) -> str:
     everyone = {*range(launchers.ranks_started())}
-    if census.started == len(everyone) and census.running < everyone:  # the whole job is on this machine
-        return format_ranks(everyone - census.running)
-    return f"{census.started - len(census.running)} of the {census.started} ranks on {socket.gethostname()}"
+    if local.started == len(everyone) and local.running < everyone:  # the whole job is on this machine
+        return format_ranks(everyone - local.running)
+    return f"{local.started - len(local.running)} of the {local.started} ranks on {socket.gethostname()}"
 
 
 def _say(message: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"shardwise: {message}\n".encode())  # in one piece, since several ranks may speak at once
+        os.write(2, f"shardwise: {message}\n".encode())  # in one write, since several ranks may speak at once
 
 
 def _end(message: str) -> NoReturn:

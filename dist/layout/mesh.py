@@ -1,22 +1,32 @@
 """A grid of ranks with named axes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardwise.dist.runtime.process import this_process
+
 Axes = tuple[int, ...]
+"""Mesh axes, by number."""
 Coordinate = tuple[int, ...]
 Group = tuple[int, ...]
-
-calling_rank: Callable[[], int] = int  # the module that knows the job supplies it
+"""The ranks that take part in a collective, in the order of their data."""
 
 
 class ProcessMesh:
-    """Distinct ranks arranged on a grid. `ranks` is a nested list or array; axes are named d0, d1, ... by default."""
+    """A grid of distinct ranks with named axes, on which tensors are placed.
+
+    `init_mesh` makes one of all the job's ranks. Indexing gives a sub-mesh: `mesh[0]` and `mesh[:2]` work as in NumPy,
+    and `mesh["tp"]` is the line along that axis through the calling rank.
+
+    Args:
+        ranks: A nested list or an array of ranks, whose shape is the mesh's.
+        dim_names: A name for each axis. The default is "d0", "d1" and so on.
+    """
 
     def __init__(self, ranks: ArrayLike, dim_names: Sequence[str] | None = None) -> None:
         self._grid = _checked_grid(ranks)
@@ -27,19 +37,22 @@ class ProcessMesh:
 
     @property
     def mesh(self) -> NDArray[np.int64]:
-        """The ranks as an array."""
+        """The ranks, as an array of the mesh's shape."""
         return self._grid.copy()
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of ranks along each axis."""
         return self._grid.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._grid.ndim
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._grid.size
 
     @property
@@ -49,9 +62,11 @@ class ProcessMesh:
 
     @property
     def dim_names(self) -> list[str]:
+        """The names of the axes."""
         return list(self._names)
 
     def contains(self, rank: int) -> bool:
+        """Whether `rank` is in the mesh, as `rank in mesh` tells too."""
         return rank in self._coordinates
 
     __contains__ = contains
@@ -66,23 +81,23 @@ class ProcessMesh:
         return -1 if place is None else place[axis]
 
     def get_mesh_with_dim(self, dim_name: str, index: int | None = None) -> "ProcessMesh":
-        """The mesh with that axis moved to the front; or with an `index`, the sub-mesh at that coordinate."""
+        """The mesh with the axis `dim_name` first, or given an `index`, the sub-mesh at that coordinate along it."""
         axis = axis_number(self, dim_name)
         names = [self._names[axis], *self._names[:axis], *self._names[axis + 1 :]]
         moved = ProcessMesh(np.moveaxis(self._grid, axis, 0), names)
         return moved if index is None else moved[index]
 
     def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh | None":
-        """The line along that axis through the calling rank, or None outside the mesh."""
+        """The line along the axis `dim_name` through the calling rank, or None on a rank outside the mesh."""
         axis_number(self, dim_name)
-        return self[dim_name] if self.contains(calling_rank()) else None
+        return self[dim_name] if self.contains(this_process.rank()) else None
 
     def __getitem__(self, index: Any) -> "ProcessMesh":
         """A sub-mesh: by integers and slices as in NumPy, or by axis names, the one through the calling rank."""
         entries = index if isinstance(index, tuple) else (index,)
         if entries and all(isinstance(entry, str) for entry in entries):
             axes = tuple(axis_number(self, name) for name in entries)
-            if len(set(axes)) < len(axes) or not self.contains(rank := calling_rank()):
+            if len(set(axes)) < len(axes) or not self.contains(rank := this_process.rank()):
                 raise ValueError(f"{self}[{index!r}]: name each axis once, and only on the mesh's own ranks")
             return ProcessMesh(np.reshape(group_along(self, axes, rank), [self.shape[a] for a in axes]), entries)
         if not all(isinstance(entry, int | np.integer | slice) and not isinstance(entry, bool) for entry in entries):
@@ -115,6 +130,7 @@ def same_grid(a: ProcessMesh, b: ProcessMesh) -> bool:
 
 
 def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
+    """The position of an axis that is given by its name or by a number, which may be negative."""
     if isinstance(dim, str) and dim in mesh._names:
         return mesh._names.index(dim)
     if isinstance(dim, int) and -mesh.ndim <= dim < mesh.ndim:
@@ -123,13 +139,13 @@ def axis_number(mesh: ProcessMesh, dim: str | int) -> int:
 
 
 def coordinate_of(mesh: ProcessMesh | None, rank: int) -> Coordinate | None:
-    """Where `rank` sits, or None outside the mesh. With no mesh, every rank is the only one."""
+    """The index of `rank` along each axis of `mesh`, or None outside the mesh. With no mesh it is `()`."""
     return () if mesh is None else mesh._coordinates.get(rank)
 
 
 @lru_cache(maxsize=4096)
 def group_along(mesh: ProcessMesh | None, axes: Axes, rank: int) -> Group:
-    """The ranks that differ from `rank` only along `axes`, with the last of `axes` varying fastest."""
+    """The ranks whose coordinates differ from `rank`'s only along `axes`, with the last of `axes` varying fastest."""
     if mesh is None or not axes:
         return (rank,)
     here = mesh._coordinates[rank]

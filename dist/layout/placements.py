@@ -10,21 +10,28 @@ REDUCE_TYPES = ("sum", "avg", "max", "min", "prod", "any", "all")
 
 
 class Placement:
-    """What one mesh axis does with a tensor."""
+    """How a tensor lies along one mesh axis: `Shard`, `Replicate` or `Partial`."""
 
     def is_shard(self, dim: int | None = None) -> bool:
+        """Whether this is a `Shard`, and if `dim` is given, one of that dimension."""
         return isinstance(self, Shard) and dim in (None, self.dim)
 
     def is_replicated(self) -> bool:
+        """Whether this is `Replicate()`."""
         return isinstance(self, Replicate)
 
     def is_partial(self) -> bool:
+        """Whether this is a `Partial`."""
         return isinstance(self, Partial)
 
 
 @dataclass(frozen=True, init=False)
 class Shard(Placement):
-    """Split tensor dimension `dim`: of `n` entries over `p` ranks, each takes `ceil(n / p)` while any are left."""
+    """The placement that splits the tensor's dimension `dim` among the ranks along a mesh axis.
+
+    Of `n` entries over `p` ranks, each rank takes `ceil(n / p)` while any are left, so the last shards may be short or
+    empty.
+    """
 
     dim: int
 
@@ -34,17 +41,22 @@ class Shard(Placement):
         vars(self)["dim"] = operator.index(dim)
 
     def get_dim(self) -> int:
+        """The tensor dimension that is split."""
         return self.dim
 
 
 @dataclass(frozen=True)
 class Replicate(Placement):
-    """Every rank along the axis holds the same values."""
+    """The placement under which every rank along a mesh axis holds the same values."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Partial(Placement):
-    """The value is the sum of the ranks' pieces. Any other `reduce_type` is resolved at once, to `Replicate`."""
+    """The placement under which the tensor is the sum of what the ranks along a mesh axis hold.
+
+    Only a sum can stay partial. Any other `reduce_type`, which is "avg", "max", "min", "prod", "any" or "all", is
+    reduced at once, and gives a tensor that is replicated.
+    """
 
     _reduce_type: str
 
@@ -54,6 +66,7 @@ class Partial(Placement):
         object.__setattr__(self, "_reduce_type", reduce_type)
 
     def reduce_type(self) -> str:
+        """How the ranks' values are combined, such as "sum", the default."""
         return self._reduce_type
 
     def __repr__(self) -> str:
@@ -64,7 +77,12 @@ Placements = Sequence[Placement] | Mapping[str, Placement]
 
 
 class DistAttr:
-    """A layout by tensor dimension: each entry of `sharding_specs` is the mesh axis that splits it, or None."""
+    """A layout that is spelled by tensor dimension, as JAX's `PartitionSpec` is, for `shard_tensor(dist_attr=...)`.
+
+    Args:
+        mesh: The mesh that the tensor is placed on.
+        sharding_specs: For each dimension of the tensor, the name of the mesh axis that splits it, or None.
+    """
 
     def __init__(self, mesh: ProcessMesh, sharding_specs: Sequence[str | None]) -> None:
         if not isinstance(mesh, ProcessMesh):
@@ -84,6 +102,7 @@ class DistAttr:
 
     @property
     def placements(self) -> list[Placement]:
+        """The same layout as a placement for each mesh axis."""
         specs = self.sharding_specs
         return [Shard(specs.index(name)) if name in specs else Replicate() for name in self.process_mesh.dim_names]
 
@@ -92,7 +111,10 @@ class DistAttr:
 
 
 def per_axis(mesh: ProcessMesh, placements: Placements | None) -> list[Placement]:
-    """Exactly one placement for each axis of `mesh`; None replicates."""
+    """`placements` as a list with one entry for each axis of `mesh`.
+
+    It may be such a list, a dict by axis name, or None. The axes that it leaves out are replicated.
+    """
     if placements is None:
         placements = {}
     if type(placements) is not list and isinstance(placements, Mapping):

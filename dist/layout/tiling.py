@@ -16,19 +16,20 @@ from shardwise.dist.layout.placements import Partial, Placement, Placements, Rep
 MAX_DIMS = 32
 
 Array = NDArray[Any]
+"""A NumPy array, or on a GPU a CuPy array."""
 Shape = tuple[int, ...]
-DimOffsets = tuple[int, ...]  # piece i of a dimension is edges[i]:edges[i + 1]
-Offsets = tuple[DimOffsets | None, ...] | None  # edges for the ragged dimensions; None if there are none
+DimOffsets = tuple[int, ...]  # shard i of a dimension runs from offset i up to offset i + 1
+Offsets = tuple[DimOffsets | None, ...] | None  # the shard offsets of the ragged dimensions; None if there are none
 
 
 @dataclass(frozen=True, eq=False)
 class Layout(Interned):
-    """How a tensor of any size lies on a mesh."""
+    """How a tensor of any size lies on a mesh: its placements, arranged by tensor dimension."""
 
     mesh: ProcessMesh | None
     splits: tuple[Axes, ...]  # for each tensor dimension, the mesh axes that split it, outermost first
     partial: Axes  # the axes with a partial sum, ascending
-    ragged: tuple[bool, ...]  # dimensions with explicit cuts, which live on the tensor since they may depend on data
+    ragged: tuple[bool, ...]  # which have explicit shard offsets; those may depend on data, so the tensor has them
     per_rank: bool = False  # no mesh, and the values differ between ranks
 
     @property
@@ -62,7 +63,13 @@ class Layout(Interned):
 
 
 class Box(NamedTuple):
-    """The block of a tensor that one rank holds."""
+    """The block of a tensor that one rank holds.
+
+    Attributes:
+        start: The index of the block's first element in the whole tensor.
+        shape: The shape of the block.
+        global_shape: The shape of the whole tensor.
+    """
 
     start: Shape
     shape: Shape
@@ -70,9 +77,11 @@ class Box(NamedTuple):
 
     @staticmethod
     def whole(shape: Shape) -> "Box":
+        """The box that covers all of a tensor of this shape."""
         return Box((0,) * len(shape), shape, shape)
 
     def overlap(self, other: "Box") -> "Box":
+        """The block that both boxes hold. Its shape has a 0 if they have nothing in common."""
         start = tuple(map(max, self.start, other.start))
         ends = zip(start, self.start, self.shape, other.start, other.shape, strict=True)
         return Box(start, tuple(max(0, min(a + m, b + n) - low) for low, a, m, b, n in ends), self.global_shape)
@@ -84,7 +93,16 @@ class Box(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A layout applied to a global shape: all it takes to know every rank's box."""
+    """A tensor's layout together with its global shape, which is all it takes to know every rank's block.
+
+    It is what DTensor calls a spec, without the dtype. Make one with `Tiling.of` or `Tiling.placed`.
+
+    Attributes:
+        layout: The `mesh`; as `splits`, the mesh axes that split each dimension; and as `partial`, those with a partial
+            sum.
+        shape: The global shape.
+        offsets: The shard offsets of the dimensions that are not split as `Shard` would, or None if all are.
+    """
 
     layout: Layout
     shape: Shape
@@ -99,7 +117,16 @@ class Tiling(NamedTuple):
         offsets: Sequence[DimOffsets | None] | None = None,
         per_rank: bool = False,
     ) -> "Tiling":
-        """A tiling from its parts; by default replicated."""
+        """Make a tiling from its parts. By default it is replicated.
+
+        Args:
+            mesh: The mesh, or None for a tensor that is on none.
+            shape: The global shape.
+            splits: For each dimension, the mesh axes that split it, outermost first.
+            partial: The mesh axes along which the tensor is a partial sum.
+            offsets: For each dimension, where each shard starts and the last one ends, or None for the default.
+            per_rank: Whether a tensor with no mesh has other values on each rank.
+        """
         splits = tuple(splits) if splits else ((),) * len(shape)
         ragged = (False,) * len(shape)
         if offsets:
@@ -110,12 +137,12 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
-        """The tiling that `placements` spell. Only a sum can stay pending: other reduce types replicate."""
-        return Tiling._spelled(mesh, shape, dtype, *per_axis(mesh, placements))
+        """Make the tiling that `placements` describe. A `Partial` that is not a sum counts as `Replicate()`."""
+        return Tiling._from_placements(mesh, shape, dtype, *per_axis(mesh, placements))
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def _spelled(mesh: ProcessMesh, shape: Shape, dtype: np.dtype[Any], *placements: Placement) -> "Tiling":
+    def _from_placements(mesh: ProcessMesh, shape: Shape, dtype: np.dtype[Any], *placements: Placement) -> "Tiling":
         splits: list[Axes] = [()] * len(shape)
         partial = []
         for axis, placement in enumerate(placements):
@@ -130,6 +157,7 @@ class Tiling(NamedTuple):
         return Tiling.of(mesh, shape, splits, partial)
 
     def dim_offsets(self, dim: int) -> DimOffsets:
+        """Where each shard of dimension `dim` starts, followed by the dimension's length."""
         explicit = self.offsets[dim] if self.offsets else None
         return explicit or default_offsets(self.shape[dim], self.layout.sizes(self.layout.splits[dim]))
 
@@ -146,7 +174,7 @@ class Tiling(NamedTuple):
         return Box(tuple(start), tuple(shape), self.shape)
 
     def term_of(self, rank: int) -> int:
-        """Which term of the partial sum `rank` holds."""
+        """Which term of the partial sum `rank` holds, counting from 0."""
         return group_along(self.layout.mesh, self.layout.partial, rank).index(rank)
 
     @lru_cache(maxsize=1024)  # noqa: B019  (tilings are small values)
@@ -156,11 +184,13 @@ class Tiling(NamedTuple):
         return None if coordinate is None else self.box(coordinate)
 
     def with_dim(self, dim: int, axes: Axes, dim_offsets: DimOffsets | None = None) -> "Tiling":
+        """This tiling with dimension `dim` split by the mesh axes `axes`, at `dim_offsets` if those are given."""
         splits, offsets = list(self.layout.splits), list(self.offsets or [None] * len(self.shape))
         splits[dim], offsets[dim] = axes, dim_offsets
         return Tiling.of(self.layout.mesh, self.shape, splits, self.layout.partial, offsets, self.layout.per_rank)
 
     def with_partial(self, axes: Iterable[int]) -> "Tiling":
+        """This tiling with a partial sum along exactly the mesh axes `axes`."""
         old, partial = self.layout, tuple(sorted(axes))
         if partial == old.partial:
             return self
@@ -168,30 +198,41 @@ class Tiling(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One rank's share of a global value."""
+    """One rank's local shard of a tensor, with all that describes the whole.
 
-    array: Array | None  # None on a rank outside the mesh
+    Attributes:
+        array: The values that this rank holds, or None on a rank outside the mesh.
+        tiling: The tensor's layout and global shape.
+        dtype: The tensor's dtype.
+        lineage: An id for how the tensor was computed, which the guard compares between ranks. It is 0 with no mesh.
+        device: The device, for a rank that has no array. The default is that of the op's operands, or the CPU.
+    """
+
+    array: Array | None
     tiling: Tiling
     dtype: np.dtype[Any]
     lineage: int = 0
-    device: str | None = None  # counts only where there is no array; by default that of an op's operands, or the CPU
+    device: str | None = None
 
 
 @lru_cache(maxsize=4096)
 def default_offsets(length: int, sizes: tuple[int, ...]) -> DimOffsets:
-    """Cut `length` by each axis in turn, into chunks of the ceiling: 9 by (4,) is 3 3 3 0; 10 by (2, 2) is 3 2 3 2."""
+    """The shard offsets of a dimension that mesh axes of these `sizes` split, each axis in turn.
+
+    A length of 9 over (4,) gives shards of 3, 3, 3 and 0. A length of 10 over (2, 2) gives 3, 2, 3 and 2.
+    """
     if not sizes:
         return (0, length)
     chunk = -(-length // sizes[0])
     dim_offsets = [0]
     for index in range(sizes[0]):
         start, stop = min(index * chunk, length), min((index + 1) * chunk, length)
-        dim_offsets += [start + edge for edge in default_offsets(stop - start, sizes[1:])[1:]]
+        dim_offsets += [start + offset for offset in default_offsets(stop - start, sizes[1:])[1:]]
     return tuple(dim_offsets)
 
 
 def ways(layout: Layout, axes: Iterable[int]) -> int:
-    """The number of ranks that `axes` span."""
+    """The number of ranks that the mesh axes `axes` of `layout` span."""
     return math.prod(layout.sizes(axes))
 
 

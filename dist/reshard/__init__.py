@@ -1,1 +1,7 @@
-"""Changing a value's layout: `planner.py` chooses the steps, and `executor.py` runs them."""
+"""Changing the layout of a value, while its global value stays the same.
+
+planner     chooses the steps from one layout to another, without communicating
+executor    runs those steps on this rank's local shard; a new kind of step goes in both
+joining     finds the global shape that the ranks' local shards make up
+precision   keeps the partial sums of 16-bit floats in float32
+"""

@@ -1,4 +1,4 @@
-"""Running a reshard plan on one rank's piece."""
+"""Running a reshard plan on one rank's local shard."""
 
 import itertools
 import math
@@ -11,26 +11,28 @@ import numpy as np
 from shardwise.dist.comm.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
 from shardwise.dist.comm.tracing import current_step
 from shardwise.dist.devices import CPU, empty
-from shardwise.dist.guard.agreement import require_same_part
+from shardwise.dist.guard.agreement import require_same_submesh
 from shardwise.dist.layout.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling
 from shardwise.dist.reshard.planner import Step, plan_reshard
 from shardwise.dist.reshard.precision import FLOAT32, cast, stored_dtype
 from shardwise.dist.runtime.world import current_transport, get_rank, ranks_of
 
-# A step with this rank's boxes and peers worked out: (local array or None, the value being moved) -> local array.
+# A step with this rank's boxes and peers worked out: (local array or None, the tensor) -> local array.
 Action = Callable[[Any, Piece], Array | None]
 
 
 def redistribute(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
-    """The same global value under another tiling. Communicates; the result may share memory with `piece`."""
+    """The same global value in another layout. Communicates; the result may share memory with `piece`."""
     if piece.tiling.layout.partial and stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
         wide = piece._replace(array=cast(piece.array, FLOAT32), dtype=FLOAT32)
-        moved = redistribute(wide, target, general=general)
-        return moved._replace(array=cast(moved.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype)
+        resharded = redistribute(wide, target, general=general)
+        return resharded._replace(
+            array=cast(resharded.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype
+        )
     array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
     if origin is not destination and origin is not None and destination is not None:
-        piece = _handed_over(piece, target, origin, destination)
+        piece = _agree_across_meshes(piece, target, origin, destination)
     for step, action in _actions(piece.tiling, target, get_rank(), general):
         earlier = current_step.set(step)
         try:
@@ -41,23 +43,26 @@ def redistribute(piece: Piece, target: Tiling, *, general: bool = False) -> Piec
 
 
 def resolve(piece: Piece, how: str = "sum") -> Piece:
-    """Combine the pieces along the partial axes, by a reduction that need not be a sum. Communicates."""
+    """All-reduce `piece` along the mesh axes on which it is partial, so that it is replicated along them.
+
+    `how` is as for `all_reduce`, so the ranks' values need not be the terms of a sum.
+    """
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
         array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
     return Piece(cast(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
 
 
-def _handed_over(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
+def _agree_across_meshes(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
     """Ranks outside a mesh need not have followed its work, so they learn the lineage of what it sends them."""
     group, rank = ranks_of(origin, destination), get_rank()
     if same_grid(origin, destination) or rank not in group:
         return piece
     known = piece if origin.contains(rank) else piece._replace(lineage=0)
     purpose = f"to {target.layout.placements} on another mesh"
-    if (part := _part_to_agree_on(piece.tiling, target)) is not None:
+    if (submesh := _submesh_to_agree_on(piece.tiling, target)) is not None:
         agree("reshard", group, piece._replace(lineage=0), purpose)  # different sub-meshes have a clearer error
-        require_same_part(current_transport.get(), part, group)
+        require_same_submesh(current_transport.get(), submesh, group)
     return piece._replace(lineage=agree("reshard", group, known, purpose) or piece.lineage)
 
 
@@ -104,7 +109,7 @@ def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 
 def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
-    group, dim, boxes, counts = _parts(step.source, step, rank)
+    group, dim, boxes, counts = _group_boxes(step.source, step, rank)
     in_order = math.prod(new.shape[:dim]) == 1
 
     def gather(array: Array, subject: Piece) -> Array:
@@ -118,7 +123,7 @@ def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 
 def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
-    group, dim, boxes, counts = _parts(step.target, step, rank)
+    group, dim, boxes, counts = _group_boxes(step.target, step, rank)
     purpose, in_order = _purpose(step), math.prod(old.shape[:dim]) == 1
 
     def scatter(array: Array, subject: Piece) -> Array:
@@ -129,7 +134,7 @@ def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
     return scatter
 
 
-def _parts(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box], list[int]]:
+def _group_boxes(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box], list[int]]:
     """The group of a gather or scatter, the dimension that it splits, and each member's box and element count."""
     group = group_along(split.layout.mesh, step.axes, rank)
     boxes = [box for peer in group if (box := split.box_of(peer)) is not None]
@@ -175,7 +180,7 @@ def _purpose(step: Step) -> str:
 
 
 @lru_cache(maxsize=256)
-def _part_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
+def _submesh_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
     """The smaller mesh, if it lies within the other and data must cross its edge."""
     origin, destination = source.layout.mesh, target.layout.mesh
     if origin is None or destination is None:

@@ -1,4 +1,4 @@
-"""Learning a tensor's global shape from the ranks' pieces."""
+"""Learning a tensor's global shape from the ranks' local shards."""
 
 import itertools
 
@@ -12,7 +12,10 @@ _MISFIT = "the ranks' local shards do not form one tensor"
 
 
 def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
-    """Each rank's local shape. Communicates. All ranks see all shapes, so all of them reject a misfit."""
+    """The shape of each rank's array `local`, by rank. Every rank of `mesh` must call it.
+
+    All of them raise if the arrays differ in their dtype or their number of dimensions.
+    """
     header = np.full(MAX_DIMS + 1, -1)
     header[: local.ndim + 1] = [int.from_bytes(local.dtype.name.encode().ljust(8)), *local.shape]
     subject = Piece(header, Tiling.of(mesh, header.shape), header.dtype)
@@ -28,9 +31,10 @@ def gather_shapes(local: Array, mesh: ProcessMesh) -> dict[int, Shape]:
 
 
 def joined(shapes: dict[int, Shape], layout: Layout, dtype: object = "") -> Tiling:
-    """The tiling that pieces of these shapes make up, under the splits and partial sums of `layout`.
+    """The tiling that local shards of these `shapes`, by rank, make up under the placements of `layout`.
 
-    `dtype` only goes into the message, if they make up none.
+    The shards may be uneven. If they do not fit together it raises `ValueError`, and `dtype` only goes into that
+    message.
     """
     mesh, first = layout.mesh, next(iter(shapes))
     dim_offsets = [

@@ -1,4 +1,4 @@
-"""The steps that take a value from one tiling to another. Pure: every rank computes the same plan."""
+"""The steps that take a value from one layout to another. Pure: every rank computes the same plan."""
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -31,10 +31,10 @@ ReshardPlan = tuple[Step, ...]
 
 @lru_cache(maxsize=4096)
 def plan_reshard(source: Tiling, target: Tiling, *, general: bool = False) -> ReshardPlan:
-    """Steps from `source` to `target`; none if every rank already holds the right piece.
+    """The steps from `source` to `target`. There are none if every rank already holds the right shard.
 
-    The general route resolves sums, exchanges the overlaps of boxes, and makes new sums pending. Unless `general`
-    is set, cheaper steps replace it wherever one mesh serves both ends.
+    The general route reduces partial sums, exchanges the overlaps of the ranks' blocks, and then makes any new partial
+    sums. Unless `general` is set, cheaper steps replace it wherever one mesh serves both ends.
     """
     origin, destination = source.layout.mesh or target.layout.mesh, target.layout.mesh or source.layout.mesh
     if origin is None or destination is None:
@@ -44,12 +44,12 @@ def plan_reshard(source: Tiling, target: Tiling, *, general: bool = False) -> Re
     goal = _canonical(target, origin if one_mesh else destination)
     if one_mesh and not general:
         waypoint = _before_new_sums(route.here, goal)
-        route.narrow_towards(waypoint)
-        route.resolve_except(waypoint.layout.partial)
+        route.shard_towards(waypoint)
+        route.reduce_except(waypoint.layout.partial)
         route.gather_towards(waypoint)
     else:
         waypoint = goal.with_partial(())
-        route.resolve_except(())
+        route.reduce_except(())
     moving = [axis for dim in _differing(route.here, waypoint) for axis in route.here.layout.splits[dim]]
     route.go("all_to_all", moving if one_mesh else (), waypoint)
     route.go("to_partial", sorted({*goal.layout.partial} - {*waypoint.layout.partial}), goal)
@@ -57,6 +57,8 @@ def plan_reshard(source: Tiling, target: Tiling, *, general: bool = False) -> Re
 
 
 class _Route:
+    """A plan in the making. `here` is the layout that its steps have reached."""
+
     def __init__(self, start: Tiling) -> None:
         self.here = start
         self.steps: list[Step] = []
@@ -66,7 +68,7 @@ class _Route:
             self.steps.append(Step(kind, tuple(axes), self.here, target))
             self.here = target
 
-    def narrow_towards(self, goal: Tiling) -> None:
+    def shard_towards(self, goal: Tiling) -> None:
         """Split further, an axis at a time. Slices come first, as they shrink what is then sent."""
         while True:
             layout = self.here.layout
@@ -78,13 +80,13 @@ class _Route:
             options = [(axis in layout.partial, axis, dim) for axis, dim in wanted if axis not in layout.split_axes]
             if not options:
                 return
-            pending, axis, dim = min(options)
+            is_partial, axis, dim = min(options)
             axes = (*layout.splits[dim], axis)
             dim_offsets = goal.dim_offsets(dim)[:: ways(layout, goal.layout.splits[dim][len(axes) :])]
-            narrowed = self.here.with_dim(dim, axes, dim_offsets).with_partial({*layout.partial} - {axis})
-            self.go("reduce_scatter" if pending else "slice", [axis], narrowed)
+            sharded = self.here.with_dim(dim, axes, dim_offsets).with_partial({*layout.partial} - {axis})
+            self.go("reduce_scatter" if is_partial else "slice", [axis], sharded)
 
-    def resolve_except(self, kept: Collection[int]) -> None:
+    def reduce_except(self, kept: Collection[int]) -> None:
         self.go("all_reduce", sorted({*self.here.layout.partial} - {*kept}), self.here.with_partial(kept))
 
     def gather_towards(self, goal: Tiling) -> None:
@@ -98,7 +100,7 @@ class _Route:
 
 
 def _canonical(tiling: Tiling, mesh: ProcessMesh) -> Tiling:
-    """The same boxes with explicit cuts and no axis of size 1, so that tilings are equal when their pieces are."""
+    """The same blocks with explicit shard offsets and no axis of size 1, so that equal blocks compare equal."""
     splits = [tuple(axis for axis in axes if mesh.shape[axis] > 1) for axes in tiling.layout.splits]
     partial = [axis for axis in tiling.layout.partial if mesh.shape[axis] > 1]
     return Tiling.of(mesh, tiling.shape, splits, partial, [tiling.dim_offsets(dim) for dim in range(len(splits))])
@@ -117,12 +119,12 @@ def _before_new_sums(start: Tiling, goal: Tiling) -> Tiling:
 def _nests(fine: Tiling, coarse: Tiling, dim: int) -> bool:
     """Whether each rank's span of `dim` in `fine` lies within its span in `coarse`."""
     axes, outer = fine.layout.splits[dim], coarse.layout.splits[dim]
-    return axes[: len(outer)] == outer and fine.dim_offsets(dim)[
-        :: ways(fine.layout, axes[len(outer) :])
-    ] == coarse.dim_offsets(dim)
+    stride = ways(fine.layout, axes[len(outer) :])
+    return axes[: len(outer)] == outer and fine.dim_offsets(dim)[::stride] == coarse.dim_offsets(dim)
 
 
 def _differing(a: Tiling, b: Tiling) -> list[int]:
+    """The dimensions that are split differently."""
     dims = range(len(a.shape))
     return [
         dim for dim in dims if (a.layout.splits[dim], a.dim_offsets(dim)) != (b.layout.splits[dim], b.dim_offsets(dim))

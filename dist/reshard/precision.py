@@ -18,7 +18,7 @@ def is_half(value: Array | np.dtype[Any]) -> bool:
 
 
 def stored_dtype(dtype: np.dtype[Any], layout: Layout) -> np.dtype[Any]:
-    """Of the arrays that hold a tensor of this dtype and layout."""
+    """The dtype of the arrays that hold a tensor of this dtype and layout."""
     return FLOAT32 if layout.partial and is_half(dtype) and ways(layout, layout.partial) > 1 else dtype
 
 

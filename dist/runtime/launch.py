@@ -4,20 +4,21 @@ import ctypes
 import importlib
 from typing import Any
 
-from shardwise.dist.comm.transport import Alone, Transport
-from shardwise.dist.guard.exits import watch_the_end
+from shardwise.dist.comm.transport import SingleProcessTransport, Transport
+from shardwise.dist.guard.exits import install_exit_hooks
 from shardwise.dist.guard.settings import LEVEL
-from shardwise.dist.guard.start import watch_the_start
+from shardwise.dist.guard.start import watch_startup
 from shardwise.dist.runtime import cores, launchers
+from shardwise.dist.runtime.process import this_process
 
 
 def connect() -> Transport:
-    """The transport of this process: MPI if a launcher started several ranks, and otherwise none."""
+    """The transport of this process: MPI if a launcher started several ranks, and otherwise one without MPI."""
     if not launchers.is_rank():
-        return Alone()
+        return SingleProcessTransport()
     cores.yield_if_oversubscribed()
     options, library = _load_mpi()
-    with watch_the_start():
+    with watch_startup():
         if not library.Is_initialized():
             launchers.require_launcher_of(library.get_vendor()[0])
             _start_mpi(options, library)
@@ -25,10 +26,10 @@ def connect() -> Transport:
     launchers.claim_rank()
     launchers.require_one_job(transport.size)
     if transport.size > 1:
-        watch_the_end(transport)
+        install_exit_hooks(transport.guard)
         _require_same_level(transport)
-        sharers = transport.ranks_sharing(cores.usable_cores())
-        transport.watch.spins = sharers <= len(cores.usable_cores())
+        this_process.local_rank, sharers = transport.survey_node(cores.usable_cores())
+        transport.guard.spins = sharers <= len(cores.usable_cores())
         cores.share_cores(sharers)
     return transport
 

@@ -28,7 +28,7 @@ def is_rank() -> bool:
     """Whether this process is to join an MPI job. Raises if it is one of several that have no way to join one."""
     if multiprocessing.current_process().name != "MainProcess" or _descends_from_a_rank():
         return False
-    has_peers = ranks_started() > 1 or _size_is_untold()
+    has_peers = ranks_started() > 1 or _size_is_unknown()
     # A script under mpiexec may export WORLD_SIZE for another library, but only torchrun sets its own variable.
     if not has_peers or "TORCHELASTIC_RUN_ID" in os.environ:
         _refuse_other_launchers()
@@ -37,7 +37,7 @@ def is_rank() -> bool:
 
 def claim_rank() -> None:
     """Tell this process's descendants that the place in the job which their variables describe is taken."""
-    os.environ[_CLAIM] = json.dumps([_place(), _agent()])
+    os.environ[_CLAIM] = json.dumps([_identity(), _daemon()])
 
 
 def ranks_started() -> int:
@@ -67,7 +67,7 @@ def require_one_job(size: int) -> None:
     _refuse_other_launchers()
 
 
-def _size_is_untold() -> bool:
+def _size_is_unknown() -> bool:
     """Whether a launcher is at work that gives no size, so that any size in the environment is an outer one's."""
     if any(name in os.environ for name in ("PMI_PORT", "PALS_RANKID", "ALPS_APP_PE")):
         return True
@@ -87,16 +87,17 @@ def _refuse_other_launchers() -> None:
 
 
 def _descends_from_a_rank() -> bool:
-    """A job that a rank launches inherits the claim too, but has other variables, or at least another agent."""
-    place, agent = json.loads(os.environ.get(_CLAIM, "[null, null]"))
-    return place == _place() and _agent() in (agent, None)
+    """A job that a rank launches inherits the claim too, but has other variables, or at least another daemon."""
+    identity, daemon = json.loads(os.environ.get(_CLAIM, "[null, null]"))
+    return identity == _identity() and _daemon() in (daemon, None)
 
 
-def _agent() -> int | None:
-    return agent.process if (agent := node.agent()) else None
+def _daemon() -> int | None:
+    return daemon.process if (daemon := node.daemon()) else None
 
 
-def _place() -> list[str | None]:
+def _identity() -> list[str | None]:
+    """The variables that say which rank of which job this process is."""
     return [os.environ.get(name) for name in _RANKS + _JOBS]
 
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 # The programs that start a machine's ranks, with their variables for the number of those and for each one's rank.
 _HYDRA = "MPI_LOCALNRANKS", ("PMI_RANK", "PMI_ID")
 _OPEN_MPI = "OMPI_COMM_WORLD_LOCAL_SIZE", ("OMPI_COMM_WORLD_RANK",)
-_AGENTS = {"hydra_pmi_proxy": _HYDRA} | dict.fromkeys(["prterun", "prted", "orted", "mpirun", "mpiexec"], _OPEN_MPI)
+_DAEMONS = {"hydra_pmi_proxy": _HYDRA} | dict.fromkeys(["prterun", "prted", "orted", "mpirun", "mpiexec"], _OPEN_MPI)
 
 
-class Agent(NamedTuple):
+class Daemon(NamedTuple):
     """The launcher's process on this machine, whose children are the ranks."""
 
     process: int
@@ -22,36 +22,36 @@ class Agent(NamedTuple):
     rank_variables: tuple[str, ...]
 
 
-class Census(NamedTuple):
+class LocalRanks(NamedTuple):
     started: int
     running: frozenset[int]
 
 
-def agent() -> Agent | None:
-    """The nearest among this process's ancestors."""
+def daemon() -> Daemon | None:
+    """The launcher's daemon that is nearest among this process's ancestors."""
     process = os.getppid()
     with contextlib.suppress(OSError):
-        while (status := _status(process))["Name"] not in _AGENTS:
+        while (status := _status(process))["Name"] not in _DAEMONS:
             process = int(status["PPid"])  # ends at 0, which has no entry
-        return Agent(process, *_AGENTS[status["Name"]])
+        return Daemon(process, *_DAEMONS[status["Name"]])
     return None
 
 
 def cores_of_local_ranks() -> set[int] | None:
     """The cores that any of them may run on, if that can be seen."""
     with contextlib.suppress(OSError):
-        if parent := agent():
+        if parent := daemon():
             return _cores_below(parent.process)
     return None
 
 
-def shortfall() -> Census | None:
+def missing_ranks() -> LocalRanks | None:
     """How many ranks this machine should have and which ones it has, if some are known not to be running."""
     with contextlib.suppress(OSError, LookupError):
-        if parent := agent():
+        if parent := daemon():
             started, children = int(os.environ[parent.size_variable]), _children(parent.process)
             if len(children) < started:
-                return Census(started, frozenset(_rank(child, parent.rank_variables) for child in children))
+                return LocalRanks(started, frozenset(_rank(child, parent.rank_variables) for child in children))
     return None
 
 

@@ -5,15 +5,13 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from shardwise.dist import devices
 from shardwise.dist.comm.transport import Transport
-from shardwise.dist.layout import mesh as meshes
 from shardwise.dist.layout.mesh import Group, ProcessMesh
 from shardwise.dist.runtime.context import setting
 from shardwise.dist.runtime.launch import connect
+from shardwise.dist.runtime.process import this_process
 
-_process_transport = connect()
-current_transport: ContextVar[Transport] = ContextVar("transport", default=_process_transport)
+current_transport: ContextVar[Transport] = ContextVar("transport", default=connect())  # noqa: B039  (shared on purpose)
 
 
 def use_transport(transport: Transport) -> setting:
@@ -22,16 +20,15 @@ def use_transport(transport: Transport) -> setting:
 
 
 def get_rank() -> int:
-    """This process's rank; 0 without a launcher."""
+    """The number of this process among the ranks of the job, from 0. It is 0 without a launcher."""
     return current_transport.get().rank
 
 
-meshes.calling_rank = get_rank
-devices.place_on_node = lambda: _process_transport.place_on_node
+this_process.rank = get_rank
 
 
 def get_world_size() -> int:
-    """The number of ranks in the job; 1 without a launcher."""
+    """The number of ranks in the job. It is 1 without a launcher."""
     return current_transport.get().size
 
 
@@ -42,7 +39,10 @@ def ranks_of(*meshes: ProcessMesh | None) -> Group:
 
 
 def init_mesh(**sizes: int) -> ProcessMesh:
-    """A mesh of all ranks, such as `init_mesh(dp=-1, tp=2)`. One size may be -1, and takes the ranks that are left."""
+    """Arrange all ranks of the job in a mesh with these named axes, as in `init_mesh(dp=-1, tp=2)`.
+
+    One size may be -1, and takes the ranks that are left. Neighbouring ranks lie along the last axis.
+    """
     world, shape = get_world_size(), list(sizes.values())
     call = f"init_mesh({', '.join(f'{name}={size!r}' for name, size in sizes.items())})"
     valid = all(isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape)
@@ -57,7 +57,7 @@ def init_mesh(**sizes: int) -> ProcessMesh:
 
 
 def require_usable(mesh: object) -> ProcessMesh:
-    """`mesh`, once it is known to be a mesh of ranks that this job has."""
+    """Return `mesh`, or raise unless it is a `ProcessMesh` whose ranks this job has."""
     if not isinstance(mesh, ProcessMesh):
         raise TypeError(f"mesh must be a ProcessMesh, got {mesh!r}; make one with init_mesh")
     needed = max(mesh._ranks) + 1

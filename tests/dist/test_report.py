@@ -36,7 +36,7 @@ To find the first operand that differs, run again with SHARDWISE_CHECK=full."""
 @pytest.mark.parametrize(
     ("field", "words"),
     [
-        ("form", "differ in shape, dtype or layout"),
+        ("signature", "differ in shape, dtype or layout"),
         ("data", "passed different data"),
         ("replicas", "placed as Replicate()"),
         ("lineage", "computed differently"),
@@ -61,7 +61,7 @@ def test_different_calls_are_left_to_the_listing():
     header = Header(1, 1, 0, 0, 0, 0)
     statuses = {
         0: Status(SUM, "a.py:1", (0, 1), header),
-        1: Status("barrier", "a.py:2", (0, 1), header._replace(form=2, lineage=2)),
+        1: Status("barrier", "a.py:2", (0, 1), header._replace(signature=2, lineage=2)),
     }
     assert report("mismatch", 0, statuses, 2).splitlines()[1:] == [
         f"  rank 0: {SUM} at a.py:1",

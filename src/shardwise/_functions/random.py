@@ -18,11 +18,11 @@ from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import INTEGERS
 from shardwise.core.tensor.parameter import Initializer
 from shardwise.core.tensor.state import StateDict
-from shardwise.dist.guard import handshake
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.layout.placements import Placements
 from shardwise.dist.layout.tiling import Array
 from shardwise.dist.runtime.context import setting
+from shardwise.dist.runtime.process import this_process
 
 
 class Generator:
@@ -63,7 +63,7 @@ def _advance(generator: Generator) -> Array:
 
 default_generator = Generator()
 """The generator of every draw that is given none. `manual_seed` seeds it."""
-handshake.default_stream = lambda: (default_generator._seed, default_generator._draws)
+this_process.random_state = lambda: (default_generator._seed, default_generator._draws)
 # Where draws get their (seed, stream). `recompute` replays keys, and a pipeline gives each pass its own.
 key_source: ContextVar[Callable[[Generator], Array]] = ContextVar("key_source", default=_advance)
 

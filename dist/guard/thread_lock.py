@@ -1,4 +1,4 @@
-"""One thread of a rank at a time. Importing this module starts MPI.
+"""Letting only one thread of a rank communicate at a time. Importing this module starts MPI.
 
 Queueing the threads would not do: each rank would serve them in an order of its own.
 """
@@ -18,7 +18,7 @@ _REMEDY = (
 )
 
 
-class Turn:
+class ThreadLock:
     """Held by the thread that is in a collective. Between collectives any thread may take over."""
 
     def __init__(self, fail: Callable[[Exception], NoReturn]) -> None:
@@ -38,15 +38,15 @@ class Turn:
                 f"only the thread that started it; use that one, or set MPI4PY_RC_THREAD_LEVEL=serialized"
             )
 
-    def take(self, timeout: float) -> bool:
-        """Whether this thread has got the turn, which is then its own until it is given back."""
-        if is_taken := self._lock.acquire(timeout=timeout):
+    def acquire(self, timeout: float) -> bool:
+        """Wait for the lock, as a thread that is stopping the job does. Returns whether it got it."""
+        if is_acquired := self._lock.acquire(timeout=timeout):
             self._holder = threading.current_thread()
-        return is_taken
+        return is_acquired
 
     def __enter__(self) -> None:
         # This stops the job instead of raising, since on another rank the other thread may have come second.
-        if self._lock.acquire(False):  # as `take`, which would add to every collective
+        if self._lock.acquire(False):  # inlined, since a call of `acquire` would add to every collective
             self._holder = threading.current_thread()
         else:
             own, other = threading.current_thread().name, self._holder.name
@@ -59,7 +59,7 @@ class Turn:
 
 
 def different_threads(threads: Mapping[int, str]) -> RuntimeError:
-    """The error for ranks that have met in different collectives, from the threads of these names."""
+    """The error for ranks that are in different collectives, from the threads of these names."""
     ranks = sorted(ranks_by_value(threads).items())
     listing = " and ".join(f"thread {name!r} on {format_ranks(own)}" for name, own in ranks)
     return RuntimeError(f"the ranks run different collectives, from different threads: {listing}. {_REMEDY}")
