@@ -1,22 +1,14 @@
 """The start of a pre-norm transformer block in one pass over memory: add the residual, then normalise."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import cuda
-from numpy import ndarray
 
 import shardwise as sw
 from shardwise import Factors, Meta, Tensor
-
-# Reordering lets the sums vectorise. No flag that assumes finite values is set, so NaN still propagates.
-jit = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
-
-# On a GPU a block takes a row at a time. numba's simulator is slow with many threads.
-THREADS, MAX_BLOCKS = (4, 2) if numba.config.ENABLE_CUDASIM else (128, 4096)
-HALVINGS = tuple(THREADS >> step for step in range(1, THREADS.bit_length()))
+from shardwise.kernels import Array, CudaKernel, block_sum, compiled, rows, summing, threaded
 
 
 class Normed(NamedTuple):
@@ -35,58 +27,55 @@ def add_rms_norm(x: Meta, weight: Meta, residual: Meta | None = None, eps: float
     return Normed(x, x)
 
 
+@add_rms_norm.cost
+def _(x: Meta, weight: Meta, residual: Meta | None, eps: float, normed: Meta, total: Meta) -> int:
+    return x.size * (4 if residual is None else 5)
+
+
 @add_rms_norm.kernel("cpu", dtypes=sw.FLOATS)
-@jit
-def _(x: ndarray, weight: ndarray, residual: ndarray | None, eps: float, normed: ndarray, total: ndarray) -> None:
+def _(x: Array, weight: Array, residual: Array | None, eps: float, normed: Array, total: Array) -> None:
+    forward(rows(x), weight, None if residual is None else rows(residual), eps, rows(normed), rows(total))
+
+
+@threaded("x", "residual", "normed", "total", weight=2)
+@compiled
+def forward(x: Array, weight: Array, residual: Array | None, eps: float, normed: Array, total: Array) -> None:
     width, real = weight.size, x.dtype.type
-    for start in range(0, x.size, max(width, 1)):
-        given, row, out = x.ravel()[start:], total.ravel()[start:], normed.ravel()[start:]
+    for row in range(len(x)):
         for k in range(width):
-            row[k] = given[k]
-        if residual is not None:
-            added = residual.ravel()[start:]
-            for k in range(width):
-                row[k] += added[k]
-        squares = real(0)
+            total[row, k] = x[row, k] if residual is None else x[row, k] + residual[row, k]
+        scale = real(1 / np.sqrt(sum_of_squares(total, row) / width + eps))
         for k in range(width):
-            squares += row[k] * row[k]
-        scale = real(1 / np.sqrt(squares / width + eps))
-        for k in range(width):
-            out[k] = row[k] * scale * weight[k]
+            normed[row, k] = total[row, k] * scale * weight[k]
+
+
+@summing
+def sum_of_squares(x: Array, row: int) -> float:
+    squares = x.dtype.type(0)
+    for k in range(x.shape[1]):
+        squares += x[row, k] * x[row, k]
+    return squares
 
 
 @add_rms_norm.kernel("cuda", dtypes=sw.FLOATS)
-def _(x: ndarray, weight: ndarray, residual: ndarray | None, eps: float, normed: ndarray, total: ndarray) -> None:
-    added = x if residual is None else residual
-    by_row(forward_on_gpu, [x, added, normed, total], weight, residual is not None, x.dtype.type(eps))
+def _(x: Array, weight: Array, residual: Array | None, eps: float, normed: Array, total: Array) -> None:
+    arrays = [rows(array) for array in (x, x if residual is None else residual, normed, total)]
+    forward_on_gpu.by_row(*arrays[0].shape, *arrays, weight, residual is not None, x.dtype.type(eps))
 
 
-def by_row(kernel: Any, arrays: list[ndarray], weight: ndarray, *numbers: object) -> None:
-    """Launch on CuPy's arrays, with two numbers of shared memory for each thread."""
-    if arrays[0].size:
-        rows = [array.reshape(-1, weight.size) for array in arrays]
-        kernel[min(len(rows[0]), MAX_BLOCKS), THREADS, 0, 2 * THREADS * weight.itemsize](*rows, weight, *numbers)
-
-
-@cuda.jit
+@CudaKernel
 def forward_on_gpu(
-    x: ndarray, residual: ndarray, normed: ndarray, total: ndarray, weight: ndarray, adds: bool, eps: float
+    x: Array, residual: Array, normed: Array, total: Array, weight: Array, adds: bool, eps: float
 ) -> None:
-    shared, thread, real = cuda.shared.array(0, x.dtype), cuda.threadIdx.x, x.dtype.type
+    shared, real = cuda.shared.array(0, x.dtype), x.dtype.type
     for row in range(cuda.blockIdx.x, x.shape[0], cuda.gridDim.x):
-        shared[thread] = 0
-        for k in range(thread, weight.size, THREADS):
+        squares = real(0)
+        for k in range(cuda.threadIdx.x, weight.size, cuda.blockDim.x):
             value = total[row, k] = x[row, k] + residual[row, k] if adds else x[row, k]
-            shared[thread] += value * value
-        for half in HALVINGS:
-            cuda.syncthreads()
-            if thread < half:
-                shared[thread] += shared[thread + half]
-        cuda.syncthreads()
-        scale = real(1) / math.sqrt(shared[0] / real(weight.size) + eps)
-        for k in range(thread, weight.size, THREADS):
+            squares += value * value
+        scale = real(1) / math.sqrt(block_sum(squares, shared) / real(weight.size) + eps)
+        for k in range(cuda.threadIdx.x, weight.size, cuda.blockDim.x):
             normed[row, k] = total[row, k] * scale * weight[k]
-        cuda.syncthreads()  # all have read the sum, before the next row overwrites it
 
 
 class Gradients(NamedTuple):
@@ -103,72 +92,77 @@ def _add_rms_norm_grad(grad_normed: Meta, grad_total: Meta, total: Meta, weight:
     """Infer-meta needs no body, since an output named `<x>_grad` is like `x`."""
 
 
+_add_rms_norm_grad.cost(lambda grad_normed, grad_total, total, weight, eps, total_grad, weight_grad: 13 * total.size)
+
+
 @_add_rms_norm_grad.kernel("cpu", dtypes=sw.FLOATS)
-@jit
 def _(
-    grad_normed: ndarray,
-    grad_total: ndarray,
-    total: ndarray,
-    weight: ndarray,
+    grad_normed: Array,
+    grad_total: Array,
+    total: Array,
+    weight: Array,
     eps: float,
-    total_grad: ndarray,
-    weight_grad: ndarray,
+    total_grad: Array,
+    weight_grad: Array,
+) -> None:
+    backward(rows(grad_normed), rows(grad_total), rows(total), weight, eps, rows(total_grad), weight_grad)
+
+
+@compiled  # but not threaded, since every row adds to `weight_grad`
+def backward(
+    grad: Array, direct: Array, total: Array, weight: Array, eps: float, out: Array, weight_grad: Array
 ) -> None:
     width, real = weight.size, total.dtype.type
     weight_grad[:] = 0
-    for start in range(0, total.size, max(width, 1)):
-        grad, direct = grad_normed.ravel()[start:], grad_total.ravel()[start:]
-        row, out = total.ravel()[start:], total_grad.ravel()[start:]
-        squares = along = real(0)
+    for row in range(len(total)):
+        scale = real(1 / np.sqrt(sum_of_squares(total, row) / width + eps))
+        shrink = real(weighted_dot(grad, total, weight, row) * scale**3 / width)
         for k in range(width):
-            squares += row[k] * row[k]
-            along += grad[k] * weight[k] * row[k]
-        scale = real(1 / np.sqrt(squares / width + eps))
-        shrink = real(along * scale**3 / width)
+            out[row, k] = direct[row, k] + grad[row, k] * weight[k] * scale - total[row, k] * shrink
         for k in range(width):
-            out[k] = direct[k] + grad[k] * weight[k] * scale - row[k] * shrink
-        for k in range(width):
-            weight_grad[k] += grad[k] * row[k] * scale
+            weight_grad[k] += grad[row, k] * total[row, k] * scale
+
+
+@summing
+def weighted_dot(x: Array, y: Array, weight: Array, row: int) -> float:
+    dot = x.dtype.type(0)
+    for k in range(weight.size):
+        dot += x[row, k] * weight[k] * y[row, k]
+    return dot
 
 
 @_add_rms_norm_grad.kernel("cuda", dtypes=sw.FLOATS)
 def _(
-    grad_normed: ndarray,
-    grad_total: ndarray,
-    total: ndarray,
-    weight: ndarray,
+    grad_normed: Array,
+    grad_total: Array,
+    total: Array,
+    weight: Array,
     eps: float,
-    total_grad: ndarray,
-    weight_grad: ndarray,
+    total_grad: Array,
+    weight_grad: Array,
 ) -> None:
     # Atomic additions would round differently from run to run, so each row's terms are kept, and summed after.
-    terms = np.empty_like(total)
-    by_row(backward_on_gpu, [grad_normed, grad_total, total, total_grad, terms], weight, total.dtype.type(eps))
-    weight_grad[...] = terms.sum(tuple(range(total.ndim - 1)))
+    terms = np.empty_like(rows(total))
+    arrays = [rows(array) for array in (grad_normed, grad_total, total, total_grad)]
+    backward_on_gpu.by_row(*terms.shape, *arrays, terms, weight, total.dtype.type(eps))
+    weight_grad[...] = terms.sum(0)
 
 
-@cuda.jit
+@CudaKernel
 def backward_on_gpu(
-    grad: ndarray, direct: ndarray, total: ndarray, out: ndarray, terms: ndarray, weight: ndarray, eps: float
+    grad: Array, direct: Array, total: Array, out: Array, terms: Array, weight: Array, eps: float
 ) -> None:
-    shared, thread, real = cuda.shared.array(0, total.dtype), cuda.threadIdx.x, total.dtype.type
+    shared, real = cuda.shared.array(0, total.dtype), total.dtype.type
     for row in range(cuda.blockIdx.x, total.shape[0], cuda.gridDim.x):
-        shared[thread] = shared[THREADS + thread] = 0
-        for k in range(thread, weight.size, THREADS):
-            shared[thread] += total[row, k] * total[row, k]
-            shared[THREADS + thread] += grad[row, k] * weight[k] * total[row, k]
-        for half in HALVINGS:
-            cuda.syncthreads()
-            if thread < half:
-                shared[thread] += shared[thread + half]
-                shared[THREADS + thread] += shared[THREADS + thread + half]
-        cuda.syncthreads()
-        scale = real(1) / math.sqrt(shared[0] / real(weight.size) + eps)
-        shrink = shared[THREADS] * scale * scale * scale / real(weight.size)
-        for k in range(thread, weight.size, THREADS):
+        squares = along = real(0)
+        for k in range(cuda.threadIdx.x, weight.size, cuda.blockDim.x):
+            squares += total[row, k] * total[row, k]
+            along += grad[row, k] * weight[k] * total[row, k]
+        scale = real(1) / math.sqrt(block_sum(squares, shared) / real(weight.size) + eps)
+        shrink = block_sum(along, shared) * scale * scale * scale / real(weight.size)
+        for k in range(cuda.threadIdx.x, weight.size, cuda.blockDim.x):
             out[row, k] = direct[row, k] + grad[row, k] * weight[k] * scale - total[row, k] * shrink
             terms[row, k] = grad[row, k] * total[row, k] * scale
-        cuda.syncthreads()
 
 
 @add_rms_norm.grad

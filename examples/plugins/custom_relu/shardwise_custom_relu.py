@@ -1,19 +1,14 @@
 """ReLU as three ops, each with a kernel of its own: forward, backward and double backward."""
 
-import numba
-from numba import cuda
-from numpy import ndarray
-
 import shardwise as sw
-from shardwise import Factors, Meta
+from shardwise import Factors, Meta, kernels
 
 GATE = Factors("..., ... -> ...")
 PAIR = [((5, 3), (5, 3))]
-THREADS = 4 if numba.config.ENABLE_CUDASIM else 256  # in a block; numba's simulator is slow with many
 
 
 def alike(grad: Meta, out: Meta) -> Meta:
-    """Kernels check no bounds, so infer-meta must refuse what they cannot handle."""
+    """Infer-meta must refuse whatever the kernel and the rule were not written for."""
     if grad != out:
         raise ValueError("the operands must have one shape and dtype")
     return grad
@@ -36,52 +31,30 @@ def custom_relu_double_grad(grad_result: Meta, out: Meta) -> Meta:
     return alike(grad_result, out)
 
 
-@custom_relu.kernel("cpu", dtypes=sw.FLOATS)
-@numba.njit
-def _(x: ndarray, out: ndarray) -> None:
-    for i in range(x.size):
-        out.flat[i] = 0 if x.flat[i] <= 0 else x.flat[i]
+# Each kernel is a function of single numbers, from which `elementwise` makes the loops for both devices.
+@custom_relu.kernel("cpu cuda", dtypes=sw.FLOATS)
+@kernels.elementwise
+def relu(x: float) -> float:
+    zero = type(x)(0)  # a bare 0 would make the arithmetic float64
+    return zero if x <= zero else x  # which keeps NaN
 
 
-@custom_relu_grad.kernel("cpu", dtypes=sw.FLOATS)
-@numba.njit
-def pass_where_active(grad: ndarray, out: ndarray, result: ndarray) -> None:
-    for i in range(grad.size):
-        result.flat[i] = grad.flat[i] if out.flat[i] > 0 else 0
+@kernels.inlined
+def where_active(value: float, out: float) -> float:
+    zero = type(out)(0)
+    return value if out > zero else zero
 
 
-@custom_relu_double_grad.kernel("cpu", dtypes=sw.FLOATS)
-def _(grad_result: ndarray, out: ndarray, result: ndarray) -> None:
-    pass_where_active(grad_result, out, result)
+@custom_relu_grad.kernel("cpu cuda", dtypes=sw.FLOATS)
+@kernels.elementwise
+def relu_grad(grad: float, out: float) -> float:
+    return where_active(grad, out)
 
 
-@custom_relu.kernel("cuda", dtypes=sw.FLOATS)
-def _(x: ndarray, out: ndarray) -> None:
-    pass_on_gpu(x, x, out, keeps_nan=True)
-
-
-@custom_relu_grad.kernel("cuda", dtypes=sw.FLOATS)
-def _(grad: ndarray, out: ndarray, result: ndarray) -> None:
-    pass_on_gpu(grad, out, result)
-
-
-@custom_relu_double_grad.kernel("cuda", dtypes=sw.FLOATS)
-def _(grad_result: ndarray, out: ndarray, result: ndarray) -> None:
-    pass_on_gpu(grad_result, out, result)
-
-
-def pass_on_gpu(values: ndarray, gate: ndarray, result: ndarray, keeps_nan: bool = False) -> None:
-    """The arrays are CuPy's. A rank's piece may be empty, and a grid may not."""
-    if result.size:
-        gated[-(-result.size // THREADS), THREADS](values.ravel(), gate.ravel(), keeps_nan, result.ravel())
-
-
-@cuda.jit
-def gated(values: ndarray, gate: ndarray, keeps_nan: bool, result: ndarray) -> None:
-    i = cuda.grid(1)
-    if i < result.size:
-        zero = result.dtype.type(0)  # a bare 0 would make the comparison one of float64
-        result[i] = values[i] if gate[i] > zero or (keeps_nan and gate[i] != gate[i]) else zero
+@custom_relu_double_grad.kernel("cpu cuda", dtypes=sw.FLOATS)
+@kernels.elementwise
+def relu_double_grad(grad_result: float, out: float) -> float:
+    return where_active(grad_result, out)
 
 
 @sw.hookimpl
