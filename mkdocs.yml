@@ -37,6 +37,7 @@ nav:
       - api/testing.md
       - api/core.md
       - api/dist.md
+      - api/kernels.md
       - ops.md
       - op-reference.md
   - Internals:

@@ -18,6 +18,7 @@ import pytest
 from support.launching import ROOT, run_python, succeeds
 
 import shardwise as sw
+from shardwise import kernels
 
 # One job runs every page's script, since starting the ranks costs more than most examples do.
 RUN_SCRIPTS = """
@@ -59,8 +60,6 @@ class Page:
 
 UNCONVERTED = {
     "architecture",
-    "plugin-reference",
-    "plugins",
 }
 PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in UNCONVERTED]
 WITH_SCRIPTS = [page for page in PAGES if page.script]
@@ -122,7 +121,8 @@ def blocks(page, language):
 
 
 def test_the_plugin_tutorial(tmp_path):
-    (module,), (project,), (failure,) = (blocks("docs/plugins.md", language) for language in ("python", "toml", "text"))
+    module, project = (Page(ROOT / "docs/plugins.md").files[name] for name in ("row_scale.py", "pyproject.toml"))
+    (failure,) = (text for text in blocks("docs/plugins.md", "text") if text.startswith("FAILED"))
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     (source / "row_scale.py").write_text(module)
@@ -150,7 +150,7 @@ def test_the_ops_page_names_every_function():
 def test_the_built_reference_has_every_public_name(tmp_path):
     succeeds("-m", "mkdocs", "build", "--no-strict", "--site-dir", tmp_path)
     pages = "".join(page.read_text() for page in tmp_path.glob("api/*.html"))
-    modules = (sw, sw.nn, sw.nn.functional, sw.optim, sw.testing, sw.core, sw.dist)
+    modules = (sw, sw.nn, sw.nn.functional, sw.optim, sw.testing, sw.core, sw.dist, kernels)
     names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     names |= {f"shardwise.Tensor.{name}" for name in dir(sw.Tensor) if name[0] != "_" and name != "data"}
     names -= {module.__name__ for module in modules} | {"shardwise.core.Tensor"}  # each has a page of its own
