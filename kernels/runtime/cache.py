@@ -83,6 +83,14 @@ class KernelCache(NullCache):
                 draft.unlink(missing_ok=True)
 
 
+def usage() -> tuple[str, int, int] | None:
+    """The folder, and the number and the bytes of its kernels; or None if there is no cache. For `shardwise doctor`."""
+    if FOLDER is None:
+        return None
+    sizes = [path.stat().st_size for path in FOLDER.glob("*.nbc")]
+    return str(FOLDER), len(sizes), sum(sizes)
+
+
 @contextlib.contextmanager
 def _locked_if_possible(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

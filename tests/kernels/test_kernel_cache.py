@@ -13,6 +13,7 @@ import pytest
 from support.launching import succeeds
 
 from shardwise.kernels.runtime import jit
+from shardwise.kernels.runtime.cache import usage
 
 DAMAGES = {
     "emptied": lambda data: b"",
@@ -50,6 +51,11 @@ def test_a_damaged_file_is_replaced(cache, damage):
     (path,) = files(cache)
     path.write_bytes(damage(path.read_bytes()))
     assert not was_loaded() and was_loaded()
+
+
+def test_usage_counts_the_kernels_and_not_their_locks(cache):
+    assert not was_loaded(1.5) and not was_loaded(np.int64(2))
+    assert usage() == (str(cache), 2, sum(path.stat().st_size for path in files(cache)))
 
 
 def test_another_signature_s_file_is_not_loaded(cache):

@@ -2,13 +2,13 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import platform
 import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 import threadpoolctl
 
@@ -36,7 +36,7 @@ from shardwise.dist import devices
 assert (sw.ones(3, device="cuda") + 1).tolist() == [2, 2, 2], "a kernel gave a wrong result"
 print("works", "in numba's simulator" if "simulated" in devices.cuda().__name__ else "on the first GPU")
 """
-_CACHE = "from shardwise.kernels.runtime import cache; print(cache.FOLDER or '')"
+_CACHE = "import json; from shardwise.kernels.runtime.cache import usage; print(json.dumps(usage()))"
 _SELF_TEST = """
 import numpy as np, shardwise as sw
 mesh, (x, w) = sw.init_mesh(dp=-1), np.random.default_rng(0).standard_normal((2, 5, 5))
@@ -146,10 +146,10 @@ def _cuda() -> str:
 
 
 def _cache() -> str:
-    if not (folder := _python(_CACHE)):
+    if not (usage := json.loads(_python(_CACHE))):
         return "not writable, so each process compiles its kernels; point NUMBA_CACHE_DIR at a folder that is"
-    kernels = list(Path(folder).rglob("*.nbc"))
-    return f"{folder} holds {len(kernels)} kernel(s) in {size(sum(path.stat().st_size for path in kernels))}"
+    folder, count, nbytes = usage
+    return f"{folder} holds {count} kernel(s) in {size(nbytes)}"
 
 
 def _plugins() -> str:
