@@ -9,6 +9,7 @@ from support.launching import succeeds
 
 import shardwise as sw
 from shardwise import optim
+from shardwise.dist.runtime.cores import usable_cores
 from shardwise.kernels.runtime import jit, threads
 from shardwise.nn import functional as F
 
@@ -53,7 +54,6 @@ def test_each_row_is_done_once_and_a_worker_s_error_is_raised(use_threads):
 def test_threads_work_after_a_fork_and_during_exit():
     program = """
 import atexit, os, shardwise as sw
-from shardwise.kernels.runtime import jit
 from shardwise.kernels.runtime import threads
 threads.thread_count = lambda: 2
 x = sw.ones(2**21)
@@ -68,12 +68,18 @@ atexit.register(work)
     assert succeeds("-c", program, timeout=120).stdout.split() == [str(2.0**22)] * 3
 
 
-def test_a_rank_takes_only_its_share_of_the_cores():
-    program = """
-import os, shardwise as sw
+@pytest.mark.skipif(len(usable_cores()) < 2, reason="every share of one core is one thread")
+@pytest.mark.parametrize("chosen", [None, len(usable_cores())])
+def test_a_rank_takes_its_share_of_the_cores_unless_the_user_chooses(chosen):
+    program = f"""
+import os
+for name in [name for name in os.environ if name.endswith("_NUM_THREADS")]:
+    del os.environ[name]
+os.environ.update({ {"OMP_NUM_THREADS": str(chosen)} if chosen else {} })
+import shardwise as sw
 from shardwise.kernels.runtime.threads import thread_count
 sw.ones(3).exp()
-assert thread_count() == max(1, len(os.sched_getaffinity(0)) // 2) or "OMP_NUM_THREADS" in os.environ
+assert thread_count() == {chosen or len(usable_cores()) // 2}, thread_count()
 """
     succeeds("-c", program, ranks=2, timeout=120)
 
