@@ -9,6 +9,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: train test test-slow test-gpu gpu-kit lint bench docs wheel clean
 
+# The text is short enough to learn in one run. Any other ARGS replace both flags.
+train: ARGS ?= --data examples/rhyme.txt --prompt 'This is the dog'
 train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
 

@@ -10,6 +10,7 @@ The model is written as if for one process. All that makes it parallel is the tw
 """
 
 import math
+import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,18 +139,6 @@ def evaluate(model: LanguageModel, batches: list[list[sw.Tensor]]) -> tuple[floa
     return total / sum(targets.size for _, targets in batches), load
 
 
-def plot(losses: list[float], last_step: int, val_loss: float, load: scripting.ExpertLoad, path: Path) -> None:
-    from matplotlib.figure import Figure  # only here, since it takes as long to import as the first step does to run
-
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    curve = figure.add_subplot(1, 2, 1, title="loss", xlabel="step", ylabel="nats a byte")
-    curve.plot(range(last_step - len(losses) + 1, last_step + 1), losses, label="training, with the balance loss")
-    curve.axhline(val_loss, color="black", linestyle=":", label="validation, at the end")
-    curve.legend()
-    load.plot(figure.add_subplot(1, 2, 2, title="load in validation"))
-    figure.savefig(path)
-
-
 def parse_arguments() -> Namespace:
     parser = scripting.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -157,6 +146,7 @@ def parse_arguments() -> Namespace:
     add("--size", choices=SIZES, default="small", help="the model's size")
     add("--steps", type=int, default=400, help="optimizer steps")
     add("--seed", type=int, default=0, help="for weights, batches and sample")
+    add("--prompt", type=os.fsencode, metavar="TEXT", help="how the sample starts (default: after validation text)")
     add("--log", type=Path, metavar="FILE", help="JSON lines: each step's loss and drops, then val_loss")
     add("--plot", type=Path, metavar="FILE", help="draw the whole run's losses and the experts' load: PNG, SVG or PDF")
     add("--mesh", default="ep=-1", help="sizes of the axes dp, ep, sp and tp")
@@ -212,13 +202,12 @@ def main() -> None:
         val_loss, load = evaluate(model.eval(), batches)
         log.write(val_loss=val_loss)
 
-    prompt, length = corpus.validation[: size.context].tolist(), min(200, 4 * size.context)
+    prompt, length = args.prompt or corpus.validation[: size.context].tobytes(), min(200, 4 * size.context)
     options = {"context": size.context, "temperature": TEMPERATURE, "seed": args.seed, "device": args.device}
-    sample = bytes(scripting.generate(lambda ids: model(ids)[0], prompt, length, **options))
+    sample = (args.prompt or b"") + bytes(scripting.generate(lambda ids: model(ids)[0], prompt, length, **options))
     if sw.get_rank() == 0:
         print(f"val_loss {val_loss:.4f} nats a byte\n\n{load}\n\nsample\n{scripting.printable(sample)}")
-        if args.plot:
-            plot(state["losses"], run.steps_done, val_loss, load, args.plot)
+    scripting.plot_run(args.plot, state["losses"], last_step=run.steps_done, val_loss=val_loss, load=load)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from shardwise.scripting._console import Progress, fail, fail_on, printable
 from shardwise.scripting._corpus import Corpus
 from shardwise.scripting._expert_load import ExpertLoad
 from shardwise.scripting._files import JsonLog, check_output, read_text
+from shardwise.scripting._plotting import plot_run
 from shardwise.scripting._sampling import generate
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "fail_on",
     "generate",
     "parse_mesh",
+    "plot_run",
     "printable",
     "read_text",
 ]
