@@ -40,9 +40,9 @@ def offset_sources(problem: Problem, strategy: Strategy) -> dict[str, OffsetSour
             candidates = [
                 OffsetSource(default, operand, index, dim.scale)
                 if layout.ragged[index]
-                else OffsetSource(_divided(default_offsets(slot.meta.shape[index], sizes), dim.scale) or default)
-                for operand, (slot, layout) in enumerate(zip(problem.operands, problem.layouts, strict=True))
-                for index, dim in enumerate(slot.dims)
+                else OffsetSource(_divided(default_offsets(each.meta.shape[index], sizes), dim.scale) or default)
+                for operand, (each, layout) in enumerate(zip(problem.operands, problem.layouts, strict=True))
+                for index, dim in enumerate(each.dims)
                 if isinstance(dim, Scaled) and dim.factor == factor and layout.splits[index] == axes
             ]
             if declared_name(factor) in problem.rule.pinned:

@@ -126,9 +126,9 @@ def splits_a_whole_dimension(call: Call, rule: Factors) -> bool:
     problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs)
     return any(
         (dim is None or declared_name(dim.factor) in rule.whole) and length > 1 and ways(layout, axes) > 1
-        for slot, layout in zip(problem.operands, problem.layouts, strict=True)
-        if slot.name == call.schema.tensors[0]
-        for dim, length, axes in zip(slot.dims, slot.meta.shape, layout.splits, strict=True)
+        for value, layout in zip(problem.operands, problem.layouts, strict=True)
+        if value.name == call.schema.tensors[0]
+        for dim, length, axes in zip(value.dims, value.meta.shape, layout.splits, strict=True)
     )
 
 
@@ -140,7 +140,7 @@ def make_plan(call: Call, rule: Factors | None, multipliers: Collection[str], ke
         return _plan_under(call, kernel_for, tilings, [[] for _ in tilings], {}, "sum")
     problem = Problem(rule, call.schema, call.mesh, call.operands, call.outputs, multipliers)
     strategy = problem.solve()
-    dims = [slot.dims for slot in problem.slots]
+    dims = [value.dims for value in problem.values]
     return _plan_under(call, kernel_for, strategy.tilings, dims, offset_sources(problem, strategy), rule.combine)
 
 

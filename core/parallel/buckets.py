@@ -23,15 +23,14 @@ BUCKET_BYTES = 32 * 2**20
 
 def reduce_gradients(leaves: Iterable[Tensor]) -> None:
     """Leave no `.grad` Partial, and under ZeRO, split. A sparse one is left for the op that reads it."""
-    pending = [leaf for leaf in leaves if isinstance(leaf.grad, Tensor)]
+    dense = [leaf for leaf in leaves if isinstance(leaf.grad, Tensor)]
     with pooled():
-        _scatter_gradients([leaf for leaf in pending if leaf._zero is not None and leaf._zero.divides])
-        for leaf in pending:
+        _scatter_gradients([leaf for leaf in dense if leaf._zero is not None and leaf._zero.divides])
+        for leaf in dense:
             layout = leaf.grad._spec.layout
             if layout.partial and ways(layout, layout.partial) == 1:
                 leaf.grad = leaf.grad._resharded(leaf.grad._tiling.with_partial(()))
-        pending = [leaf for leaf in pending if leaf.grad._spec.layout.partial]
-        for bucket in _buckets(pending, _partial_axes):
+        for bucket in _buckets([leaf for leaf in dense if leaf.grad._spec.layout.partial], _partial_axes):
             _reduce(bucket)
 
 
@@ -45,11 +44,11 @@ def gather_parameters(shards: dict[Tensor, Tensor]) -> None:
 def _scatter_gradients(leaves: list[Any]) -> None:
     whole = []
     for leaf in leaves:
-        sharding, tiling = leaf._zero, leaf.grad._tiling
-        if sharding.axis in tiling.layout.partial and tiling.with_partial(()) == sharding.declared:
+        zero, tiling = leaf._zero, leaf.grad._tiling
+        if zero.axis in tiling.layout.partial and tiling.with_partial(()) == zero.declared:
             whole.append(leaf)
-        elif tiling.with_partial(()) != sharding.split:
-            leaf.grad = leaf.grad._resharded(sharding.split)
+        elif tiling.with_partial(()) != zero.split:
+            leaf.grad = leaf.grad._resharded(zero.split)
     for bucket in _buckets(whole, lambda leaf: (_zero_axis(leaf), leaf.grad.dtype)):
         _scatter(bucket)
 
@@ -70,7 +69,7 @@ def _buckets(leaves: Sequence[Tensor], kind: Callable[[Any], Hashable]) -> Itera
         bucket: list[Tensor] = []
         filled = 0
         for leaf in group:
-            # Ranks must agree on where buckets end, so this counts an even share and not the local piece.
+            # Ranks must agree on where buckets end, so this counts an even share and not the local shard.
             layout = leaf._spec.layout
             nbytes = leaf.size * arithmetic_dtype(leaf.dtype).itemsize // ways(layout, layout.split_axes)
             if bucket and filled + nbytes > BUCKET_BYTES:

@@ -31,7 +31,7 @@ class Window(NamedTuple):
         return f"{self.factor}[{self.start}::{self.step}]"
 
     def dim_offsets(self, factor_offsets: DimOffsets, length: int) -> DimOffsets:
-        # [1::2] of ten entries cut at 0 4 8 10 is cut at 0 2 4 5.
+        # [1::2] of ten entries with shard offsets 0 4 8 10 has the offsets 0 2 4 5.
         return tuple(min(max(-((self.start - edge) // self.step), 0), length) for edge in factor_offsets)
 
 

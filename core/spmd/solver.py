@@ -17,7 +17,7 @@ from shardwise.dist.layout.mesh import Axes, ProcessMesh
 from shardwise.dist.layout.tiling import Layout, Tiling, ways
 
 
-class Slot(NamedTuple):
+class Value(NamedTuple):
     """An operand or an output, in the rule's terms."""
 
     name: str
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
 
 class Strategy(NamedTuple):
     factor_axes: dict[str, Axes]
-    tilings: list[Tiling]  # of the operands and then the outputs, with default cuts
+    tilings: list[Tiling]  # of the operands and then the outputs, with default shard offsets
 
 
 class Problem:
@@ -63,12 +63,12 @@ class Problem:
         terms = rule._terms_for(schema)
         metas = [(name, spec.meta) for name, spec in operands] + list(outputs)
         positions = {name: itertools.count() for name in schema.lists}
-        self.slots = [
-            _slot(name, meta, terms[name], rule, next(positions[name]) if name in positions else None)
+        self.values = [
+            _value(name, meta, terms[name], rule, next(positions[name]) if name in positions else None)
             for name, meta in metas
         ]
-        self.operands, self.outputs = self.slots[: len(operands)], self.slots[len(operands) :]
-        self.lengths = _factor_lengths(self.slots)
+        self.operands, self.outputs = self.values[: len(operands)], self.values[len(operands) :]
+        self.lengths = _factor_lengths(self.values)
         self._pinned = {
             factor: next(self._splits_of(factor))
             for factor in self._factors()
@@ -85,23 +85,25 @@ class Problem:
             factor: self._ordered(factor, [axis for axis, choice in enumerate(choices) if factor in choice.splits])
             for factor in self.lengths
         }
-        partial: list[list[int]] = [[] for _ in self.slots]
+        partial: list[list[int]] = [[] for _ in self.values]
         for axis, choice in enumerate(choices):
-            pending = [self._is_pending(output, choice) for output in self.outputs]
+            partial_outputs = [self._is_partial(output, choice) for output in self.outputs]
             accumulators = [
-                slot for slot in self.operands if slot.name in self._updated and slot.name in self.rule.added
+                value for value in self.operands if value.name in self._updated and value.name in self.rule.added
             ]
-            sums = choice.carries or any(pending) or any(self._is_pending(slot, choice) for slot in accumulators)
-            pending_operands = [bool(sums) and s.name in (*choice.carries, *self.rule.added) for s in self.operands]
-            for index, (slot, layout) in enumerate(zip(self.operands, self.layouts, strict=True)):
+            sums = (
+                choice.carries or any(partial_outputs) or any(self._is_partial(value, choice) for value in accumulators)
+            )
+            partial_operands = [bool(sums) and s.name in (*choice.carries, *self.rule.added) for s in self.operands]
+            for index, (value, layout) in enumerate(zip(self.operands, self.layouts, strict=True)):
                 # Only the total of 16-bit terms is rounded, so no term shows whether that overflows.
-                if slot.name in self.rule.termwise and axis in layout.partial and slot.meta.dtype not in HALVES:
-                    pending_operands[index], pending = True, [True] * len(pending)
-            for axes, is_pending in zip(partial, pending_operands + pending, strict=True):
-                axes += [axis] * is_pending
+                if value.name in self.rule.termwise and axis in layout.partial and value.meta.dtype not in HALVES:
+                    partial_operands[index], partial_outputs = True, [True] * len(partial_outputs)
+            for axes, is_partial in zip(partial, partial_operands + partial_outputs, strict=True):
+                axes += [axis] * is_partial
         tilings = [
-            Tiling.of(self.mesh, slot.meta.shape, [factor_axes[dim.factor] if dim else () for dim in slot.dims], axes)
-            for slot, axes in zip(self.slots, partial, strict=True)
+            Tiling.of(self.mesh, value.meta.shape, [factor_axes[dim.factor] if dim else () for dim in value.dims], axes)
+            for value, axes in zip(self.values, partial, strict=True)
         ]
         return Strategy(factor_axes, tilings)
 
@@ -110,18 +112,20 @@ class Problem:
         splits = [Choice(splits=(f,)) for f in self._factors() if declared_name(f) not in self.rule.whole]
         return [Choice(), *(Choice(carries=group) for group in self.rule.linear), *splits]
 
-    def _is_pending(self, slot: Slot, choice: Choice) -> bool:
+    def _is_partial(self, value: Value, choice: Choice) -> bool:
         # Another entry's factors have nothing to do with this entry.
-        splits = [f for f in choice.splits if slot.position is None or "#" not in f or f.endswith(f"#{slot.position}")]
-        return bool(choice.carries or (splits and slot.factors.isdisjoint(splits)))
+        splits = [
+            f for f in choice.splits if value.position is None or "#" not in f or f.endswith(f"#{value.position}")
+        ]
+        return bool(choice.carries or (splits and value.factors.isdisjoint(splits)))
 
     def _candidates(self, axis: int) -> list[Choice]:
         if pinned := tuple(factor for factor, axes in self._pinned.items() if axis in axes):
             return [Choice(splits=pinned)]
         present = [
             dim and dim.factor
-            for slot, layout in zip(self.operands, self.layouts, strict=True)
-            for dim, axes in zip(slot.dims, layout.splits, strict=True)
+            for value, layout in zip(self.operands, self.layouts, strict=True)
+            for dim, axes in zip(value.dims, layout.splits, strict=True)
             if axis in axes
         ]
         if not present:  # no split appears from nowhere, or replicated inputs would give a split result
@@ -132,25 +136,25 @@ class Problem:
 
     def _can_carry(self, group: Sequence[str], axis: int) -> bool:
         members = [
-            (slot, layout)
-            for slot, layout in zip(self.operands, self.layouts, strict=True)
-            if slot.name in (*group, *self.rule.added)
+            (value, layout)
+            for value, layout in zip(self.operands, self.layouts, strict=True)
+            if value.name in (*group, *self.rule.added)
         ]
         # Converting the terms of a sum is not converting the sum: narrow integers wrap, and floats round.
-        pending = {slot.meta.dtype for slot, layout in members if axis in layout.partial}
-        if len(pending) != 1 or any(slot.meta.dtype not in pending for slot in self.outputs):
+        dtypes = {value.meta.dtype for value, layout in members if axis in layout.partial}
+        if len(dtypes) != 1 or any(value.meta.dtype not in dtypes for value in self.outputs):
             return False
         # Nor do floats distribute: (3 - 1) / 0 is infinity, and 3 / 0 - 1 / 0 is NaN.
-        others = {slot.name for slot in self.operands} - {slot.name for slot, _ in members}
-        return not is_float(*pending) or others.isdisjoint(self._multipliers)
+        others = {value.name for value in self.operands} - {value.name for value, _ in members}
+        return not is_float(*dtypes) or others.isdisjoint(self._multipliers)
 
     def _factors(self) -> list[str]:
-        return list(dict.fromkeys(dim.factor for slot in self.operands for dim in slot.dims if dim))
+        return list(dict.fromkeys(dim.factor for value in self.operands for dim in value.dims if dim))
 
     def _splits_of(self, factor: str) -> Iterator[Axes]:
-        for slot, layout in zip(self.operands, self.layouts, strict=True):
+        for value, layout in zip(self.operands, self.layouts, strict=True):
             yield from (
-                axes for dim, axes in zip(slot.dims, layout.splits, strict=True) if dim and dim.factor == factor
+                axes for dim, axes in zip(value.dims, layout.splits, strict=True) if dim and dim.factor == factor
             )
 
     def _ordered(self, factor: str, axes: list[int]) -> Axes:
@@ -161,10 +165,10 @@ class Problem:
 
     def _cost(self, strategy: Strategy) -> tuple[int, int, int, list[bool]]:
         traffic, given_up, changed = 0, 0, []
-        for slot, have, tiling in zip(self.operands, self.layouts, strategy.tilings, strict=False):
-            want, nbytes = tiling.layout, slot.meta.size * slot.meta.dtype.itemsize
+        for value, have, tiling in zip(self.operands, self.layouts, strategy.tilings, strict=False):
+            want, nbytes = tiling.layout, value.meta.size * value.meta.dtype.itemsize
             traffic += nbytes * _traffic(have, want, self.mesh)
-            if slot.name in self._updated:
+            if value.name in self._updated:
                 traffic += nbytes * _traffic(want, have, self.mesh)
             given_up += sum(have.placement(axis) != want.placement(axis) for axis in have.split_axes + have.partial)
             changed.append((have.splits, have.partial) != (want.splits, want.partial))
@@ -175,14 +179,14 @@ class Problem:
         return traffic, work, given_up, changed
 
 
-def _slot(name: str, meta: Meta, term: Term, rule: Factors, position: int | None) -> Slot:
+def _value(name: str, meta: Meta, term: Term, rule: Factors, position: int | None) -> Value:
     dims = dims_of(term, meta.shape)
     for index, dim in enumerate(dims):
         if dim and position is not None and declared_name(dim.factor) in rule.each:
             dims[index] = dim = dim._replace(factor=f"{dim.factor}#{position}")
         if dim and index in meta._unknown_dims:
             dims[index] = Window(dim.factor, 0, 1)  # split along with the factor, but free of its length
-    return Slot(name, Meta(meta._known_shape, meta.dtype), dims, position)
+    return Value(name, Meta(meta._known_shape, meta.dtype), dims, position)
 
 
 def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:
@@ -201,22 +205,22 @@ def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:
     return sent
 
 
-def _factor_lengths(slots: Sequence[Slot]) -> dict[str, int]:
+def _factor_lengths(values: Sequence[Value]) -> dict[str, int]:
     """Each factor's length. Dimensions that broadcast against it lose their factor."""
     spans = [
-        (slot, index, dim, slot.meta.shape[index] // dim.scale)
-        for slot in slots
-        for index, dim in enumerate(slot.dims)
+        (value, index, dim, value.meta.shape[index] // dim.scale)
+        for value in values
+        for index, dim in enumerate(value.dims)
         if isinstance(dim, Scaled)
     ]
     lengths: dict[str, int] = {}
     for _, _, dim, length in spans:
         if lengths.get(dim.factor, 1) == 1:
             lengths[dim.factor] = length
-    for slot, index, dim, length in spans:
+    for value, index, dim, length in spans:
         if length == 1 != lengths[dim.factor]:
-            slot.dims[index] = None
-        elif slot.meta.shape[index] != lengths[dim.factor] * dim.scale:
+            value.dims[index] = None
+        elif value.meta.shape[index] != lengths[dim.factor] * dim.scale:
             raise ValueError(
                 f"its rule gives the factor {dim.factor!r} two lengths, {lengths[dim.factor]} and {length}"
             )

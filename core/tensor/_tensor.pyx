@@ -129,7 +129,7 @@ def as_tensor(data, dtype=None, device=CPU):
 def placed_copy(piece, tiling, device=None):
     """`piece` resharded to `tiling`, and perhaps to another device, in memory of its own."""
     if piece.tiling.layout.per_rank and tiling.layout.mesh is not None:
-        raise ValueError("a per-rank tensor is not one global value; join the ranks' local shards with dtensor_from_local")
+        raise ValueError("a per-rank tensor is not one global value; join the local shards with dtensor_from_local")
     array, _, _, lineage, _ = redistribute(piece, tiling)
     if array is None and tiling.box_of(get_rank()) is not None:
         raise ValueError(f"rank {get_rank()} is outside {piece.tiling.layout.mesh}; reshard to a mesh that has it")

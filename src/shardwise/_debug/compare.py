@@ -27,10 +27,10 @@ def compare(script: Sequence[str], ranks: int, launcher: list[str], tolerance: f
             return _say(f"on one rank the script fails, with {alone.failure}", 2)
         together = Run(Path(folder, "together"), [*launcher, "-n", str(ranks)], script, most_bytes)
         compared = 0
-        for key, ((_, entry),) in alone.pieces.items():
-            if key not in together.pieces or together.is_local_work(key):
+        for key, ((_, entry),) in alone.shards.items():
+            if key not in together.shards or together.is_local_work(key):
                 continue
-            ((_, expected),), other = alone.versions(key), together.pieces[key][0][1]
+            ((_, expected),), other = alone.versions(key), together.shards[key][0][1]
             versions = list(together.versions(key))
             for replica, found in versions:
                 if how := _difference(entry, other, expected, found, tolerance, f"{ranks} ranks{replica}"):

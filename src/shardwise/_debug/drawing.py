@@ -54,8 +54,8 @@ class Drawing:
         axes = list(zip(layout.mesh.dim_names, layout.mesh.shape, strict=True)) if layout.mesh else []
         self._heading = f"{x._spec} on {', '.join(f'{name}={size}' for name, size in axes) or 'no mesh'}"
         self._grids = list(self._cut(tiling)) if self._holders else []
-        pending = " and ".join(axes[axis][0] for axis in layout.partial)
-        self._notes = [f"a block is the sum of its ranks' terms along {pending}"] * bool(pending)
+        partial = " and ".join(axes[axis][0] for axis in layout.partial)
+        self._notes = [f"a block is the sum of its ranks' terms along {partial}"] * bool(partial)
         self._notes += [f"empty on {format_ranks(empty)}"] if empty else []
 
     def __repr__(self) -> str:

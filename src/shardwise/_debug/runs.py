@@ -1,4 +1,4 @@
-"""A recorded run of a script, and its ranks' pieces put together again."""
+"""A recorded run of a script, and its ranks' shards put together again."""
 
 import itertools
 import json
@@ -39,17 +39,17 @@ class Run:
                 raise
         self.is_full = (folder / "full").exists()
         self.failure = f"status {job.returncode}:\n{errors.rstrip()}" if job.returncode and not self.is_full else ""
-        self.pieces: dict[str, list[tuple[Path, Entry]]] = {}
+        self.shards: dict[str, list[tuple[Path, Entry]]] = {}
         for index in sorted(folder.glob("*.index"), key=lambda path: int(path.stem)):
             for line in index.read_text().split("\n")[:-1]:  # an abort may have cut the last one short
                 entry = Entry(*json.loads(line))
-                self.pieces.setdefault(entry.key, []).append((index.with_suffix(".values"), entry))
+                self.shards.setdefault(entry.key, []).append((index.with_suffix(".values"), entry))
 
     def versions(self, key: str) -> Iterator[tuple[str, Array]]:
-        """The global value, once for each replica, with the rank that sets it apart. Nothing, if pieces are missing."""
-        first = self.pieces[key][0][1]
+        """The global value, once for each replica, with the rank that sets it apart. Nothing, if shards are missing."""
+        first = self.shards[key][0][1]
         replicas: dict[Any, list[tuple[Path, Entry]]] = {}
-        for path, entry in self.pieces[key]:
+        for path, entry in self.shards[key]:
             if (entry.shape, entry.dtype) == (first.shape, first.dtype):
                 replicas.setdefault((entry.term, *entry.start, *entry.lengths), []).append((path, entry))
         if sum(np.prod(own[0][1].lengths) for own in replicas.values()) != first.terms * np.prod(first.shape):
@@ -66,8 +66,8 @@ class Run:
             yield f" (the replica of rank {chosen[0]})" if turn else "", whole
 
     def is_local_work(self, key: str) -> bool:
-        """Whether it has no mesh and differs between ranks, as a piece does before `dtensor_from_local`."""
-        entries = [entry for _, entry in self.pieces[key]]
+        """Whether it has no mesh and differs between ranks, as a shard does before `dtensor_from_local`."""
+        entries = [entry for _, entry in self.shards[key]]
         if entries[0].is_placed:
             return False
         contents = {values.tobytes() for _, values in self.versions(key)}
@@ -75,6 +75,6 @@ class Run:
 
     def lacking_in(self, other: "Run", before: str | None = None) -> list[Entry]:
         """The calls that only this run has, up to that of the key `before`."""
-        keys = itertools.takewhile(lambda key: key != before, self.pieces)
-        entries = (self.pieces[key][0][1] for key in keys if key not in other.pieces)
+        keys = itertools.takewhile(lambda key: key != before, self.shards)
+        entries = (self.shards[key][0][1] for key in keys if key not in other.shards)
         return [entry for entry in entries if entry.what.isidentifier()]

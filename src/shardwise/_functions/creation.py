@@ -1,4 +1,4 @@
-"""Tensors from nothing. Every rank of a mesh makes the same call, and creates only its piece."""
+"""Tensors from nothing. Every rank of a mesh makes the same call, and creates only its shard."""
 
 import operator
 from collections.abc import Sequence

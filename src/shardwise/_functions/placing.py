@@ -1,4 +1,4 @@
-"""Tensors from data. Every rank of a mesh makes the same call, and keeps only its piece."""
+"""Tensors from data. Every rank of a mesh makes the same call, and keeps only its shard."""
 
 import inspect
 import weakref
@@ -98,7 +98,7 @@ def from_dlpack(source: Any) -> Tensor:
 def dtensor_from_fn(
     fn: Callable[..., Any], mesh: ProcessMesh, placements: Placements, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`fn(*args, **kwargs)` on a mesh. Given a creator such as `randn`, each rank makes only its own piece."""
+    """`fn(*args, **kwargs)` on a mesh. Given a creator such as `randn`, each rank makes only its own shard."""
     if inspect.isfunction(fn) and {"mesh", "placements"} <= inspect.signature(fn).parameters.keys():
         return fn(*args, mesh=mesh, placements=placements, **kwargs)
     return shard_tensor(fn(*args, **kwargs), mesh, placements)

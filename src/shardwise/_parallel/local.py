@@ -1,4 +1,4 @@
-"""Crossing between distributed tensors and the ranks' own pieces."""
+"""Crossing between distributed tensors and the ranks' own shards."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ Several = Placements | Sequence[Placements | None] | None
 
 
 def dtensor_from_local(local: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
-    """The tensor of which `local` is this rank's piece. The mesh's ranks exchange shapes, so pieces may be uneven."""
+    """The tensor of which `local` is this rank's shard. The mesh's ranks exchange shapes, so shards may be uneven."""
     return ops.dtensor_from_local(local, mesh, placements)
 
 
@@ -38,7 +38,7 @@ def unshard_dtensor(x: Tensor) -> Tensor:
 def local_map(
     fn: Callable[..., Any], in_placements: Several, out_placements: Several, *, mesh: ProcessMesh | None = None
 ) -> Callable[..., Any]:
-    """`fn`, a function of one rank's pieces, as a differentiable function of distributed tensors.
+    """`fn`, a function of one rank's shards, as a differentiable function of distributed tensors.
 
     `in_placements` has an entry for each positional argument, which is resharded to it; and `out_placements` one for
     each result, which says how the ranks' results make up a tensor. None passes a value as it is, and a lone entry
@@ -52,22 +52,22 @@ def local_map(
             if len(args) != len(inputs):
                 raise ValueError("in_placements needs an entry for each positional argument; None passes one as it is")
             home = mesh or next((x.process_mesh for x in args if isinstance(x, Tensor) and x.is_dist()), None)
-            pieces = [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
+            shards = [_piece(x, home, entry) for x, entry in zip(args, inputs, strict=True)]
         if home is None:
-            return fn(*pieces, **kwargs)
-        # Ranks that hold different pieces must not draw one dropout mask, and replicas must.
+            return fn(*shards, **kwargs)
+        # Ranks that hold different shards must not draw one dropout mask, and replicas must.
         axes = {
             a for p in inputs if p is not None for a, own in enumerate(per_axis(home, p)) if not own.is_replicated()
         }
         path = [home.get_rank_by_dim_and_process_id(axis, get_rank()) for axis in sorted(axes) if home.shape[axis] > 1]
         with salted(*path) if path else contextlib.nullcontext():
-            result = fn(*pieces, **kwargs)
+            result = fn(*shards, **kwargs)
         several = isinstance(result, tuple | list)
         results = list(result) if several else [result]
         with naming("local_map", results=results, out_placements=outputs):
             if len(results) != len(outputs):
                 raise ValueError("out_placements needs an entry for each result; None passes one as it is")
-            sources = [x for x, p in zip(pieces, inputs, strict=True) if p is not None and x.requires_grad]
+            sources = [x for x, p in zip(shards, inputs, strict=True) if p is not None and x.requires_grad]
             results = _reaching_alike(results, outputs, sources, home)
             joined = [x if p is None else dtensor_from_local(x, home, p) for x, p in zip(results, outputs, strict=True)]
         return getattr(result, "_make", type(result))(joined) if several else joined[0]
@@ -75,21 +75,21 @@ def local_map(
     return mapped
 
 
-def _reaching_alike(results: list[Any], outputs: list[Any], pieces: list[Tensor], mesh: ProcessMesh) -> list[Any]:
-    """`results`, each of which leads backward to every piece that it leads to on any rank. Communicates.
+def _reaching_alike(results: list[Any], outputs: list[Any], shards: list[Tensor], mesh: ProcessMesh) -> list[Any]:
+    """`results`, each of which leads backward to every shard that it leads to on any rank. Communicates.
 
     A rank that leaves a piece unused, as a branch or an empty shard may, still owes zeros to its tensor's gradient.
     """
-    if not pieces or mesh.size == 1:
+    if not shards or mesh.size == 1:
         return results
-    own = np.zeros((len(results), len(pieces)), bool)
+    own = np.zeros((len(results), len(shards)), bool)
     for row, result, placements in zip(own, results, outputs, strict=True):
         if placements is not None and isinstance(result, Tensor):
-            row[:] = reaches(result, pieces)
+            row[:] = reaches(result, shards)
     subject = Piece(None, Tiling.of(mesh, own.shape), own.dtype)
     missing = all_reduce(own, tuple(mesh.process_ids), subject, "any") & ~own
     return [
-        ops._depend(result, list(itertools.compress(pieces, row))) if row.any() else result
+        ops._depend(result, list(itertools.compress(shards, row))) if row.any() else result
         for result, row in zip(results, missing, strict=True)
     ]
 

@@ -1,4 +1,4 @@
-"""The common layers. Their parameters have no values until first read, so that each rank creates only its piece."""
+"""The common layers. Their parameters have no values until first read, so that each rank creates only its shard."""
 
 import math
 from collections.abc import Mapping

@@ -27,7 +27,7 @@ from shardwise.dist.layout.tiling import Tiling
 from shardwise.optim._names import REMEDY, is_frozen, match_groups, match_parameters, names_in_models
 
 Group = dict[str, Any]
-Slots = dict[str, Tensor]
+State = dict[str, Tensor]  # of one parameter, as in PyTorch's `optimizer.state[p]`
 Params = Iterable[Tensor | tuple[str, Tensor]] | Iterable[Mapping[str, Any]]
 Gradient = Tensor | SelectedRows
 
@@ -40,7 +40,7 @@ class Optimizer(ABC):
     """`params` is leaf tensors, or groups: dicts with the key "params" and any options that differ for them.
 
     A tensor may come as a pair with its name, as from `named_parameters()`; otherwise its module names it.
-    A 16-bit parameter is trained through a float32 master copy, which is the slot "master_param".
+    A 16-bit parameter is trained through a float32 master copy, which is "master_param" in its state.
     """
 
     _needs_terms = False  # whether it must see each rank's own term of a gradient
@@ -56,8 +56,8 @@ class Optimizer(ABC):
                 raise ValueError("it needs at least one parameter, and each only once")
         self._names = self._name_parameters()
         self._trained: set[Tensor] = set()  # stepped or loaded, so that their state outlasts freezing them
-        self._slots: defaultdict[Tensor, Slots] = defaultdict(dict)  # tensors hash by identity
-        self._situations: dict[Tensor, tuple[Any, ...]] = {}  # what each one's slots were last fitted to
+        self._state: defaultdict[Tensor, State] = defaultdict(dict)  # tensors hash by identity
+        self._situations: dict[Tensor, tuple[Any, ...]] = {}  # what each one's state was last fitted to
         self._synchronized: dict[Tensor, tuple[int, int]] = {}  # versions of a parameter and its master after a step
         optimizers.update(dict.fromkeys(map(id, self._parameters), self))
 
@@ -97,14 +97,16 @@ class Optimizer(ABC):
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """By position, each parameter's live slots under "state" and its names under "params"; and "param_groups".
+        """By position, each parameter's live state under "state" and its names under "params"; and "param_groups".
 
-        A frozen parameter has no slots, unless it was trained before.
+        A frozen parameter has no state, unless it was trained before.
         """
-        slots = [self._state_of(p, g) if p.requires_grad or p in self._trained else {} for p, g in self._grouped()]
+        states = [
+            self._saved_state_of(p, g) if p.requires_grad or p in self._trained else {} for p, g in self._grouped()
+        ]
         return StateDict(
             self,
-            state={str(position): entry for position, entry in enumerate(slots)},
+            state={str(position): entry for position, entry in enumerate(states)},
             param_groups={str(number): _options(group) for number, group in enumerate(self.param_groups)},
             params=self._parameter_names(),
         )
@@ -112,14 +114,16 @@ class Optimizer(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the values of a `state_dict`, as arrays or tensors of any layout. On an error nothing has changed.
 
-        Slots and options go to the parameters of the same names. One for which there are no slots starts afresh.
+        State and options go to the parameters of the same names. One for which there is no state starts afresh.
         """
         with naming(f"{type(self).__name__}.load_state_dict"):
             if not isinstance(state, Mapping) or {*state, "params"} != self.state_dict().keys():
                 raise ValueError("the state must come from the same kind of optimizer")
             groups, sources = self._matched(state)
-            slots = {sources[p]: self._state_of(p, group) for group in groups for p in group["params"] if p in sources}
-            self._load_slots(flat(slots), flat({source: state["state"][source] for source in slots}), state)
+            live = {
+                sources[p]: self._saved_state_of(p, group) for group in groups for p in group["params"] if p in sources
+            }
+            self._load_tensors(flat(live), flat({source: state["state"][source] for source in live}), state)
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
         self._trained = set(sources)
@@ -127,17 +131,17 @@ class Optimizer(ABC):
             if parameter not in sources:
                 self._forget(parameter)
 
-    def _slots_for(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """The live slots that a checkpoint is to fill, at their saved positions; `...` where it is to fill none.
+    def _tensors_to_fill(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The live tensors that a checkpoint is to fill, at their saved positions; `...` where it is to fill none.
 
-        `state` needs only the names of the saved slots. Its options may bring slots that had not been made yet.
+        `state` needs only the names of the saved ones. Its options may call for tensors that had not been made yet.
         """
         groups, sources = self._matched(state)
-        slots = {sources[p]: self._state_of(p, group) for group in groups for p in group["params"] if p in sources}
-        return {source: slots.get(source, ...) if entry else {} for source, entry in state["state"].items()}
+        live = {sources[p]: self._saved_state_of(p, group) for group in groups for p in group["params"] if p in sources}
+        return {source: live.get(source, ...) if entry else {} for source, entry in state["state"].items()}
 
     def _matched(self, state: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, str]]:
-        """The groups with their saved options, and the position in `state` of each parameter that has slots there."""
+        """The groups with their saved options, and the position in `state` of each parameter that has any there."""
         entries, options = _numbered(state, "state"), _numbered(state, "param_groups")
         if state.get("params") is None:
             if len(entries) != len(self._parameters):
@@ -183,28 +187,28 @@ class Optimizer(ABC):
         shards = {}  # under ZeRO stages 1 and 2, the part of a parameter that this rank updates
         masters = {}
         for parameter, group in stepping:
-            target, sharding, slots = parameter, parameter._zero, self._slots_of(parameter, group)
-            if sharding is not None and sharding.stored is not sharding.split:
-                target = shards[parameter] = from_piece(piece_of(parameter, sharding.split))
-            if (master := slots.get("master_param")) is not None:
+            target, zero, state = parameter, parameter._zero, self._state_of(parameter, group)
+            if zero is not None and zero.stored is not zero.split:
+                target = shards[parameter] = from_piece(piece_of(parameter, zero.split))
+            if (master := state.get("master_param")) is not None:
                 masters[parameter] = master
                 if self._synchronized.get(parameter) != (parameter._version, master._version):
                     # One of them was loaded or assigned. The master only adds digits to the parameter's value.
                     master.assign(ops.where(master.astype(target.dtype) == target, master, target.detach()))
-            self._update(target, parameter.grad, slots, group)
+            self._update(target, parameter.grad, state, group)
         if shards:
             gather_parameters(shards)
         self._synchronized |= {parameter: (parameter._version, m._version) for parameter, m in masters.items()}
 
-    def _state_of(self, parameter: Tensor, group: Group) -> Slots:
+    def _saved_state_of(self, parameter: Tensor, group: Group) -> State:
         """All that is saved for a parameter."""
-        return self._slots_of(parameter, group)
+        return self._state_of(parameter, group)
 
-    def _load_slots(self, targets: Slots, values: dict[str, Any], state: Mapping[str, Any]) -> None:
+    def _load_tensors(self, targets: State, values: dict[str, Any], state: Mapping[str, Any]) -> None:
         assign_all(targets, values)
 
     def _forget(self, parameter: Tensor) -> None:
-        for table in (self._slots, self._situations, self._synchronized):
+        for table in (self._state, self._situations, self._synchronized):
             table.pop(parameter, None)
 
     def _grouped(self) -> Iterator[tuple[Tensor, Group]]:
@@ -214,11 +218,11 @@ class Optimizer(ABC):
     def _check_options(self, group: Group) -> None: ...
 
     @abstractmethod
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
-        """Each slot's name, with the number that it starts at; None stands for zeros shaped like the parameter."""
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+        """The name and first value of each tensor of the state. None stands for zeros shaped like the parameter."""
 
     @abstractmethod
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None: ...
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None: ...
 
     def _checked_group(self, group: Mapping[str, Any], defaults: Group) -> Group:
         if "params" not in group or not group.keys() <= {"params", *defaults}:
@@ -246,30 +250,30 @@ class Optimizer(ABC):
                     entries[-1] |= {"model": "", "instance": 0, "names": [name]}
         return entries
 
-    def _slots_of(self, parameter: Tensor, group: Group) -> Slots:
+    def _state_of(self, parameter: Tensor, group: Group) -> State:
         """The parameter's state, made on first use and brought along if it has since been placed or converted."""
-        slots, initial = self._slots[parameter], self._initial_slots(parameter, group)
+        state, initial = self._state[parameter], self._initial_state(parameter, group)
         if parameter.dtype in HALVES:
             initial["master_param"] = None
         situation = (parameter._spec, parameter._offsets, parameter._zero, *initial)
         if self._situations.get(parameter) == situation:
-            return {name: slots[name] for name in initial}
+            return {name: state[name] for name in initial}
         self._situations[parameter] = situation
         tiling = parameter._tiling if parameter._zero is None else parameter._zero.split
         dtype = arithmetic_dtype(parameter.dtype)  # in 16 bits, a mean of squared gradients would underflow
         for name, number in initial.items():
-            if name == "master_param" and name not in slots:
-                slots[name] = from_piece(piece_of(parameter, tiling)).astype(dtype)
-            elif name not in slots:
+            if name == "master_param" and name not in state:
+                state[name] = from_piece(piece_of(parameter, tiling)).astype(dtype)
+            elif name not in state:
                 blank = placeholder(tiling.with_partial(()), dtype, parameter._lineage, parameter.device)
-                slots[name] = ops.full_like(blank, 0) if number is None else tensor([number], np.float64)
-            slot = slots[name]
-            if number is None and (slot._tiling, slot.dtype, slot.device) != (tiling, dtype, parameter.device):
-                convert(slot, dtype, parameter.device)
-                hold_copy(slot, slot, tiling)
-            elif number is not None and (mesh := parameter.process_mesh) != slot.process_mesh:
-                hold_copy(slot, slot, Tiling.of(mesh, slot.shape))
-        return {name: slots[name] for name in initial}
+                state[name] = ops.full_like(blank, 0) if number is None else tensor([number], np.float64)
+            value = state[name]
+            if number is None and (value._tiling, value.dtype, value.device) != (tiling, dtype, parameter.device):
+                convert(value, dtype, parameter.device)
+                hold_copy(value, value, tiling)
+            elif number is not None and (mesh := parameter.process_mesh) != value.process_mesh:
+                hold_copy(value, value, Tiling.of(mesh, value.shape))
+        return {name: state[name] for name in initial}
 
 
 def _options(group: Group) -> Group:
@@ -293,8 +297,8 @@ def flat(nested: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {f"{outer}.{inner}": value for outer, entry in nested.items() for inner, value in entry.items()}
 
 
-def arguments(slots: Slots, group: Group) -> dict[str, Any]:
-    return {**slots, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in slots}
+def arguments(state: State, group: Group) -> dict[str, Any]:
+    return {**state, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in state}
 
 
 def require_options(group: Group, numbers: str, flags: str = "") -> None:

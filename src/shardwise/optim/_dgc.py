@@ -25,7 +25,7 @@ from shardwise.optim._base import (
     Group,
     Optimizer,
     Params,
-    Slots,
+    State,
     arguments,
     require_options,
     require_within,
@@ -82,11 +82,11 @@ class DGCMomentum(Optimizer):
         if any(parameter._zero is not None for parameter in self._parameters):
             raise ValueError("DGCMomentum: it compresses whole gradients, which ZeRO splits; use one or the other")
         self._steps = tensor([0], np.int64)
-        self._own: dict[Tensor, Slots] = {}
+        self._own: dict[Tensor, State] = {}
         self._carried: dict[Tensor, int] = {}  # the version of each velocity when `u` took it over
 
     def state_dict(self) -> dict[str, Any]:
-        """As for any optimizer, and the "step". The slots "u" and "v" have a row for each rank.
+        """As for any optimizer, and the "step". "u" and "v" in the state have a row for each rank.
 
         Loaded on another number of ranks, each rank gets the mean of those rows, so no gradient is lost.
         """
@@ -94,15 +94,15 @@ class DGCMomentum(Optimizer):
         state["step"] = self._steps
         return state
 
-    def _state_of(self, parameter: Tensor, group: Group) -> Slots:
-        return super()._state_of(parameter, group) | self._own_slots(parameter)
+    def _saved_state_of(self, parameter: Tensor, group: Group) -> State:
+        return super()._saved_state_of(parameter, group) | self._own_state(parameter)
 
     def _forget(self, parameter: Tensor) -> None:
         super()._forget(parameter)
         for table in (self._own, self._carried):
             table.pop(parameter, None)
 
-    def _load_slots(self, targets: Slots, values: dict[str, Any], state: Mapping[str, Any]) -> None:
+    def _load_tensors(self, targets: State, values: dict[str, Any], state: Mapping[str, Any]) -> None:
         targets, values = targets | {"step": self._steps}, values | {"step": state["step"]}
         for name, target in targets.items():
             if isinstance(target, RankRows) and name in values:
@@ -125,16 +125,16 @@ class DGCMomentum(Optimizer):
         ):
             raise ValueError(f"clip_norm must be a positive number or None, got {group['clip_norm']!r}")
 
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         return {"velocity": None}
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
         if group["clip_norm"] is not None:
             grad = ops.clip_by_norm(densified(grad, parameter._tiling), group["clip_norm"])
         ops.momentum_(
             parameter,
             grad,
-            **arguments(slots, group),
+            **arguments(state, group),
             mu=group["momentum"],
             use_nesterov=group["use_nesterov"],
             regularization_method="l2_decay",
@@ -145,7 +145,7 @@ class DGCMomentum(Optimizer):
         step, plain = self._steps.item(), []
         selections: dict[ProcessMesh | None, list[_Selection]] = {}
         for parameter, group in stepping:
-            if not self._own_slots(parameter) or step < group["rampup_begin_step"] or not _has_terms(parameter):
+            if not self._own_state(parameter) or step < group["rampup_begin_step"] or not _has_terms(parameter):
                 plain.append((parameter, group))
             elif parameter._tiling.box_of(get_rank()) is not None:
                 selections.setdefault(parameter.process_mesh, []).append(self._select(parameter, group))
@@ -158,7 +158,7 @@ class DGCMomentum(Optimizer):
         self._steps.assign(step + 1)
 
     def _warn_if_idle(self, parameters: list[Tensor]) -> None:
-        if not any(self._own_slots(p) and _has_terms(p) and (p.is_dist() or get_world_size() == 1) for p in parameters):
+        if not any(self._own_state(p) and _has_terms(p) and (p.is_dist() or get_world_size() == 1) for p in parameters):
             logging.getLogger("shardwise").warning(
                 "DGCMomentum saves no traffic here: it needs float32 parameters of %d elements or more, with dense "
                 "gradients, that shard_layer has replicated",
@@ -167,14 +167,14 @@ class DGCMomentum(Optimizer):
 
     def _select(self, parameter: Tensor, group: Group) -> _Selection:
         """Add this rank's term to its residual, and take out what is to be sent."""
-        own, velocity = self._own_slots(parameter), self._slots_of(parameter, group)["velocity"]
+        own, velocity = self._own_state(parameter), self._state_of(parameter, group)["velocity"]
         if self._carried.get(parameter) != velocity._version:
             own["u"].assign(own["u"] + velocity)
             velocity._hold(piece_of(placeholder(velocity._tiling, velocity.dtype, velocity._lineage, velocity.device)))
             self._carried[parameter] = velocity._version
-        pending = parameter.grad._spec.layout.partial
-        term = _local(piece_of(parameter.grad, parameter._tiling.with_partial(pending)))
-        terms = ways(parameter._spec.layout, pending)  # ranks along other axes repeat a term
+        partial = parameter.grad._spec.layout.partial
+        term = _local(piece_of(parameter.grad, parameter._tiling.with_partial(partial)))
+        terms = ways(parameter._spec.layout, partial)  # ranks along other axes repeat a term
         if group["clip_norm"] is not None:
             term = ops.clip_by_norm(term, group["clip_norm"] / math.sqrt(terms))
         with _own_row(own["u"]) as u, _own_row(own["v"]) as v:
@@ -192,7 +192,7 @@ class DGCMomentum(Optimizer):
             )
         return _Selection(parameter, group, *result.encode_grad)
 
-    def _own_slots(self, parameter: Tensor) -> Slots:
+    def _own_state(self, parameter: Tensor) -> State:
         """This rank's velocity `u` and residual `v`, if the parameter is one to compress."""
         layout, old = parameter._spec.layout, self._own.get(parameter, {})
         if parameter.dtype != FLOATS[0] or parameter.size < SMALLEST_COMPRESSED or layout.split_axes or layout.partial:
@@ -205,8 +205,8 @@ class DGCMomentum(Optimizer):
         if not old or (old["u"].process_mesh, old["u"].device) != (layout.mesh, parameter.device):
             form = layout.mesh, parameter.shape, parameter.dtype, parameter.device
             new: Any = {name: RankRows.zeros(*form) for name in "uv"}
-            for name, slot in old.items():
-                slot._hold(piece_of(new[name].assign(new[name].refitted(slot))))
+            for name, value in old.items():
+                value._hold(piece_of(new[name].assign(new[name].refitted(value))))
             self._own[parameter] = old or new
         return self._own[parameter]
 

@@ -44,14 +44,14 @@ def match_parameters(own: ParameterNames, saved: ParameterNames) -> dict[int, in
     """The saved position for each own position that has one."""
     positions = {tensor: position for position, tensor in enumerate(own.tensors)}
     sources = {positions[tensor]: source for source, tensor in enumerate(saved.tensors) if tensor in positions}
-    settled = {source for source in range(len(saved)) if _by_key(saved, source) is not None}
+    keyed = {source for source in range(len(saved)) if _by_key(saved, source) is not None}
     is_named = all(any(entry["names"] for entry in side) for side in (own, saved))
 
     def places(side: ParameterNames, chosen: list[int]) -> list[tuple[Any, ...]]:
         return [(i, side[i]["model"], side[i].get("instance")) if is_named else (i,) for i in chosen]
 
     def pair(own_labels: Labels, saved_labels: Labels, is_last: bool = False) -> None:
-        taken = settled | {*sources.values()}
+        taken = keyed | {*sources.values()}
         theirs = _by_label(saved, saved_labels, taken)
         for label, mine in _by_label(own, own_labels, {*sources}).items():
             # Among parameters of one name only the order can tell, and it is trusted only if none of them has moved.

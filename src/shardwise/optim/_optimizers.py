@@ -1,4 +1,4 @@
-"""The optimizers: thin layers over the in-place update ops, whose arguments their slots are named after."""
+"""The optimizers: thin layers over the in-place update ops, whose arguments their state is named after."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import arithmetic_dtype
 from shardwise.core.tensor.sparse import densified
-from shardwise.optim._base import Gradient, Group, Optimizer, Params, Slots, arguments, require_options, require_within
+from shardwise.optim._base import Gradient, Group, Optimizer, Params, State, arguments, require_options, require_within
 
 
 class SGD(Optimizer):
@@ -21,11 +21,11 @@ class SGD(Optimizer):
     def _check_options(self, group: Group) -> None:
         require_options(group, "lr momentum weight_decay", flags="nesterov")
 
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         return {"velocity": None} if group["momentum"] else {}
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
-        grad, common = _decayed(grad, parameter, slots, group), arguments(slots, group)
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
+        grad, common = _decayed(grad, parameter, state, group), arguments(state, group)
         if group["momentum"]:
             ops.momentum_(parameter, grad, **common, mu=group["momentum"], use_nesterov=group["nesterov"])
         else:
@@ -41,12 +41,12 @@ class Adagrad(Optimizer):
     def _check_options(self, group: Group) -> None:
         require_options(group, "lr eps weight_decay")
 
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         return {"moment": None}
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
-        grad = _decayed(grad, parameter, slots, group)
-        ops.adagrad_(parameter, grad, **arguments(slots, group), epsilon=group["eps"])
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
+        grad = _decayed(grad, parameter, state, group)
+        ops.adagrad_(parameter, grad, **arguments(state, group), epsilon=group["eps"])
 
 
 class _WithBetas(Optimizer):
@@ -59,13 +59,13 @@ class _WithBetas(Optimizer):
         if group.get("lazy_mode") and group["weight_decay"]:
             raise ValueError("weight_decay moves every row, which lazy_mode must not; use one or the other")
 
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         moments = dict.fromkeys(["moment1", "moment2"] + ["moment2_max"] * group["amsgrad"])
         return {**moments, "beta1_pow": group["betas"][0], "beta2_pow": group["betas"][1]}
 
-    def _arguments(self, slots: Slots, group: Group) -> dict[str, Any]:
+    def _arguments(self, state: State, group: Group) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
-        return arguments(slots, group) | {"beta1": beta1, "beta2": beta2, "epsilon": group["eps"]}
+        return arguments(state, group) | {"beta1": beta1, "beta2": beta2, "epsilon": group["eps"]}
 
 
 class Adam(_WithBetas):
@@ -86,8 +86,8 @@ class Adam(_WithBetas):
             params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, lazy_mode=lazy_mode
         )
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
-        grad, common = _decayed(grad, parameter, slots, group), self._arguments(slots, group)
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
+        grad, common = _decayed(grad, parameter, state, group), self._arguments(state, group)
         ops.adam_(parameter, grad, **common, amsgrad=group["amsgrad"], lazy_mode=group["lazy_mode"])
 
 
@@ -105,8 +105,8 @@ class AdamW(_WithBetas):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
-        grad, common = densified(grad, parameter._tiling), self._arguments(slots, group)
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
+        grad, common = densified(grad, parameter._tiling), self._arguments(state, group)
         ops.adamw_(parameter, grad, **common, amsgrad=group["amsgrad"], coeff=group["weight_decay"], with_decay=True)
 
 
@@ -123,17 +123,17 @@ class Adamax(_WithBetas):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _initial_slots(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
+    def _initial_state(self, parameter: Tensor, group: Group) -> dict[str, float | None]:
         return {"moment": None, "inf_norm": None, "beta1_pow": group["betas"][0]}
 
-    def _update(self, parameter: Tensor, grad: Gradient, slots: Slots, group: Group) -> None:
-        grad = _decayed(densified(grad, parameter._tiling), parameter, slots, group)
-        ops.adamax_(parameter, grad, **self._arguments(slots, group))
-        slots["beta1_pow"].assign(slots["beta1_pow"] * group["betas"][0])
+    def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
+        grad = _decayed(densified(grad, parameter._tiling), parameter, state, group)
+        ops.adamax_(parameter, grad, **self._arguments(state, group))
+        state["beta1_pow"].assign(state["beta1_pow"] * group["betas"][0])
 
 
-def _decayed(grad: Gradient, parameter: Tensor, slots: Slots, group: Group) -> Gradient:
+def _decayed(grad: Gradient, parameter: Tensor, state: State, group: Group) -> Gradient:
     if not group["weight_decay"]:
         return grad
-    weights = slots.get("master_param", parameter.detach()).astype(arithmetic_dtype(parameter.dtype))
+    weights = state.get("master_param", parameter.detach()).astype(arithmetic_dtype(parameter.dtype))
     return densified(grad, parameter._tiling) + weights * float(group["weight_decay"])

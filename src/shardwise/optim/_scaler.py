@@ -61,7 +61,7 @@ class GradScaler:
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, as clipping needs.
 
-        Partial sums stay pending. Communicates: an all-reduce of one flag.
+        Partial sums are not reduced. Communicates: an all-reduce of one flag.
         """
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"GradScaler: it needs an optimizer, got {type(optimizer).__name__}")

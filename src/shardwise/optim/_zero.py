@@ -54,12 +54,12 @@ def shard_optimizer(
         if optimizer._needs_terms:
             raise ValueError("DGCMomentum compresses whole gradients, which ZeRO would split; use one or the other")
         frozen = [] if model is None else [p for p in model.parameters() if not p.requires_grad]
-        shardings = {
+        specs = {
             p: ZeroSpec.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name)
             for p in [*optimizer._parameters, *frozen]
         }
-    for parameter, sharding in shardings.items():
-        sharding.attach(parameter)
-        if parameter._tiling != sharding.stored:
-            hold_copy(parameter, parameter, sharding.declared)
+    for parameter, zero in specs.items():
+        zero.attach(parameter)
+        if parameter._tiling != zero.stored:
+            hold_copy(parameter, parameter, zero.declared)
     return optimizer

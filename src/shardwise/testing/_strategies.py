@@ -69,10 +69,10 @@ def _tilings(problem: Problem, choices: Sequence[Choice], ragged: bool, rng: np.
             tiling.layout.partial,
             [
                 dim and dim.dim_offsets(dim_offsets[dim.factor], length)
-                for dim, length in zip(slot.dims, tiling.shape, strict=True)
+                for dim, length in zip(value.dims, tiling.shape, strict=True)
             ],
         )
-        for slot, tiling in zip(problem.slots, strategy.tilings, strict=True)
+        for value, tiling in zip(problem.values, strategy.tilings, strict=True)
     ]
 
 

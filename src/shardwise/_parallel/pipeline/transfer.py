@@ -23,7 +23,7 @@ def tell(description: Any, source: ProcessMesh | None, *others: ProcessMesh | No
 
 
 def carried_over(tiling: Tiling, mesh: ProcessMesh | None) -> Tiling:
-    """Default cuts on `mesh`, split along the axes of the same names; or on a mesh of one shape, the same numbers."""
+    """Split evenly on `mesh`, along the axes of the same names; or on a mesh of one shape, the same numbers."""
     old = tiling.layout.mesh
     if old is None or mesh is None:
         return Tiling.of(mesh, tiling.shape)
@@ -57,7 +57,7 @@ def transfer(
 def _described(entry: dict[str, Any], mesh: ProcessMesh | None) -> Tensor | SelectedRows:
     if "height" in entry:
         return SelectedRows(_described(entry["rows"], mesh), _described(entry["value"], mesh), entry["height"])
-    offsets = entry["cuts"] and [dim_offsets and tuple(dim_offsets) for dim_offsets in entry["cuts"]]
+    offsets = entry["offsets"] and [dim_offsets and tuple(dim_offsets) for dim_offsets in entry["offsets"]]
     tiling = Tiling.of(mesh, tuple(entry["shape"]), [*map(tuple, entry["splits"])], entry["partial"], offsets)
     piece = Piece(None, tiling, as_dtype(entry["dtype"]), entry["id"], entry["device"])
     return from_piece(piece).requires_grad_(entry["requires_grad"])
@@ -74,7 +74,7 @@ def _description(value: Tensor | SelectedRows | None) -> dict[str, Any] | None:
         "dtype": value.dtype.name,
         "splits": layout.splits,
         "partial": layout.partial,
-        "cuts": value._offsets,
+        "offsets": value._offsets,
         "requires_grad": value.requires_grad,
         "id": value._lineage,
         "device": value.device,

@@ -31,7 +31,7 @@ def load_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
 
     `state` is as for `save_state_dict`. Objects get their state through their own `load_state_dict`, and JSON values
     are replaced in their dict. Tensors keep their mesh, placements, device and float dtype, whatever those were, and
-    each rank reads only its own pieces.
+    each rank reads only its own shards.
 
     Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was.
     """
@@ -212,14 +212,14 @@ def _converted(key: str, array: Array, dtype: DType) -> Array:
 
 
 def _is_optional(leaf: Leaf, leaves: Mapping[str, Leaf]) -> bool:
-    """In a copy of an optimizer's state: the names, which a checkpoint may lack, or a frozen parameter's no slots."""
+    """In a copy of an optimizer's state: the names, which a checkpoint may lack, or a frozen parameter's `{}`."""
     if leaf.path[-2:-1] == ("state",) and isinstance(leaf.value, dict):
         leaf = leaves.get(key_of((*leaf.path[:-2], "params")), leaf)
     return leaf.path[-1] == "params" and are_names(leaf.value)
 
 
 def _require_same_order(key: str, own: ParameterNames, saved: ParameterNames) -> None:
-    """Slots are filled by position. A state whose owner is known has been put in the saved order already."""
+    """Optimizer state is filled by position. A state whose owner is known has been put in the saved order already."""
     for mine, theirs, parameter, loaded in zip(own, saved, own.tensors, saved.tensors, strict=False):
         is_renamed = mine["names"] and theirs["names"] and {*mine["names"]}.isdisjoint(theirs["names"])
         if is_renamed if loaded is None else loaded is not parameter:

@@ -33,8 +33,8 @@ class Part:
             self.state.pop("params", None)
             if "params" in saved:
                 self.state["params"] = resolved(saved["params"], tensors, own["params"])
-            if hasattr(self._maker, "_slots_for") and "state" in saved:
-                self.state["state"] = self._maker._slots_for(self.state | {"state": saved["state"]})
+            if hasattr(self._maker, "_tensors_to_fill") and "state" in saved:
+                self.state["state"] = self._maker._tensors_to_fill(self.state | {"state": saved["state"]})
 
     def load(self) -> None:
         """Hand the filled state to its owner."""

@@ -26,7 +26,7 @@ def save_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
     `state` is nested dicts of tensors, JSON values and objects that have a `state_dict`, as in
     `{"model": model, "optimizer": optimizer}`; or one such object. Values that differ by rank are kept by rank.
 
-    Every rank of the job calls it, with the same keys, and writes only its own pieces. If it fails, is killed or meets
+    Every rank of the job calls it, with the same keys, and writes only its own shards. If it fails, is killed or meets
     another job's save, a checkpoint that was there stays whole; an error is raised on all ranks.
     """
     if not current_transport.get().is_real:
