@@ -40,8 +40,10 @@ nav:
       - api/kernels.md
       - ops.md
       - op-reference.md
+      - glossary.md
   - Internals:
       - architecture.md
+      - internals.md
       - performance.md
 
 strict: true

@@ -58,10 +58,7 @@ class Page:
         return folder
 
 
-UNCONVERTED = {
-    "architecture",
-}
-PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.stem not in UNCONVERTED]
+PAGES = [Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
 WITH_SCRIPTS = [page for page in PAGES if page.script]
 
 
