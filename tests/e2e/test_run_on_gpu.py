@@ -1,11 +1,14 @@
 """The reports of tests/run_on_gpu.py, and the contents of the GPU kit."""
 
 import math
+import shutil
+import sysconfig
 import tomllib
+from pathlib import Path
 
 import pytest
-from gpu import build_kit
-from run_on_gpu import Part, read_passed, run_part, write_report
+from gpu import build_kit, run_kit
+from run_on_gpu import PARTS, Part, read_passed, run_part, write_report
 from support.launching import ROOT, run_python
 from support.supervising import Limits, Verdict, collect, verdicts
 
@@ -55,6 +58,23 @@ def test_the_kit_asks_for_every_dependency_and_none_of_cudas_libraries():
     wanted = build_kit.requirements()
     assert {*dependencies} < {*wanted} and not [line for line in wanted if "[" in line or "cupy" in line]
     assert all(any(line.startswith(name) for line in wanted) for name in build_kit.FROM_EXTRAS.values())
+
+
+def test_the_kit_watches_every_cython_source_and_finds_every_built_module(tmp_path):
+    sources = {path for path in (ROOT / "core").rglob("*") if path.suffix in (".pyx", ".pxd", ".pxi")}
+    assert sources and sources < {*run_kit.build_inputs(ROOT)} and all(map(Path.exists, run_kit.build_inputs(ROOT)))
+    assert (ROOT / run_kit.RUNNER).is_file() and run_kit.is_built(ROOT)
+    shutil.copytree(ROOT / "core", tmp_path / "core")
+    next(tmp_path.rglob(f"*{sysconfig.get_config_var('EXT_SUFFIX')}")).unlink()
+    assert not run_kit.is_built(tmp_path)
+
+
+def test_every_part_has_tests_that_can_be_collected(monkeypatch):
+    """As on the machine with the GPU, pytest has none of its plugins."""
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    paths = sorted({path for part in PARTS.values() for path in part.paths})
+    tests, faults = collect(paths, "", Limits(math.inf, 60))
+    assert not faults and not [path for path in paths if not any(test.startswith(path) for test in tests)]
 
 
 def test_a_kit_of_60_mib_is_refused(tmp_path):

@@ -55,12 +55,22 @@ def pip_install(*arguments):
         sys.exit(f"installing {' '.join(map(str, arguments))} {reason}; docs/cuda.md lists what the machine needs")
 
 
+def build_inputs(tree):
+    """The files whose change calls for a new build. Python sources are used where they lie."""
+    return [tree / "pyproject.toml", tree / "setup.py", *sorted(tree.glob("core/**/*.p[yx][xd]"))]
+
+
+def is_built(tree):
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    return all(source.with_suffix(suffix).exists() for source in build_inputs(tree) if source.suffix == ".pyx")
+
+
 def install():
-    """Unless it has been done for the same wheels and Cython sources. Python sources are used where they lie."""
-    sources = [TREE / "pyproject.toml", TREE / "setup.py", *sorted(TREE.glob("core/*.p[yx][xd]"))]
-    inputs = [sys.executable, TREE, *sorted((KIT / "wheels").iterdir()), *(path.read_bytes() for path in sources)]
+    """Unless it has been done for the same wheels and Cython sources."""
+    sources = [path.read_bytes() for path in build_inputs(TREE)]
+    inputs = [sys.executable, TREE, *sorted((KIT / "wheels").iterdir()), *sources]
     stamp = ENVIRONMENT / f"installed-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
-    if stamp.exists() and any(TREE.glob(f"core/*{sysconfig.get_config_var('EXT_SUFFIX')}")):
+    if stamp.exists() and is_built(TREE):
         return
     print(f"installing {TREE} into {ENVIRONMENT}", flush=True)
     create_environment()
