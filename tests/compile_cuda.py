@@ -2,11 +2,13 @@
 
     python tests/compile_cuda.py [SHARE OF]
 
-Each op's kernels are called on its samples in each dtype, with buffers on the host, and every launch compiles its
-kernel instead of running it. Meanwhile each call that would go to CuPy is held to CuPy's own signature.
+Each op's kernels are called on its samples in each dtype, with buffers on the host, and every launch is noted instead
+of being run. Meanwhile each call that would go to CuPy is checked against CuPy's own signature. Then the given share of
+the launches is compiled.
 """
 
 import contextlib
+import gc
 import inspect
 import json
 import re
@@ -17,8 +19,8 @@ from types import SimpleNamespace
 import cupy
 import numba
 import numpy as np
-from numba import cuda
 from numba.cuda import dispatcher
+from numba.cuda.compiler import _compile_pyfunc_with_fixup
 
 import shardwise as sw
 from shardwise.core.opdef.primitive import Op
@@ -30,7 +32,8 @@ from shardwise.dist.devices.compiler import prepare_compiler
 from shardwise.testing._devices import paired_calls
 
 ARCHITECTURES = [(8, 0), (9, 0)]
-found = {"definitions": set(), "compiled": {}, "with_float64": set(), "cupy": set(), "faults": []}
+launches = {}  # for each kernel and signature, the first op to launch it
+found = {"compiled": 0, "with_float64": set(), "faults": []}
 
 
 def numba_type(argument):
@@ -40,32 +43,31 @@ def numba_type(argument):
     return numba.typeof(argument)
 
 
-def compile_instead(kernel, *arguments):
-    function, signature = kernel.py_func, tuple(map(numba_type, arguments))
-    closure = [getattr(cell.cell_contents, "__name__", "") for cell in function.__closure__ or ()]
-    name = f"{function.__module__}.{function.__name__}{closure}{signature}"
-    if name in found["compiled"]:
+def note_launch(kernel, *arguments):
+    launches.setdefault((kernel.py_func, tuple(map(numba_type, arguments))), current_op)
+
+
+def compile_launch(function, signature, op):
+    """As `cuda.compile_ptx` does it, but Python is translated once, and only NVVM runs for each architecture."""
+    try:
+        library, _ = _compile_pyfunc_with_fixup(function, signature, device=False, abi="numba", cc=ARCHITECTURES[0])
+        programs = {architecture: library.get_asm_str(architecture) for architecture in ARCHITECTURES}
+    except Exception as error:
+        found["faults"].append(f"{function.__name__}{signature}, which {op} launches, does not compile: {error}")
         return
-    found["compiled"][name] = current_op
-    found["definitions"].add(f"{function.__module__}.{function.__name__}")
-    for architecture in ARCHITECTURES:
-        try:
-            ptx, _ = cuda.compile_ptx(function, signature, cc=architecture)
-        except Exception as error:
-            found["faults"].append(f"{name} does not compile: {error}")
-            return
-        assert ".target sm_{}{}".format(*architecture) in ptx
+    for architecture, ptx in programs.items():
+        assert ".target sm_{}{}".format(*architecture) in ptx and ".entry" in ptx
         if "float32" in str(signature) and "float64" not in str(signature) and re.search(r"\.f64\b", ptx):
-            found["with_float64"].add(current_op)
+            found["with_float64"].add(op)
+    found["compiled"] += 1
 
 
-def held_to_cupy(function, args, kwargs, call=simulated.call):
+def call_as_in_cupy(function, args, kwargs, call=simulated.call):
     name = function.__name__
-    twin = getattr(cupy.ndarray if "ndarray" in getattr(function, "__qualname__", "") else cupy, name, None)
-    found["cupy"].add(name)
+    counterpart = getattr(cupy.ndarray if "ndarray" in getattr(function, "__qualname__", "") else cupy, name, None)
     try:
         with contextlib.suppress(ValueError):  # some have no signature
-            inspect.signature(twin).bind(*args, **kwargs)
+            inspect.signature(counterpart).bind(*args, **kwargs)
     except TypeError as error:
         found["faults"].append(f"CuPy's {name} does not take {len(args)} arguments and {list(kwargs)}: {error}")
     return call(function, args, kwargs)
@@ -90,21 +92,29 @@ def run_the_rest():
 
 prepare_compiler()
 dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=ARCHITECTURES[0])
-dispatcher.CUDADispatcher.__getitem__ = lambda kernel, grid: lambda *arguments: compile_instead(kernel, *arguments)
+dispatcher.CUDADispatcher.__getitem__ = lambda kernel, grid: lambda *arguments: note_launch(kernel, *arguments)
 dispatcher.CUDADispatcher.forall = dispatcher.CUDADispatcher.__getitem__
 sys.modules[f"{devices.__name__}.gpu"] = simulated
-simulated.call = held_to_cupy
+simulated.call = call_as_in_cupy
 simulated.empty = lambda shape, dtype: simulated.SimulatedArray(np.zeros(shape, dtype))
 
 for folder in (Path(__file__).parents[1] / "examples" / "plugins").iterdir():
     sys.path.append(str(folder))
     sw.register(__import__(f"shardwise_{folder.name}"))
 np.seterr(all="ignore")
+for current_op in sorted(registry.table):
+    if isinstance(op := registry.table[current_op], Op):
+        run_samples(op)
+current_op = "MoE"
+run_the_rest()
+found["definitions"] = {f"{function.__module__}.{function.__name__}" for function, _ in launches}
+
+# The compiler keeps millions of objects, and would spend much of its time searching them for garbage.
+gc.freeze()
+gc.set_threshold(100_000)
+# Kernels with the same types share the functions that they call, so they go into the same share.
+ordered = sorted(launches, key=lambda launch: str(launch[1]))
 share, shares = map(int, sys.argv[1:] or (0, 1))
-for current_op in sorted(registry.table)[share::shares]:
-    if isinstance(registry.table[current_op], Op):
-        run_samples(registry.table[current_op])
-if share == 0:
-    current_op = "MoE"
-    run_the_rest()
+for launch in ordered[len(ordered) * share // shares : len(ordered) * (share + 1) // shares]:
+    compile_launch(*launch, launches[launch])
 print(json.dumps(found, default=sorted))

@@ -4,29 +4,19 @@ import ast
 import importlib.util
 import json
 import re
-from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from support.launching import ROOT, run_python, started, succeeds
+from support.launching import ROOT, run_python, succeeds
 
 import shardwise as sw
 from shardwise.core.opdef.primitive import Op
 from shardwise.dist.devices import simulated
 
 SIMULATOR = {"NUMBA_ENABLE_CUDASIM": "1"}
+SHARES = 3  # of the longest tests, so that several workers can take them on; each costs a start
 has_compiler = all(map(importlib.util.find_spec, ("numba_cuda", "cupy")))
-
-
-def side_by_side(commands, **options):
-    """The output of each."""
-    with ExitStack() as stack:
-        processes = [stack.enter_context(started(*command, **options)) for command in commands]
-        outputs = [process.communicate(timeout=1500) for process in processes]
-    for process, (output, errors) in zip(processes, outputs, strict=True):
-        assert process.returncode == 0, output[-6000:] + errors[-6000:]
-    return [output for output, _ in outputs]
 
 
 def test_every_op_has_cuda_kernels_for_all_that_it_has_on_the_cpu():
@@ -36,11 +26,12 @@ def test_every_op_has_cuda_kernels_for_all_that_it_has_on_the_cpu():
 
 
 @pytest.mark.slow
-def test_the_checker_holds_every_op_to_its_cpu_reference():
-    names = [line.split()[0] for line in succeeds("-m", "shardwise", "ops").stdout.splitlines()[1:]]
-    commands = [("-m", "shardwise", "check", "--device", "cuda", *names[share::2]) for share in range(2)]
-    rows = [row for output in side_by_side(commands, env=SIMULATOR) for row in output.splitlines() if row[:2] == "ok"]
-    assert len(rows) == len(names)
+@pytest.mark.parametrize("share", range(SHARES))
+def test_the_checker_finds_every_op_equal_to_its_cpu_reference(share):
+    names = [line.split()[0] for line in succeeds("-m", "shardwise", "ops").stdout.splitlines()[1:]][share::SHARES]
+    result = succeeds("-m", "shardwise", "check", "--device", "cuda", *names, env=SIMULATOR, timeout=1500)
+    rows = [row for row in result.stdout.splitlines() if row.startswith("ok")]
+    assert len(rows) == len(names) > 0
     for row in rows:
         assert "not run" not in row and "CUDA layouts" in row
         assert ("CUDA kernels" in row) == isinstance(getattr(sw.ops, row.split()[1]), Op)
@@ -73,10 +64,10 @@ def test_the_example(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has_compiler, reason="needs the `cuda-compiler` extra")
-def test_every_kernel_compiles_for_sm_80_and_sm_90():
-    outputs = side_by_side([("tests/compile_cuda.py", share, 2) for share in range(2)])
-    found = {key: {x for output in outputs for x in json.loads(output)[key]} for key in json.loads(outputs[0])}
-    assert not found["faults"]
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_kernel_compiles_for_sm_80_and_sm_90(share):
+    found = json.loads(succeeds("tests/compile_cuda.py", share, SHARES, timeout=1500).stdout)
+    assert found["compiled"] and not found["faults"]
 
     sources = [*(ROOT / "kernels" / "cuda").glob("*.py"), *(ROOT / "examples" / "plugins").glob("*/shardwise_*.py")]
     strides_over_a_grid = {
@@ -86,10 +77,10 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
         if isinstance(node, ast.FunctionDef)
         and any("cuda.grid" in ast.unparse(part) for part in node.body if not isinstance(part, ast.FunctionDef))
     }
-    assert found["definitions"] == strides_over_a_grid
+    assert set(found["definitions"]) == strides_over_a_grid
 
     # libdevice reduces a huge angle in float64, and normal draws use it in order to equal the CPU's.
-    assert found["with_float64"] <= {"sin", "cos", "tan", "_normal"}
+    assert set(found["with_float64"]) <= {"sin", "cos", "tan", "_normal"}
 
 
 @pytest.mark.skipif(not has_compiler, reason="needs the `cuda-compiler` extra")
