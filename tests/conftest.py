@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,6 +8,9 @@ from support.helpers import on_rank_0
 from support.launching import mpi  # noqa: F401  (a fixture)
 
 import shardwise as sw
+
+# Container images often set this, and then each of the many processes that the tests start compiles Shardwise anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(autouse=True)

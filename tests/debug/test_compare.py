@@ -4,11 +4,19 @@ import textwrap
 
 import pytest
 from support.launching import run_python, started
+from support.warm import warm_python
 
 START = """\
 import numpy as np, shardwise as sw
 mesh = sw.init_mesh(dp=-1)
 x = sw.shard_tensor(np.arange(1.0, 21).reshape(5, 4), mesh, [sw.Shard(0)], requires_grad=True)
+"""
+# The command starts both runs with `sys.executable`.
+WITH_ANOTHER_PYTHON = """
+import sys
+from shardwise._cli.main import main
+sys.executable = sys.argv[1]
+sys.exit(main(sys.argv[2:]))
 """
 
 
@@ -16,7 +24,8 @@ x = sw.shard_tensor(np.arange(1.0, 21).reshape(5, 4), mesh, [sw.Shard(0)], requi
 def compare(tmp_path):
     def run(body, *options):
         (tmp_path / "script.py").write_text(START + textwrap.dedent(body).lstrip("\n"))
-        result = run_python("-m", "shardwise", "compare", "-n", 3, *options, "script.py", cwd=tmp_path, timeout=300)
+        command = warm_python(ranks=3), "compare", "-n", 3, *options, "script.py"
+        result = run_python("-c", WITH_ANOTHER_PYTHON, *command, warm=True, cwd=tmp_path, timeout=300)
         return result.returncode, result.stdout + result.stderr
 
     return run

@@ -31,7 +31,7 @@ def job(tmp_path):
 
 def report_of(script, ranks=3, **env):
     """The one report with which the job must fail."""
-    result = run_python(script, ranks=ranks, timeout=120, env=env)
+    result = run_python(script, ranks=ranks, warm=True, timeout=120, env=env)
     assert result.returncode in (1, 130) and "finished" not in result.stdout, result.stderr
     assert result.stderr.count("which ends the job") == 1, result.stderr
     return result.stderr.replace(f"{script.parent}/", "")
@@ -40,7 +40,7 @@ def report_of(script, ranks=3, **env):
 DISAGREEMENTS = {
     "opposite order on two lines": (
         "if rank == 1: y.sum()\nx.sum()\nif rank != 1: y.sum()",
-        r"ranks 0, 2: all_reduce .* job.py:6 .*\n  rank 1: all_reduce .* job.py:5 .*another order",
+        r"ranks 0, 2: all_reduce .* job.py:6\n  rank 1: all_reduce .* job.py:5\n.*another order",
     ),
     "opposite order on one line": (
         "for z in (x, y)[:: 1 if rank else -1]: z.sum()",
@@ -155,14 +155,14 @@ def test_a_long_wait_is_reported_and_then_ends(job, mpi):
 
 
 def test_a_killed_rank(job, mpi):
-    result = run_python(job("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)"), ranks=3, timeout=60)
+    result = run_python(job("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)"), ranks=3, warm=True, timeout=60)
     assert result.returncode == mpi.killed and "finished" not in result.stdout
 
 
 @pytest.mark.parametrize("target", ["the launcher", "a waiting rank"])
 def test_ctrl_c(job, mpi, target):
     script = job("sw.barrier()\nif rank == 0: print(os.getpid(), flush=True)\nif rank == 1: time.sleep(99)")
-    with started(script, ranks=3, timeout=60) as process:
+    with started(script, ranks=3, warm=True, timeout=60) as process:
         waiting = int(process.stdout.readline())
         time.sleep(0.5)
         os.kill(process.pid if target == "the launcher" else waiting, signal.SIGINT)
@@ -207,7 +207,7 @@ time.sleep(2 * (rank == 2))
 assert sw.ones(2, mesh=mesh[1:], placements=[Shard(0)]).sum().item() == 2
 sys.exit()
 """
-    assert not succeeds(job(body), ranks=3, timeout=120, env={"SHARDWISE_CHECK": level}).stderr
+    assert not succeeds(job(body), ranks=3, warm=True, timeout=120, env={"SHARDWISE_CHECK": level}).stderr
 
 
 def test_a_thread_saves_while_another_runs_collectives(job, mpi, tmp_path):
@@ -225,10 +225,12 @@ while True: y.sum()
 # The second thread starts once the first is in a barrier, where rank 1 leaves it waiting.
 OVERLAP = """
 import threading
+from shardwise.dist.comm.tracing import listeners
 if rank == 1: time.sleep(99)
 waiting = threading.Event()
 def wait():
-    with sw.dist.context.setting(sw.dist.tracing.listeners, (lambda _: waiting.set(),)): sw.barrier()
+    listeners.set((lambda _: waiting.set(),))
+    sw.barrier()
 threading.Thread(target=wait, name="first", daemon=True).start()
 waiting.wait(), time.sleep(0.3)
 """
@@ -248,7 +250,7 @@ def test_while_a_thread_waits_in_a_collective(job, then, shown):
     assert "rank 0 failed" in report and shown in report, report
 
 
-def test_ranks_that_meet_from_different_threads(job):
+def test_ranks_that_enter_a_collective_from_different_threads(job):
     body = """
 saver = sys.modules["threading"].Thread(target=x.numpy, name="saver")
 if rank == 1: saver.start(), saver.join()
@@ -265,7 +267,7 @@ with ThreadPoolExecutor(2) as pool:
         assert pool.submit(x.tolist).result() == x.tolist() == [*range(9)]
         assert (pool.submit(y.tolist).result() if rank else y.tolist()) == [*range(0, 18, 2)]
 """
-    assert succeeds(job(body), ranks=3, timeout=120).stdout.count("finished") == 3
+    assert succeeds(job(body), ranks=3, warm=True, timeout=120).stdout.count("finished") == 3
 
 
 FULL = {
@@ -293,12 +295,12 @@ def test_the_full_check(job, body, pattern):
 
 def test_numbers_may_differ_between_meshes_under_the_full_check(job):
     script = job("sw.zeros(2, mesh=sw.init_mesh(stage=-1, x=1)['x']) + rank")
-    assert "finished" in succeeds(script, ranks=3, timeout=120, env={"SHARDWISE_CHECK": "full"}).stdout
+    assert "finished" in succeeds(script, ranks=3, warm=True, timeout=120, env={"SHARDWISE_CHECK": "full"}).stdout
 
 
 def test_without_the_guard_swapped_sums_go_unnoticed(job):
     script = job(DISAGREEMENTS["opposite order on one line"][0])
-    assert "finished" in succeeds(script, ranks=2, timeout=60, env={"SHARDWISE_CHECK": "off"}).stdout
+    assert "finished" in succeeds(script, ranks=2, warm=True, timeout=60, env={"SHARDWISE_CHECK": "off"}).stdout
 
 
 @pytest.mark.parametrize("name", ["SHARDWISE_CHECK", "SHARDWISE_TIMEOUT"])
@@ -310,11 +312,11 @@ def test_a_misspelt_setting(name):
     ("first", "second", "differ"),
     [([1, 2], [1, 2], False), ([5, 1], [1], False), ([], [1], False), ([1, 2], [2, 1], True)],
 )
-def test_ledgers_may_differ_only_by_extra_entries(first, second, differ):
-    ledgers = [[Entry("key", checksum, "", "") for checksum in own] for own in (first, second)]
-    assert (first_difference(ledgers) is not None) == differ
+def test_checksum_logs_may_differ_only_by_extra_entries(first, second, differ):
+    logs = [[Entry("key", checksum, "", "") for checksum in own] for own in (first, second)]
+    assert (first_difference(logs) is not None) == differ
 
 
 def test_a_difference_is_reported_at_its_own_turn_when_values_repeat():
-    ledgers = [[Entry("key", checksum, "", "") for checksum in own] for own in ([1, 2], [1, 1])]
-    assert [entry.checksum for entry in first_difference(ledgers)] == [2, 1]
+    logs = [[Entry("key", checksum, "", "") for checksum in own] for own in ([1, 2], [1, 1])]
+    assert [entry.checksum for entry in first_difference(logs)] == [2, 1]

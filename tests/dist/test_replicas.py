@@ -70,7 +70,7 @@ DRIFTS = {
 @pytest.mark.parametrize(("ranks", "body", "pattern"), DRIFTS.values(), ids=DRIFTS)
 def test_unequal_replicas_stop_the_job(tmp_path, ranks, body, pattern):
     (tmp_path / "job.py").write_text(f"{PRELUDE}{body}\nsw.barrier()\nprint('finished')\n")
-    result = run_python(tmp_path / "job.py", ranks=ranks, timeout=120)
+    result = run_python(tmp_path / "job.py", ranks=ranks, warm=True, timeout=120)
     report = result.stderr.replace(f"{tmp_path}/", "")
     assert result.returncode == 1 and "finished" not in result.stdout, report
     assert "the ranks disagree" in report and re.search(pattern, report, re.DOTALL), report
@@ -88,7 +88,7 @@ except ValueError as error:
 sw.load_state_dict(model.state_dict(), sys.argv[1])
 assert model.bias.item() == before
 """
-    output = succeeds("-c", PRELUDE + body, tmp_path, ranks=3, timeout=120).stdout
+    output = succeeds("-c", PRELUDE + body, tmp_path, ranks=3, warm=True, timeout=120).stdout
     assert output.count("'bias' is replicated, but ranks 0 and 2 hold different values") == 3
 
 

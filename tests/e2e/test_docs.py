@@ -78,14 +78,14 @@ def run_command(line, folder):
     if words[:2] == ["mpiexec", "-n"]:
         ranks, words = int(words[2]), words[3:]
     arguments = {"python": words[1:], "shardwise": ["-m", *words]}[words[0]]
-    return run_python(*arguments, ranks=ranks, cwd=folder, env=env)
+    return run_python(*arguments, ranks=ranks, warm=True, cwd=folder, env=env)
 
 
 @pytest.fixture(scope="module")
 def printed(tmp_path_factory):
     """What rank 0 prints for each page."""
     folders = {page.name: page.write(tmp_path_factory.mktemp(page.name)) for page in WITH_SCRIPTS}
-    succeeds("-c", RUN_SCRIPTS, *(folder / f"{name}.py" for name, folder in folders.items()), ranks=4)
+    succeeds("-c", RUN_SCRIPTS, *(folder / f"{name}.py" for name, folder in folders.items()), ranks=4, warm=True)
     return {name: (folder / "rank0.out").read_text() for name, folder in folders.items()}
 
 
@@ -107,8 +107,8 @@ def test_a_command_prints_what_its_page_shows(page, tmp_path):
 
 
 def test_the_readme_script_learns_the_same_alone_as_on_four_ranks(printed):
-    script = Page(ROOT / "README.md").script
-    alone, together = ([float(n) for n in out.split()] for out in (succeeds("-c", script).stdout, printed["readme"]))
+    outputs = succeeds("-c", Page(ROOT / "README.md").script, warm=True).stdout, printed["readme"]
+    alone, together = ([float(loss) for loss in output.split()] for output in outputs)
     assert together == pytest.approx(alone, abs=1.001e-3)
     assert alone[-1] < alone[0] / 3
 
@@ -117,6 +117,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_plugin_tutorial(tmp_path):
     module, project = (Page(ROOT / "docs/plugins.md").files[name] for name in ("row_scale.py", "pyproject.toml"))
     (failure,) = (text for text in blocks("docs/plugins.md", "text") if text.startswith("FAILED"))
@@ -133,7 +134,7 @@ def test_the_plugin_tutorial(tmp_path):
 
 def test_the_collective_op_of_the_reference():
     (module,) = blocks("docs/plugin-reference.md", "python")
-    assert "layouts" in succeeds("-c", module + "print(sw.testing.check_op(running_sum))").stdout
+    assert "layouts" in succeeds("-c", module + "print(sw.testing.check_op(running_sum))", warm=True).stdout
 
 
 def test_the_ops_page_names_every_function():

@@ -34,7 +34,7 @@ import shardwise as sw
 mesh = sw.init_mesh(x=-1)
 print("total", sw.nn.Embedding(3, 1)(sw.shard_tensor([0, 7, 1], mesh, [sw.Shard(0)])).sum().item())
 """
-    result = run_python("-c", program, ranks=3, timeout=120)
+    result = run_python("-c", program, ranks=3, warm=True, timeout=120)
     assert result.returncode != 0
     assert "rank 1 failed" in result.stderr and "Traceback" in result.stderr and "id 7 is out of range" in result.stderr
     assert "total" not in result.stdout
@@ -51,7 +51,7 @@ for dtype, value in ("int8", 100), ("uint8", 200), ("int16", 30000), ("uint16", 
         for placement in sw.Replicate(), sw.Shard(0):
             np.testing.assert_array_equal(sw.reshard(pending, mesh, [placement]).numpy(), terms.sum(0, dtype))
 """
-    succeeds("-c", program, ranks=3, timeout=120)
+    succeeds("-c", program, ranks=3, warm=True, timeout=120)
 
 
 def test_one_process_needs_no_mpi_library():

@@ -52,15 +52,16 @@ if sw.get_rank() == 0:
 """
 
 
-def plan(ranks, *arguments, **options):
-    return json.loads(succeeds("-m", "shardwise", "plan", "-n", ranks, "--json", *arguments, **options).stdout)
+def plan(ranks, *arguments, warm=True, **options):
+    result = succeeds("-m", "shardwise", "plan", "-n", ranks, "--json", *arguments, warm=warm, **options)
+    return json.loads(result.stdout)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tp", "stage", "batch"), [(1, 0, 8), (2, 0, 31), (2, 1, 8), (1, 2, 8), (1, 3, 16)])
 def test_bytes_equal_a_real_trace_and_memory_is_near(tmp_path, tp, stage, batch):
     (script := tmp_path / "dense.py").write_text(DENSE)
-    axes, peak = json.loads(succeeds(script, tp, stage, batch, ranks=4).stdout)
+    axes, peak = json.loads(succeeds(script, tp, stage, batch, ranks=4, warm=True).stdout)
     found = plan(4, script, tp, stage, batch)
     assert {axis: row["bytes"] for axis, row in found["axes"].items()} == axes
     assert found["peak_bytes"] == pytest.approx(peak, rel=0.15)
@@ -82,7 +83,7 @@ def test_fifty_billion_parameters_need_no_memory():
     """The limit is on address space, so an array that was really made would fail."""
     limited = ["prlimit", f"--as={2 * 2**30}"] if sys.platform == "linux" else []
     arguments = "examples/train_moe.py", "--size", "huge", "--mesh", "dp=8,ep=8,tp=8", "--zero", 3
-    found = plan(512, *arguments, wrapper=limited, env={"OMP_NUM_THREADS": "1"})
+    found = plan(512, *arguments, warm=False, wrapper=limited, env={"OMP_NUM_THREADS": "1"})
     assert found["parameters"] > 50e9 and {"dp", "ep", "tp"} <= found["axes"].keys()
     assert found["peak_bytes"] > found["resting_bytes"] > 16 * found["parameters"] / 512
 
@@ -98,7 +99,7 @@ def test_a_checkpoint_is_left_alone(tmp_path):
         "x = sw.ones((8, 8), mesh=sw.init_mesh(dp=-1), placements=[sw.Shard(0)])\n"
         "sw.save_state_dict({'x': x @ x.T}, 'saved'); print('done')"
     )
-    result = succeeds("-m", "shardwise", "plan", "-n", 4, script, cwd=tmp_path)
+    result = succeeds("-m", "shardwise", "plan", "-n", 4, script, warm=True, cwd=tmp_path)
     assert "never steps an optimizer" in result.stdout and "done" in result.stderr
     assert not (tmp_path / "saved").exists()
 
@@ -119,13 +120,13 @@ def test_what_cannot_be_planned_says_so(tmp_path, body, words):
     (script := tmp_path / "job.py").write_text(
         f"import shardwise as sw\nx = sw.ones(4, mesh=sw.init_mesh(a=2))\n{body}"
     )
-    result = run_python("-m", "shardwise", "plan", "-n", 2, script)
+    result = run_python("-m", "shardwise", "plan", "-n", 2, script, warm=True)
     assert result.returncode and words in result.stderr
 
 
 @pytest.mark.parametrize("options", [("-n", 0), ("-n", 10**9), ("-n", 2, "--rank", 2), ("-n", 2, "--bandwidth", "a=0")])
 def test_bad_options(options):
-    result = run_python("-m", "shardwise", "plan", *options, "examples/train_moe.py")
+    result = run_python("-m", "shardwise", "plan", *options, "examples/train_moe.py", warm=True)
     assert result.returncode == 2 and "must be" in result.stderr
 
 

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 import shardwise as sw
 from shardwise import Factors, Meta, Tensor
 from shardwise.core import piece_of, tiling_of
 from shardwise.dist import Piece, all_gather, get_rank, group_along
+from shardwise.kernels import compiled
 
 M, V = (5, 3), (3,)
 
@@ -19,7 +19,7 @@ def rms_norm(x: Meta, weight: Meta | None = None, eps: float = 1e-6) -> Meta:
 
 
 @rms_norm.kernel("cpu", dtypes=sw.FLOATS)
-@numba.njit
+@compiled
 def _(x, weight, eps, out):
     for row in np.ndindex(x.shape[:-1]):
         out[row] = x[row] / np.sqrt(np.mean(x[row] ** 2) + eps)
@@ -162,7 +162,7 @@ def _(steps, param, grad):
 
 
 @descend_.kernel("cpu", dtypes=sw.FLOATS, sparse="grad")
-@numba.njit
+@compiled
 def _(steps, param, grad):
     for position in range(len(grad.rows)):
         param[grad.rows[position]] -= steps[0] * grad.value[position]

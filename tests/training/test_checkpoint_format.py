@@ -32,7 +32,7 @@ assert state["pending"].tolist() == [3, -3] and state["count"].item() == 7
 assert state["settings"] == {{"betas": [0.9, 0.999], "name": "naïve", "step": 2**70}}
 assert mesh.size != 2 or (state["own"].tolist(), state["own_name"]) == ([10 + rank], "ab"[rank])
 """
-    succeeds("-c", program, ranks=ranks, timeout=120)
+    succeeds("-c", program, ranks=ranks, warm=True, timeout=120)
 
 
 def test_values_by_rank_do_not_go_to_another_number_of_ranks():
@@ -114,7 +114,7 @@ def test_a_link_out_of_the_folder(folder, capsys, name):
     assert "leads out of the checkpoint's folder" in refusal(folder, capsys)
 
 
-def test_export_joins_pieces_and_adds_terms(folder, capsys):
+def test_export_joins_shards_and_adds_terms(folder, capsys):
     assert main(["export", str(folder), str(folder.parent / "all.safetensors")]) == 0
     found = load_file(folder.parent / "all.safetensors")
     assert found.keys() == {"model.weight", "model.bias", "pending", "count", "empty"}
