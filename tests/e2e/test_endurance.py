@@ -36,7 +36,10 @@ for step in range(1, 5001):
 if sw.get_rank() == 0:
     print(json.dumps(counts))
 """
-    (blocks, communicators), (later_blocks, later_communicators) = json.loads(succeeds("-c", program, ranks=2).stdout)
+    # Ranks that share a core sleep as they wait. On two, each would spin whenever another test held the other up.
+    one_core = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
+    result = succeeds("-c", program, ranks=2, wrapper=one_core)
+    (blocks, communicators), (later_blocks, later_communicators) = json.loads(result.stdout)
     assert later_communicators == communicators == 2
     assert later_blocks - blocks < 1000  # a leak of one object a step would be 3000
 
