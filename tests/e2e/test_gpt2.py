@@ -57,7 +57,7 @@ def folder(tmp_path):
 def run(folder, ranks, *options):
     log = folder / "log.jsonl"
     result = succeeds(
-        EXAMPLE, "--model", folder, "--prompt", PROMPT, "--tokens", 10, "--log", log, *options, ranks=ranks
+        EXAMPLE, "--model", folder, "--prompt", PROMPT, "--tokens", 10, "--log", log, *options, ranks=ranks, warm=True
     )
     return result.stdout, [json.loads(entry) for entry in log.read_text().splitlines()]
 
@@ -106,6 +106,6 @@ def test_bad_input_gets_one_line(folder, damage, options, message):
     if damage:
         (folder / damage).write_bytes((folder / damage).read_bytes()[:-9])
     options = [str(option).format(folder) for option in options]
-    result = run_python(EXAMPLE, "--model", folder, "--prompt", PROMPT, *options, ranks=2, timeout=120)
+    result = run_python(EXAMPLE, "--model", folder, "--prompt", PROMPT, *options, ranks=2, warm=True, timeout=120)
     (only_line,) = (result.stdout + result.stderr).splitlines()
     assert result.returncode == 1 and message in only_line
