@@ -1,11 +1,15 @@
 PYTHON ?= python3
 RANKS ?= 2
 CUDA ?= cuda13
+WORKERS ?= auto
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 SOURCES := pyproject.toml setup.py $(wildcard core/*/*.pyx core/*/*.pxd)
 
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Most of what the extras install is never imported, so Python is left to compile the rest, and to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-slow test-gpu gpu-kit lint bench docs wheel clean
 
@@ -15,10 +19,10 @@ train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
 
 test: .venv/with-dev .venv/with-cuda-compiler
-	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: .venv/with-dev .venv/with-docs .venv/with-cuda-compiler .venv/openmpi
-	$(BIN)/python -m pytest -m slow $(ARGS)
+test-slow: .venv/with-dev .venv/with-docs .venv/with-cuda-compiler .venv/with-pytorch .venv/openmpi
+	$(PYTEST) -m slow $(ARGS)
 
 # PyTorch is compared with if a build for CUDA is installed. The ranks share a GPU if there are too few.
 test-gpu: .venv/with-dev .venv/with-$(CUDA)
@@ -66,5 +70,5 @@ $(BIN)/python:
 
 .venv/with-%: .venv/installed
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	$(BIN)/python -m pip install --quiet --no-compile --requirement $@.txt
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -11,6 +12,16 @@ import shardwise as sw
 
 # Container images often set this, and then each of the many processes that the tests start compiles Shardwise anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest jobs go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_on_ranks.py")
+
+
+def pytest_collection_finish():
+    """What has been imported stays for good, and need not be searched for garbage again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

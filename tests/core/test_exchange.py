@@ -53,9 +53,11 @@ def test_refusals():
         sw.from_dlpack([1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bool", "int32", "float16", "bfloat16", "float64"])
 def test_pytorch_shares_memory_both_ways(name):
-    torch = pytest.importorskip("torch")
+    import torch  # `make test-slow` installs it
+
     theirs = torch.zeros(2, 3, dtype=getattr(torch, name))
     ours = sw.from_dlpack(theirs.T)
     back = torch.from_dlpack(ours)

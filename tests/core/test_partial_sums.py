@@ -129,7 +129,7 @@ def test_zero_times_a_total_that_overflows():
     assert np.isnan((product([[3e38, 3e38]], [[1], [1]]) * 0).item())
 
 
-def test_a_moderate_number_leaves_a_sum_pending_in_both_directions():
+def test_a_moderate_number_leaves_a_sum_partial_in_both_directions():
     w = sw.ones((2, 1), mesh=line(), requires_grad=True)
     with sw.trace() as trace:
         pending = product([[5, -3]], [[1], [1]]) * 3 / 4
@@ -141,7 +141,7 @@ def test_a_moderate_number_leaves_a_sum_pending_in_both_directions():
     assert kinds(trace) == if_parallel(["all_reduce"])
 
 
-def test_a_pending_gradient_is_scaled_as_a_whole():
+def test_a_partial_gradient_is_scaled_as_a_whole():
     w = sw.zeros((1, 1), mesh=line(), requires_grad=True)
     (place(np.float32([[3], [-1]]), line(), [S0]) @ w.sqrt()).sum().backward()
     assert w.grad.item() == np.inf

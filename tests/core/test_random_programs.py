@@ -139,7 +139,8 @@ def random_mesh(rng):
     return sw.ProcessMesh(rng.permutation(WORLD).reshape(shapes[rng.integers(len(shapes))]))
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.two_axes
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))])
 def test_a_random_program(seed):
     rng = np.random.default_rng([seed, WORLD])
     mesh = random_mesh(rng)

@@ -1,4 +1,4 @@
-"""Meshes, cuts and reshard plans, none of which needs a second rank."""
+"""Meshes, shard offsets and reshard plans, none of which needs a second rank."""
 
 import numpy as np
 import pytest
@@ -27,11 +27,11 @@ def tiling(mesh, placements, shape=(10, 7)):
         (0, (2,), [0, 0]),
     ],
 )
-def test_default_cuts(length, sizes, pieces):
+def test_default_shard_offsets(length, sizes, pieces):
     assert np.diff(default_offsets(length, sizes)).tolist() == pieces
 
 
-def test_pieces_follow_coordinates_and_not_rank_numbers():
+def test_shards_follow_coordinates_and_not_rank_numbers():
     placed = tiling(sw.ProcessMesh([[3, 1], [0, 2]]), [S1, S0])
     assert placed.box_of(0)[:2] == ((0, 4), (5, 3))
     assert placed.box_of(4) is None

@@ -40,7 +40,7 @@ DRIFTS = {
         "model.bias.sum().backward()\nnp.from_dlpack(model.bias.detach())[0] = rank" + STEP.format("SGD"),
         r"SGD.step .*placed as Replicate\(\)",
     ),
-    "pieces that are used on one rank each": (
+    "shards that are used on one rank each": (
         2,
         "a, b = (sw.zeros(2, mesh=mesh, placements=[Shard(0)], requires_grad=True) for _ in 'ab')\n"
         "sw.dtensor_from_local([a.to_local(), b.to_local()][rank], mesh, [Shard(0)]).sum().backward()\n"

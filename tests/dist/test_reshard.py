@@ -37,6 +37,7 @@ def test_every_pair_on_one_axis(shape):
     check_every_pair(line(), numbers(*shape) if shape else np.array(3.0))
 
 
+@pytest.mark.two_axes
 @pytest.mark.parametrize("shape", [(5, 7), (1, 3)])
 def test_every_pair_on_two_axes(shape):
     check_every_pair(grid(), numbers(*shape))
@@ -87,7 +88,7 @@ def test_the_trace_shows_one_collective(source, target, expected):
             assert source_file.readlines()[int(number) - 1].strip() == "sw.reshard(x, line(), [target])"
 
 
-def test_both_spellings_keep_the_same_piece_without_communicating():
+def test_both_spellings_keep_the_same_shard_without_communicating():
     mesh, array = grid(), numbers(5, 7)
     with sw.trace() as trace:
         x = sw.shard_tensor(array, dist_attr=sw.DistAttr(mesh, ["b", "a"]))
@@ -98,7 +99,7 @@ def test_both_spellings_keep_the_same_piece_without_communicating():
     assert_close(x.to_local(), own_block(array, mesh, [S1, S0]))
 
 
-def test_ragged_pieces():
+def test_ragged_shards():
     array = numbers(WORLD * (WORLD - 1) // 2, 2)
     start = RANK * (RANK - 1) // 2
     local = sw.tensor(array[start : start + RANK], requires_grad=True)  # rank r has r rows
@@ -111,7 +112,7 @@ def test_ragged_pieces():
 
 
 @pytest.mark.parametrize("placement", [R, P, S0])
-def test_a_round_trip_through_local_pieces_is_the_identity(placement):
+def test_a_round_trip_through_local_shards_is_the_identity(placement):
     array = numbers(5, 2)
     x = place(array, line(), [placement], requires_grad=True)
     y = sw.dtensor_from_local(x.to_local(), line(), [placement])
@@ -131,7 +132,7 @@ def test_other_reduce_types_are_resolved_at_once(how, expected):
 
 
 @pytest.mark.skipif(WORLD == 1, reason="needs ranks that can disagree")
-def test_pieces_that_do_not_fit_are_refused_on_every_rank():
+def test_shards_that_do_not_fit_are_refused_on_every_rank():
     with pytest.raises(ValueError, match=r"dtensor_from_local.*float32\[2, 1\], float32\[2, 2\]"):
         sw.dtensor_from_local(sw.ones((2, RANK + 1)), line(), [S0])
 
@@ -182,7 +183,7 @@ def test_a_value_with_no_mesh_collects_gradients_from_several():
 
 
 @pytest.mark.skipif(WORLD == 1, reason="needs another rank")
-def test_one_ranks_pickled_piece_is_not_taken_for_anothers():
+def test_one_ranks_pickled_shard_is_not_taken_for_anothers():
     rebuild, (*state, rank) = sw.arange(4, mesh=line(), placements=[S0]).__reduce__()
-    with pytest.raises(ValueError, match="piece of a distributed tensor"):
+    with pytest.raises(ValueError, match="shard of a distributed tensor"):
         rebuild(*state, (rank + 1) % WORLD)

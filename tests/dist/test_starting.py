@@ -180,12 +180,14 @@ assert len(os.sched_getaffinity(0)) == 1 and ("MPIR_CVAR_ENABLE_HEAVY_YIELD" in 
 
 
 def test_ranks_share_the_cores_despite_another_library_s_variable(monkeypatch):
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    if len(cores.usable_cores()) < 2:
+        pytest.skip("needs two cores")
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     program = """
 import os, shardwise, threadpoolctl
-threads = max([pool["num_threads"] for pool in threadpoolctl.threadpool_info()], default=1)
-assert threads == max(1, len(os.sched_getaffinity(0)) // 2), threads
+threads = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+assert threads == {len(os.sched_getaffinity(0)) // 2}, threads
 """
     succeeds("-c", program, ranks=2, timeout=60, env={"BLIS_NUM_THREADS": "64"})
 

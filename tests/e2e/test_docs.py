@@ -89,6 +89,7 @@ def printed(tmp_path_factory):
     return {name: (folder / "rank0.out").read_text() for name, folder in folders.items()}
 
 
+@pytest.mark.xdist_group("printed")
 @pytest.mark.parametrize("page", WITH_SCRIPTS, ids=lambda page: page.name)
 def test_a_script_runs_and_prints_what_its_page_shows(page, printed):
     in_order = ".*".join(map(pattern_of, page.outputs))
@@ -106,6 +107,7 @@ def test_a_command_prints_what_its_page_shows(page, tmp_path):
         assert re.fullmatch(pattern_of(shown), timeless(output), re.DOTALL), output
 
 
+@pytest.mark.xdist_group("printed")
 def test_the_readme_script_learns_the_same_alone_as_on_four_ranks(printed):
     outputs = succeeds("-c", Page(ROOT / "README.md").script, warm=True).stdout, printed["readme"]
     alone, together = ([float(loss) for loss in output.split()] for output in outputs)

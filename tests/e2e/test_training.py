@@ -69,7 +69,7 @@ def test_later_steps_have_no_plan_miss():
     assert _dispatch.plan_misses() == before
 
 
-def test_backward_works_on_local_shapes(monkeypatch):
+def test_backward_works_on_local_shapes(monkeypatch, request):
     seen = []
 
     def spying(kernel):
@@ -82,7 +82,8 @@ def test_backward_works_on_local_shapes(monkeypatch):
     for op in [getattr(sw.ops, name) for name in dir(sw.ops)]:
         if isinstance(op, Op):
             monkeypatch.setattr(op, "kernels", {key: spying(kernel) for key, kernel in op.kernels.items()})
-            monkeypatch.setattr(op, "plans", {})
+            op.forget_plans()
+            request.addfinalizer(op.forget_plans)
     model, *_ = language_model()
     ids, targets = train_moe.place(BATCHES[0], EXPERTS)
     loss = train_moe.training_loss(*model(ids), targets)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import reference
-from support.helpers import WORLD, assert_close, grid, if_parallel, kinds, line, own_block, place
+from support.helpers import WORLD, assert_close, grid, if_parallel, kinds, line, on_rank_0, own_block, place
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn
@@ -37,12 +37,9 @@ def check(layer, x, array, mask=None, placed_mask=None, rename=lambda name: name
     assert_close(stats.z_loss, z_loss)
     assert (stats.tokens_per_expert.tolist(), stats.dropped.item()) == (served.tolist(), dropped)
     assert all(placement == R for tensor in stats for placement in tensor.placements or ())
-    values = parameters | {"x": array}
+    gradients = on_rank_0(lambda: reference.complex_step_gradients(reference_loss, parameters | {"x": array}))
     for name, tensor in [*((rename(name), p) for name, p in layer.named_parameters()), ("x", x)]:
-        gradient = reference.complex_step_gradient(
-            lambda v, name=name: reference_loss(values | {name: v}), values[name]
-        )
-        assert_close(tensor.grad, gradient)
+        assert_close(tensor.grad, np.reshape(gradients[name], tensor.shape))
     return y, stats
 
 
@@ -77,6 +74,7 @@ def test_no_mesh():
     check(nn.MoE(WIDTH, HIDDEN, 4), sw.tensor(tokens(6), requires_grad=True), tokens(6))
 
 
+@pytest.mark.two_axes
 @pytest.mark.parametrize(
     ("experts", "batch"),
     [
@@ -208,6 +206,7 @@ def with_own_modules(count, **options):
 
 
 @pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.two_axes
 @pytest.mark.parametrize(
     ("experts", "batch"), [(None, None), ([R, S0], [S0, S1]), ([S0, R], [R, R]), ([S0, Shard(-1)], [S1, R])]
 )

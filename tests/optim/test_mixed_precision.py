@@ -39,7 +39,7 @@ def test_the_master_follows_an_assigned_parameter_and_survives_loading():
     assert master.tolist()[0] == [1 - 2.0**-13, 3 - 2.0**-14]
 
 
-def test_tiny_float16_gradients_survive_and_stay_pending():
+def test_tiny_float16_gradients_survive_and_stay_partial():
     layer = sw.shard_layer(nn.Linear(2, 1, bias=False).to("float16"), line())
     layer.weight.assign(0)
     optimizer, scaler = optim.SGD(layer.parameters(), lr=2.0**30), optim.GradScaler(2.0**20)

@@ -100,7 +100,7 @@ def test_only_whole_values_are_exported():
             np.from_dlpack(x)
 
 
-def test_draws_within_local_map_differ_between_pieces_and_agree_between_replicas():
+def test_draws_within_local_map_differ_between_shards_and_agree_between_replicas():
     def distinct_draws(placement):
         draws = sw.local_map(lambda x: sw.rand(1), [placement], [S0])(sw.ones(WORLD, mesh=line()))
         return len(set(draws.tolist()))
@@ -108,7 +108,7 @@ def test_draws_within_local_map_differ_between_pieces_and_agree_between_replicas
     assert (distinct_draws(S0), distinct_draws(R)) == (WORLD, 1)
 
 
-def test_a_cast_weights_gradient_stays_pending():
+def test_a_cast_weights_gradient_stays_partial():
     weight = sw.ones((3, 2), mesh=line(), requires_grad=True)
     (sw.ones((5, 3), dtype="bfloat16", mesh=line(), placements=[S0]) @ weight.astype("bfloat16")).sum().backward()
     assert (weight.grad.placements, weight.grad.tolist()) == ([P], [[5, 5]] * 3)

@@ -29,8 +29,10 @@ def mesh_of(*names):
     return sw.init_mesh(**sizes, **{names[-1]: left})
 
 
-def combinations(count):
-    return [pytest.param(names, id=",".join(names)) for names in itertools.combinations(AXES, count)]
+def style(*names):
+    """With too few ranks to split every axis, a style is nearly one of fewer axes, and is left to the slow tests."""
+    marks = [pytest.mark.slow] if 2 ** len(names) > max(WORLD, 2) else [pytest.mark.two_axes] * (len(names) == 2)
+    return pytest.param(names, id=",".join(names), marks=marks)
 
 
 def require_same_history(names, stage=0):
@@ -39,17 +41,18 @@ def require_same_history(names, stage=0):
     assert_close(train(layer, in_one_pass(layer), mesh, STAGES[stage](names[0])), one_process_history(), 1e-9)
 
 
-@pytest.mark.parametrize("names", combinations(1) + combinations(2))
+@pytest.mark.parametrize("names", [style(*names) for count in (1, 2) for names in itertools.combinations(AXES, count)])
 def test_one_axis_or_two(names):
     require_same_history(names)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("names", [("dp",), ("ep",), ("dp", "tp"), ("dp", "sp")], ids=",".join)
+@pytest.mark.parametrize("names", [style("dp"), style("ep"), style("dp", "tp"), style("dp", "sp")])
 def test_zero(names, stage):
     require_same_history(names, stage)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stage", "names"), list(enumerate(itertools.combinations(AXES, 3))))
 def test_three_axes(stage, names):
     require_same_history(names, 3 - stage)

@@ -26,9 +26,16 @@ CASES = [
 ]
 
 
+@pytest.mark.two_axes
 @pytest.mark.parametrize(("op", "sample"), CASES)
 def test_values_and_gradients_of_every_op(op, sample):
-    require_one_process_outcome(op, sample)
+    require_one_process_outcome(op, sample, trials=[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "sample"), CASES)
+def test_every_op_on_further_layouts(op, sample):
+    require_one_process_outcome(op, sample, trials=range(1, 5))
 
 
 def split(array, dim=0, **options):
@@ -47,7 +54,7 @@ def test_slices_and_reshapes_of_uneven_shards_move_nothing():
         assert_close(tensor, expected)
 
 
-def test_operands_whose_cuts_differ_are_brought_together_on_a_cache_hit():
+def test_operands_whose_shard_offsets_differ_are_brought_together_on_a_cache_hit():
     array = np.arange(12.0) ** 2
     x = split(array)
     for a, b in [(1, 1), (1, 3), (2, 1), (3, 3)]:

@@ -53,7 +53,7 @@ def test_cross_entropy_with_class_weights_and_a_rank_whose_labels_are_all_ignore
     assert_close(F.cross_entropy(split(logits, dim), labels, weight), -(7 * scores[3, 2] + scores[4, 0]) / 8)
 
 
-def test_uneven_pieces_give_the_true_shape():
+def test_uneven_shards_give_the_true_shape():
     rows = [3, 2, 0, 1][:WORLD]
     x = sw.dtensor_from_local(sw.full((rows[RANK], 2), float(RANK)), line(), [S0])
     assert_close(x, np.repeat(np.arange(WORLD), rows)[:, None] * np.ones(2))

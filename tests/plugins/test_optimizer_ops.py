@@ -100,7 +100,7 @@ def test_sgd_on_a_table_that_stores_only_some_rows():
         ops.sgd_(table, 0.5, sw.SelectedRows([3], np.ones((1, 2)), 10))
 
 
-def test_unscaling_leaves_sums_pending():
+def test_unscaling_leaves_sums_partial():
     arrays = [np.arange(6.0).reshape(3, 2), np.arange(4, dtype=np.float16) * 8192, np.array(3, np.float32)]
     xs = [place(array, line(), [p]) for array, p in zip(arrays, [Partial(), Shard(0), Replicate()], strict=True)]
     with sw.trace() as trace:

@@ -1,6 +1,7 @@
 """Meshes, placements and inputs for tests that run on any number of ranks."""
 
 import itertools
+import zlib
 
 import numpy as np
 
@@ -43,14 +44,14 @@ def own_block(array, mesh, placements):
 
 
 def place(array, mesh, placements, requires_grad=False):
-    """Like shard_tensor, but a Partial value gets pieces of mixed sign, where (x, 0, 0) would hide most faults."""
-    pending = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
-    if not pending:
+    """Like shard_tensor, but a Partial value gets terms of mixed sign, where (x, 0, 0) would hide most faults."""
+    partial = [axis for axis, placement in enumerate(placements) if placement.is_partial()]
+    if not partial:
         return sw.shard_tensor(array, mesh, placements, requires_grad=requires_grad)
-    sizes = [mesh.shape[axis] for axis in pending]
+    sizes = [mesh.shape[axis] for axis in partial]
     terms = np.random.default_rng(1).integers(-3, 4, (np.prod(sizes), *array.shape)).astype(array.dtype)
     terms[0] = array - terms[1:].sum(0)
-    mine = terms.reshape(*sizes, *array.shape)[tuple(coordinate(mesh)[axis] for axis in pending)]
+    mine = terms.reshape(*sizes, *array.shape)[tuple(coordinate(mesh)[axis] for axis in partial)]
     local = sw.tensor(own_block(np.asarray(mine), mesh, placements))
     return sw.dtensor_from_local(local, mesh, placements).requires_grad_(requires_grad)
 
@@ -100,19 +101,23 @@ def randomly_placed(array, mesh, rng):
         return sw.tensor(array)
     options = all_placements(mesh, array.ndim, partial=array.dtype.kind == "f")
     placements = options[rng.integers(len(options))]
-    if array.ndim and rng.random() < 0.3:  # cutting rows off the front leaves ragged cuts
+    if array.ndim and rng.random() < 0.3:  # cutting rows off the front leaves ragged shards
         padded = place(np.concatenate([array, array]), mesh, placements)
         return padded[len(array) :]
     return place(array, mesh, placements)
 
 
-def require_one_process_outcome(op, sample):
-    """On real ranks, what the checker does on simulated ones: values and gradients under random placements."""
+def require_one_process_outcome(op, sample, trials=range(5)):
+    """On real ranks, what the checker does on simulated ones: values and gradients under random placements.
+
+    Each trial is the seed of one placement on a line and one on a grid.
+    """
     only_float32 = {key.dtype.name for key in getattr(op, "kernels", ())} == {"float32"}
     draw = Draw(np.dtype(np.float32)) if only_float32 else Draw()
-    case, rng = Case.drawn(op, sample_values(op.schema, sample), draw), np.random.default_rng(WORLD)
+    case = Case.drawn(op, sample_values(op.schema, sample), draw)
     expected = outcome(case, case.plain())
-    for mesh in [line()] * 5 + [grid()] * 5:
+    for trial, mesh in itertools.product(trials, (line(), grid())):
+        rng = np.random.default_rng([WORLD, trial, mesh.ndim, zlib.crc32(op.name.encode())])
         operands = [randomly_placed(x, mesh, rng) if isinstance(x, np.ndarray) else x for x in case.operands]
         before = [getattr(operand, "placements", None) for operand in operands]
         found = outcome(case, operands)

@@ -48,11 +48,12 @@ def moe(x, parameters, top_k, activation=gelu_tanh, capacity_factor=None, mask=N
     return y, balance, served.sum(0), (chosen - served).sum(), (np.log(np.exp(logits[real]).sum(1)) ** 2).mean()
 
 
-def complex_step_gradient(function, array):
-    """The gradient of an analytic scalar function, exact to rounding since nothing is subtracted."""
-    gradient = np.zeros(array.shape)
-    for index in np.ndindex(array.shape):
-        nudged = array.astype(complex)
+def complex_step_gradients(function, arrays):
+    """Flat gradients of an analytic scalar function of named arrays, exact to rounding since nothing is subtracted."""
+
+    def slope(name, index):
+        nudged = arrays[name].astype(complex)
         nudged[index] += 1e-30j
-        gradient[index] = function(nudged).imag / 1e-30
-    return gradient
+        return float(function(arrays | {name: nudged}).imag / 1e-30)
+
+    return {name: [slope(name, index) for index in np.ndindex(array.shape)] for name, array in arrays.items()}

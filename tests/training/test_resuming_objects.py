@@ -278,7 +278,7 @@ def test_a_checkpoint_whose_optimizer_state_has_no_names(as_dict):
     assert [group["lr"] for group in optimizer.param_groups] == [0.75, 1.5]
 
 
-def test_copies_of_a_state_take_a_checkpoint_without_names_or_with_a_frozen_parameters_slots(shared_folder):
+def test_copies_of_a_state_take_a_checkpoint_without_names_or_with_a_frozen_parameters_state(shared_folder):
     old, new = Named("ab"), Named("ab")
     first, second = sgd(old.parameters()), sgd(new.parameters())
     step(first, a=old.a, b=old.b)

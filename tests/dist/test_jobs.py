@@ -1,31 +1,6 @@
-"""The tests that are marked `ranks` on real MPI ranks, and how a job ends."""
+"""Short jobs on real ranks: a bad input that one rank sees, sums that MPI would get wrong, and no MPI at all."""
 
-import pytest
 from support.launching import run_python, succeeds
-
-
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)])
-def test_ranks(ranks):
-    result = succeeds("-m", "pytest", "-q", "-m", "ranks", ranks=ranks, timeout=1500)
-    assert result.stdout.count(" passed") == ranks
-
-
-@pytest.mark.slow
-def test_the_full_check_raises_no_false_alarm_under_any_style():
-    files = ["tests/parallel/test_styles.py", "tests/parallel/test_pipeline.py", "tests/optim/test_dgc.py"]
-    succeeds("-m", "pytest", "-q", *files, ranks=4, timeout=1500, env={"SHARDWISE_CHECK": "full"})
-
-
-@pytest.mark.slow
-def test_float64_losses_on_five_ranks():
-    result = succeeds("-m", "pytest", "-q", "tests/e2e/test_training.py", "-k", "float64_losses", ranks=5)
-    assert result.stdout.count("1 passed") == 5
-
-
-@pytest.mark.slow
-def test_three_axes_of_two_ranks_each():
-    result = succeeds("-m", "pytest", "-q", "tests/parallel/test_styles.py", "-k", "three_axes", ranks=8)
-    assert result.stdout.count("5 passed") == 8
 
 
 def test_a_bad_id_on_one_rank_ends_the_job(mpi):
