@@ -89,7 +89,9 @@ def test_backward_works_on_local_shapes(monkeypatch, request):
     loss = train_moe.training_loss(*model(ids), targets)
     seen.clear()
     loss.backward()
-    batch_lengths = [shape[0] for shape in seen if len(shape) > 2 or shape[1:] == (SIZE.context,)]
+    of_experts = {shape for shape in seen if sorted(shape[1:]) == [SIZE.width, SIZE.hidden]}
+    assert of_experts == {p.to_local().shape for p in model.parameters() if p.ndim == 3}
+    batch_lengths = [s[0] for s in seen if s not in of_experts and (len(s) > 2 or s[1:] == (SIZE.context,))]
     assert len(batch_lengths) > 50
     assert set(batch_lengths) == {ids.to_local().shape[0]}
 
