@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, op, result_type
+from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, op, result_type
 from shardwise.kernels import cpu, cuda
 from shardwise.kernels.ops.products import outer_sum
 
@@ -73,9 +73,10 @@ def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
     """`x @ weight + bias`, for a `weight` of shape [n_in, n_out]."""
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1] or (bias and bias.shape != weight.shape[1:]):
         raise ValueError("the shapes must be x [..., n_in], weight [n_in, n_out] and bias [n_out]")
-    if weight.dtype != x.dtype or (bias and bias.dtype != x.dtype):
-        raise TypeError("the operands must have one dtype; convert with astype()")
-    return Meta(x.shape[:-1] + weight.shape[1:], x.dtype)
+    dtypes = [operand.dtype for operand in (x, weight, bias) if operand]
+    if len({*map(arithmetic_dtype, dtypes)}) > 1:
+        raise TypeError("the operands must have one dtype, or be float32 and 16-bit floats; convert with astype()")
+    return Meta(x.shape[:-1] + weight.shape[1:], result_type(*dtypes))
 
 
 linear.kernel("cpu", dtypes=FLOATS, strided=True)(cpu.products.linear)

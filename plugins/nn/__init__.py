@@ -3,10 +3,19 @@
 from typing import Any
 
 from shardwise.core import hookimpl
-from shardwise.plugins.nn import activations, attention, classification, embedding, losses, normalization, softmax
+from shardwise.plugins.nn import (
+    activations,
+    attention,
+    classification,
+    embedding,
+    losses,
+    normalization,
+    projection,
+    softmax,
+)
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    modules = (activations, attention, classification, embedding, losses, normalization, softmax)
+    modules = (activations, attention, classification, embedding, losses, normalization, projection, softmax)
     return [op for module in modules for op in module.OPS]

@@ -26,6 +26,22 @@ def cross_entropy(
     )
 
 
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias) * logit_scale, targets)`, for a `weight` of shape [n_in, classes]."""
+    return ops.linear_cross_entropy(
+        x, weight, targets, bias=bias, logit_scale=logit_scale, ignore_index=ignore_index, reduction=reduction
+    )
+
+
 def nll_loss(
     scores: Tensor,
     targets: Tensor,

@@ -18,6 +18,7 @@ from shardwise.nn._losses import (
     huber_loss,
     kl_div,
     l1_loss,
+    linear_cross_entropy,
     mse_loss,
     nll_loss,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "logsigmoid",
     "mse_loss",
@@ -102,7 +104,10 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight + bias`, for a `weight` of shape [n_in, n_out]."""
+    """`x @ weight + bias`, for a `weight` of shape [n_in, n_out].
+
+    A float32 `x` with a 16-bit `weight` gives float32, just as if the weight had been converted first.
+    """
     return ops.linear(x, weight, bias)
 
 

@@ -26,7 +26,7 @@ from shardwise.core.tensor.dtypes import arithmetic_dtype
 Targets = Tensor | tuple[Tensor, ...]
 Derivation = Callable[[Sequence[Tensor]], Any]  # from any batch's targets, what loss_fn has made of this one's
 
-_OVER_LABELS = {"cross_entropy", "nll_loss"}
+_OVER_LABELS = {"cross_entropy", "linear_cross_entropy", "nll_loss"}
 _OVER_ELEMENTS = {
     *("mse_loss", "l1_loss", "huber_loss", "kl_div"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
@@ -79,7 +79,7 @@ class BatchLoss:
             self._foreseen[place] = self._foresee(index, op, values, derivation)
         if (fractions := self._foreseen[place]) is None:
             return op.schema.call(op, values)
-        self._totals[place][index] = total = _total(op, values, values[1])
+        self._totals[place][index] = total = _total(op, values, _targets(op, values))
         if not total and any(fractions):
             return op.schema.call(op, _replaced(op, values, reduction="sum"))
         mean, factor = op.schema.call(op, values), fractions[index] / (self._shares[index] or _NEGLIGIBLE)
@@ -111,12 +111,13 @@ class _Calls(Mode):
         }
 
     def call(self, op: Any, values: list[Any]) -> Any:
-        if op.name not in _OVER_LABELS | _OVER_ELEMENTS or not self._counts(values[0]):
+        if op.name not in _OVER_LABELS | _OVER_ELEMENTS or not any(map(self._counts, _outputs(op, values))):
             return self._noted(op, values, super().call(op, values))
         reduction = values[op.schema.names.index("reduction")]
         if reduction in ("mean", "batchmean"):
             self._means += 1
-            derivation = self._derivations.get(values[1]) if isinstance(values[1], Tensor) else None
+            targets = _targets(op, values)
+            derivation = self._derivations.get(targets) if isinstance(targets, Tensor) else None
             return self._rescaled(self._means, op, values, derivation)
         result = super().call(op, values)
         self.sums += [result] * (reduction == "sum")
@@ -154,12 +155,22 @@ class _Calls(Mode):
         return result if place is None else result[place]
 
 
+def _outputs(op: Any, values: list[Any]) -> list[Any]:
+    """The arguments of a built-in loss that the model's output is made of."""
+    return [values[0], values[1], values[3]] if op.name == "linear_cross_entropy" else values[:1]
+
+
+def _targets(op: Any, values: list[Any]) -> Any:
+    return values[op.schema.names.index("targets" if op.name in _OVER_LABELS else "target")]
+
+
 def _total(op: Any, values: list[Any], targets: Any) -> float:
     """What a call with these `targets` divides by, or a fixed multiple of that."""
     if op.name in _OVER_ELEMENTS:
         return float(targets.size)
     named = dict(zip(op.schema.names, values, strict=True))
-    return float(ops._label_total(targets, named["weight"], named["ignore_index"], np.float64))
+    class_weights = None if op.name == "linear_cross_entropy" else named["weight"]
+    return float(ops._label_total(targets, class_weights, named["ignore_index"], np.float64))
 
 
 def _replaced(op: Any, values: list[Any], **changes: Any) -> list[Any]:
