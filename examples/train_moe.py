@@ -183,8 +183,10 @@ def main() -> None:
 
     # All that a later job needs to go on with this run, and the settings that it must share.
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "batches": corpus, "losses": []}
-    settings = {"size": args.size, "seed": args.seed, **moe_options, "data": corpus.checksum}
-    run = scripting.Checkpointer(args.checkpoint, state, args.save_every, args.resume, settings)
+    settings = {"size": args.size, "seed": args.seed, **moe_options}
+    run = scripting.Checkpointer(
+        args.checkpoint, state, args.save_every, args.resume, settings, {"data": corpus.checksum}
+    )
 
     with scripting.JsonLog(args.log, run.steps_done) as log:
         with run, scripting.Progress(desc="training", total=args.steps, initial=run.steps_done) as bar:

@@ -1,4 +1,4 @@
-"""What a plugin builds its kernels with. The built-in ops use the same.
+"""What a plugin builds its kernels with. The built-in kernels, in the folders below, are built with the same.
 
 A kernel works on one rank's arrays and never communicates. The folders of this package are private:
 

@@ -1,1 +1,1 @@
-"""The built-in op packages. They register through the same hooks, and use the same API, as any other plugin."""
+"""The built-in op packages. They use only the hooks and exports that any plugin has, and their own kernels."""

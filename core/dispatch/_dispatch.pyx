@@ -184,26 +184,40 @@ cdef class KernelPlan:
         return self.outputs.checked(returned, local.output_shapes)
 
     cdef list call_c_loop(self, tuple shape, list operands):
-        """The same with no Python; or None, unless each operand is a number, or contiguous and as large as `shape`."""
+        """The same with no Python; or None, unless the operands are numbers, and contiguous arrays of `shape`."""
         cdef void *data[MAX_C_LOOP_ARRAYS]
         cdef Py_ssize_t steps[MAX_C_LOOP_ARRAYS]
         cdef Py_ssize_t index, size = 1
         cdef cnp.ndarray array
+        cdef bint fits, fills = False
         for length in shape:
             size *= <Py_ssize_t>length
         if not 0 < size <= MAX_C_LOOP_SIZE:
             return None
         for index in range(len(operands)):
             array = (<Tensor>operands[index]).local()
-            if cnp.PyArray_SIZE(array) not in (1, size) or not cnp.PyArray_ISCARRAY_RO(array):
-                return None
             data[index], steps[index] = cnp.PyArray_DATA(array), cnp.PyArray_SIZE(array) == size
+            fits = ends_as(shape, array) if steps[index] else cnp.PyArray_SIZE(array) == 1
+            if not fits or not cnp.PyArray_ISCARRAY_RO(array):
+                return None
+            fills |= steps[index]
+        if not fills:
+            return None
         cdef cnp.ndarray out = empty(shape, self.output_dtypes[0], None)
         if self.loop == NULL:
             self.loop = <CLoop><size_t>self.c_loop(*[(<Tensor>x).local().dtype for x in operands], out.dtype)
         data[len(operands)] = cnp.PyArray_DATA(out)
         self.loop(data, steps, size)
         return [out]
+
+
+cdef inline bint ends_as(tuple shape, cnp.ndarray array) except -1:
+    """Whether the array's dimensions are the last ones of `shape`."""
+    cdef Py_ssize_t dim, extra = len(shape) - array.ndim
+    for dim in range(array.ndim):
+        if extra < 0 or cnp.PyArray_DIM(array, dim) != <Py_ssize_t>shape[extra + dim]:
+            return False
+    return True
 
 
 @cython.final

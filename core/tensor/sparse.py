@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shardwise.core.dispatch.mode_stack import current_modes
 from shardwise.core.errors import naming
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor, as_tensor, from_piece, piece_of, placeholder
@@ -94,7 +95,7 @@ class SelectedRows(TensorLike):
         names = tuple(name for name, x in zip(op.schema.names, values, strict=True) if isinstance(x, SelectedRows))
         operands = [operand for _, operand in op.schema.operands(values)]
         if names in op.sparse_decompositions:
-            return op.sparse_decompositions[names].run(op, values, operands)
+            return current_modes().plan(op, values, op.sparse_decompositions[names]).run(op, values, operands)
         if not op.parser.has_kernels:
             raise TypeError("it takes no SelectedRows there; convert it with to_dense()")
         operands = [x._as_operand() if isinstance(x, SelectedRows) else x for x in operands]

@@ -32,7 +32,7 @@ def apply(function: Function, out: Array, *operands: Array) -> None:
     for x in operands:
         dtypes.append(x.dtype)
         flat.append(x.ravel())
-        broadcasts |= x.size != out.size
+        broadcasts |= x.shape != out.shape
     loop = c_loop(function, *dtypes, out.dtype)
     if broadcasts:
         _by_rows(loop, _walk(out.shape, *[x.shape for x in operands]), out.ravel(), tuple(flat))

@@ -29,7 +29,7 @@ def threaded(*split: str, weight: int = 1) -> Callable[[Function], Function]:
     """Share a `compiled` loop among this rank's threads, when its arrays are large enough to gain by that.
 
     Each thread runs the loop on a range of the first dimension. Ranges must not depend on each other, so that the
-    result is the same for any number of threads.
+    result is the same for any number of threads. The loop writes its results to arrays; what it returns is ignored.
 
     Args:
         split: the names of the parameters to divide. Each is an array, a tuple of arrays or None, but the first

@@ -147,3 +147,21 @@ def test_a_gradient_hook_may_change_what_a_node_sends():
     with using(Doubled()):
         loss.backward()
     assert_close(x.grad, 2 * np.exp(X) + 1)
+
+
+def test_a_plan_hook_also_gets_what_when_sparse_declares():
+    planned = []
+
+    class Note(Mode):
+        def plan(self, op, arguments, plan):
+            planned.append((op.name, plan.kind))
+            return plan
+
+    @sw.op(spmd=sw.Factors("... -> ..."))
+    def stored(x: sw.Meta) -> sw.Meta:
+        return x
+
+    stored.when_sparse("x")(lambda x: x.value)
+    with using(Note()):
+        assert_close(stored(sw.SelectedRows([0], sw.tensor(X[:1]), 5)), X[:1])
+    assert planned == [("stored", "decomposition")]

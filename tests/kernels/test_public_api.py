@@ -24,6 +24,9 @@ def _(x, y, share):
     return x + share * (y - x)
 
 
+ADD = kernels.elementwise(lambda x, y: x + y)
+
+
 def python_calls(function):
     """The names of the Python functions that a second call of `function` runs."""
     names = []
@@ -107,3 +110,14 @@ def test_an_elementwise_op_with_an_attribute_is_told_so(size):
 def test_misuse(misuse, words):
     with pytest.raises(TypeError, match=words):
         misuse()
+
+
+@pytest.mark.parametrize("shapes", [[(1,), (1,)], [(6, 1), (1, 6)], [(3, 2), ()]])
+def test_an_output_that_the_operands_do_not_broadcast_to(shapes):
+    @sw.op(spmd=Factors("..., ... -> ..."))
+    def wrong(x: Meta, y: Meta) -> Meta:
+        return Meta((6, 1), x.dtype)
+
+    wrong.kernel("cpu")(ADD)
+    with pytest.raises(ValueError, match="mend infer-meta"):
+        wrong(*map(sw.ones, shapes))

@@ -71,17 +71,25 @@ def test_a_value_that_the_checkpoint_lacks_is_kept(shared_folder):
 
 
 def test_refusals(shared_folder, fails):
-    train(shared_folder, 1, settings={"peak_rate": 1})
+    train(shared_folder, 1, settings={"peak_rate": 1, "model": shared_folder}, checksums={"data": 7})
     for words, (folder, options) in {
         "holds a checkpoint; add --resume": (shared_folder, {}),
         "another --peak-rate: 1 then, and 2 now": (shared_folder, {"resume": True, "settings": {"peak_rate": 2}}),
         "there is no checkpoint": (shared_folder / "absent", {"resume": True}),
         "--resume needs --checkpoint": (None, {"resume": True}),
         "--save-every must be positive": (None, {"every": 0}),
-        "save_state_dict": (shared_folder / "manifest.json" / "run", {}),
+        "another --data: its contents differ": (shared_folder, {"resume": True, "checksums": {"data": 8}}),
+        "cannot write to ''": ("", {}),
+        "manifest.json'; name a folder": (shared_folder / "manifest.json", {}),
+        "run'; name a folder": (shared_folder / "manifest.json" / "run", {}),
     }.items():
         with fails(words):
-            train(folder, 2, **options)
+            train(folder, 2, pytest.fail, **options)
     assert saved_step(shared_folder) == 1
     with pytest.raises(ValueError, match="use other keys"):
         scripting.Checkpointer(None, {"step": 0})
+
+
+def test_a_save_that_fails_is_one_line(shared_folder, fails):
+    with fails("save_state_dict"):
+        train(shared_folder / "run", 1, lambda step: (shared_folder / "run").touch())

@@ -22,6 +22,9 @@ def test_printable(monkeypatch, encoding, expected):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding))
     assert scripting.printable("é\x1b[2J\r\n\t".encode() + b"\xff") == expected
     assert scripting.printable("a\x07") == "a?"
+    assert scripting.printable("\u202e\x9b\xa0\u3000\u200d") == (
+        "??\xa0\u3000\u200d" if encoding == "utf-8" else "?????"
+    )
 
 
 def test_progress_is_drawn_once_with_the_rate_since_the_last_report(monkeypatch):

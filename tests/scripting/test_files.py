@@ -25,8 +25,8 @@ def test_what_cannot_be_read(tmp_path, fails, read):
 
 
 def test_text_in_another_encoding(tmp_path, fails):
-    (path := tmp_path / "text").write_bytes("naïve".encode("latin-1"))
-    with fails("is not UTF-8 at byte 2"):
+    (path := tmp_path / "text").write_bytes(b"\xef\xbb\xbfso\r\n" + "naïve".encode("latin-1"))
+    with fails("is not UTF-8 in line 2"):
         scripting.read_text(path)
 
 
@@ -69,7 +69,7 @@ def test_the_default_corpus_and_those_that_are_too_short(tmp_path, fails):
 def test_checking_an_output_changes_nothing(tmp_path):
     (tmp_path / "old.PNG").write_text("earlier")
     for path in (None, tmp_path / "old.PNG", tmp_path / "new.png"):
-        scripting.check_output("--plot", path, keep=[None, tmp_path / "other"], suffixes=[".png"])
+        scripting.check_output("--plot", path, keep=[None, tmp_path / "other"], suffixes=[".Png"])
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.PNG": "earlier"}
 
 
@@ -113,3 +113,18 @@ def test_a_resumed_log_keeps_the_steps_that_are_done(tmp_path):
             log.write(step=3, loss=4)
     assert (tmp_path / "log").read_bytes() == b'{"step": 1}\n{"loss": 5, "step": 2}\n{"step": 3, "loss": 4}\n'
     assert (tmp_path / "new").read_bytes() == b'{"step": 3, "loss": 4}\n'
+
+
+def test_a_resumed_log_keeps_the_lines_without_a_step_that_came_before_the_checkpoint(tmp_path):
+    lines = [{"seed": 1}, {"step": 1}, {"val_loss": 2.5}, {"step": 2}, {"step": 3}, {"val_loss": 1.5}]
+    with scripting.JsonLog(tmp_path / "log") as log:
+        for values in lines:
+            log.write(**values)
+    with scripting.JsonLog(tmp_path / "log", steps_done=2) as log:
+        log.write(loss=np.float32(0.5))
+    assert [*map(json.loads, (tmp_path / "log").read_text().splitlines())] == [*lines[:4], {"loss": 0.5}]
+
+
+def test_an_output_that_is_spelt_as_a_folder(tmp_path, fails):
+    with fails("cannot write"):
+        scripting.check_output("--log", f"{tmp_path}/new/")

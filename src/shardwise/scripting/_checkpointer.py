@@ -1,5 +1,6 @@
 """Saving a run as it goes, and resuming it in a later job."""
 
+import json
 import os
 import sys
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from shardwise._training.checkpoint.save import save_state_dict
 from shardwise._training.signals import StopSignal
 from shardwise.dist.runtime.world import get_rank
 from shardwise.scripting._console import fail, fail_on
-from shardwise.scripting._files import StrPath
+from shardwise.scripting._files import StrPath, as_json, can_make_folder
 
 
 class Checkpointer:
@@ -28,8 +29,9 @@ class Checkpointer:
             settings are saved beside it, under the keys "step", "random" and "settings".
         every: The number of steps between saves.
         resume: Whether to load the checkpoint now. Without it, a folder that holds one is refused.
-        settings: JSON values that must not change within a run, each under the name of its flag, such as
+        settings: JSON values or paths that must not change within a run, each under the name of its flag, such as
             `{"seed": 0}`. A checkpoint that has other values is refused.
+        checksums: The same for the contents of files, such as `{"data": corpus.checksum}`.
 
     Attributes:
         steps_done: The number of steps so far, including those of earlier jobs.
@@ -42,17 +44,21 @@ class Checkpointer:
         every: int = 100,
         resume: bool = False,
         settings: Mapping[str, Any] | None = None,
+        checksums: Mapping[str, int | str] | None = None,
     ) -> None:
         if state.keys() & {"step", "random", "settings"}:
             raise ValueError("Checkpointer: it saves 'step', 'random' and 'settings' itself; use other keys")
         if every < 1:
             fail(f"--save-every must be positive, got {every}")
-        self._folder, self._state, self._every, self._settings = folder, state, every, dict(settings or {})
+        self._folder, self._state, self._every, self._checksums = folder, state, every, dict(checksums or {})
+        self._settings = json.loads(json.dumps({**(settings or {}), **self._checksums}, default=as_json))
         self._stop, self._has_stopped, self._has_unsaved_steps = StopSignal(), False, False
         self.steps_done = 0
         if folder is None:
             if resume:
                 fail("--resume needs --checkpoint")
+        elif not can_make_folder(folder):
+            fail(f"--checkpoint: cannot write to {str(folder)!r}; name a folder that you may make or write to")
         elif resume:
             with fail_on(OSError, KeyError, TypeError, ValueError, prefix="--resume: "):
                 load_state_dict(self, folder)
@@ -96,7 +102,8 @@ class Checkpointer:
         for name, value in self._settings.items():
             if (saved := state["settings"].get(name)) != value:
                 flag = f"--{name.replace('_', '-')}"
-                raise ValueError(f"the checkpoint is of a run with another {flag}: {saved!r} then, and {value!r} now")
+                change = "its contents differ" if name in self._checksums else f"{saved!r} then, and {value!r} now"
+                raise ValueError(f"the checkpoint is of a run with another {flag}: {change}")
         self.steps_done = state["step"]
         for key, value in self._state.items():
             if key in state and not hasattr(value, "state_dict"):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -54,6 +55,12 @@ def printable(text: str | bytes) -> str:
     tabs stay, and carriage returns are dropped.
     """
     decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
-    shown = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in decoded.replace("\r", ""))
+    shown = "".join("?" if _is_control(c) else c for c in decoded.replace("\r", ""))
     encoding = sys.stdout.encoding or "utf-8"
     return shown.encode(encoding, "replace").decode(encoding)
+
+
+def _is_control(character: str) -> bool:
+    """The codes that change the direction of text count too. Joiners and unusual spaces are text."""
+    reorders = unicodedata.bidirectional(character) in ("LRE", "LRO", "LRI", "RLE", "RLO", "RLI", "FSI", "PDF", "PDI")
+    return reorders or (unicodedata.category(character) == "Cc" and character not in "\n\t")

@@ -1,13 +1,15 @@
 """The files that a script is told to read and write."""
 
 import json
-import math
 import os
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
+from shardwise._training.checkpoint.files import replace_atomically
 from shardwise.dist.runtime.world import get_rank
 from shardwise.scripting._console import fail
 
@@ -20,7 +22,8 @@ def read_text(path: StrPath) -> str:
         try:
             return file.read_text("utf-8-sig")
         except UnicodeDecodeError as error:
-            fail(f"{str(path)!r} is not UTF-8 at byte {error.start}; save it as that")
+            line = error.object.count(b"\n", 0, error.start) + 1
+            fail(f"{str(path)!r} is not UTF-8 in line {line}; save it as that")
 
 
 @contextmanager
@@ -47,13 +50,28 @@ def check_output(
     """
     if path is None:
         return
-    if suffixes and Path(path).suffix.lower() not in suffixes:
+    if suffixes and Path(path).suffix.lower() not in [suffix.lower() for suffix in suffixes]:
         fail(f"{flag} {str(path)!r} must end in one of {', '.join(suffixes)}")
     for other in keep:
         if other is not None and _is_same_file(path, other):
             fail(f"{flag} would overwrite {str(other)!r}, which the script also uses; name another file")
-    if not _is_writable(Path(path)):
+    if os.fspath(path).endswith(os.sep) or not _is_writable(Path(path)):
         fail(f"{flag}: cannot write {str(path)!r}; name a file in a folder that exists and that you may write to")
+
+
+def can_make_folder(path: StrPath) -> bool:
+    """Whether it is a folder that may be written to, or could be made with its parents."""
+    nearest = next(place for place in (Path(path), *Path(path).parents) if os.path.lexists(place))
+    return bool(os.fspath(path)) and nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
+def as_json(value: Any) -> Any:
+    """The `default` of `json.dumps`, for the values that scripts commonly hold."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON; convert it, as with item() or str()")
 
 
 def _is_same_file(path: StrPath, other: StrPath) -> bool:
@@ -78,8 +96,8 @@ class JsonLog:
 
     Args:
         path: The file. With None, nothing is written.
-        steps_done: When a run resumes, its number of steps so far. The file keeps the lines whose `"step"` is at most
-            that, and loses those that a killed job wrote after its last checkpoint.
+        steps_done: When a run resumes, its number of steps so far. The file keeps all lines up to the last one whose
+            `"step"` is at most that, and loses those that an earlier job wrote after its last checkpoint.
     """
 
     def __init__(self, path: StrPath | None, steps_done: int = 0) -> None:
@@ -87,9 +105,9 @@ class JsonLog:
         try:
             if path is not None:
                 open(path, "a").close()  # on every rank, so that all of them find out
-            earlier = Path(target).read_text("utf-8-sig", "replace") if steps_done and os.path.isfile(target) else ""
-            self._file = open(target, "w", buffering=1, encoding="utf-8")  # noqa: SIM115  (__exit__ closes it)
-            self._file.writelines(f"{line}\n" for line in earlier.splitlines() if _step_of(line) <= steps_done)
+            if steps_done and os.path.isfile(target):
+                _rewind(Path(target).resolve(), steps_done)
+            self._file = open(target, "a" if steps_done else "w", buffering=1, encoding="utf-8")  # noqa: SIM115
         except OSError as error:
             fail(f"cannot write {str(path)!r}: {error.strerror}")
 
@@ -101,12 +119,17 @@ class JsonLog:
 
     def write(self, **values: Any) -> None:
         """Add a line, as in `log.write(step=step, loss=loss.item())`. It is in the file when this returns."""
-        self._file.write(json.dumps(values) + "\n")
+        self._file.write(json.dumps(values, default=as_json) + "\n")
 
 
-def _step_of(line: str) -> float:
-    """Infinity for a line that has no step, or that was cut short."""
-    try:
-        return int(json.loads(line)["step"])
-    except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
-        return math.inf
+def _rewind(log: Path, steps_done: int) -> None:
+    """Lines that are no JSON object, such as one that was cut short, go too."""
+    kept, stepless = [], []
+    for line in log.read_text("utf-8-sig", "replace").split("\n"):
+        with suppress(AttributeError, RecursionError, TypeError, ValueError):
+            if (step := json.loads(line).get("step")) is None:
+                stepless.append(line)
+            elif step <= steps_done:
+                kept += [*stepless, line]
+                stepless = []
+    replace_atomically(log, [f"{line}\n".encode() for line in kept])

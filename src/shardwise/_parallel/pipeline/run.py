@@ -39,7 +39,7 @@ class Run:
         self._modules = [[stage] for stage in stages]
         if isinstance(loss_fn, Module):
             self._modules[-1].append(loss_fn)
-        self._loans = [tying.borrow(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
+        self._tied = [tying.copy_tied(modules, mesh) for modules, mesh in zip(self._modules, meshes, strict=True)]
         self._loss = make_loss() if self._is_mine[-1] else None
         # By (stage, micro-batch). What a pass needs waits here until that pass, and no longer.
         self._inputs: dict[tuple[int, int], list[Any]] = {(0, i): given for i, given in enumerate(arguments)}
@@ -54,15 +54,15 @@ class Run:
             elif self._is_mine[event.stage]:
                 (self._backward if event.is_backward else self._forward)(event.stage, event.micro_batch)
         if recording.get():
-            for loan in (loan for loans in self._loans for loan in loans):
-                tying.repay(loan)
+            for tied in (tied for copies in self._tied for tied in copies):
+                tying.send_gradient(tied)
             self._announce_gradients()
         return self._shared_loss()
 
     def _forward(self, stage: int, index: int) -> None:
         inputs = self._inputs[stage, index] if recording.get() else self._inputs.pop((stage, index))
         # Each pass has random streams of its own, so that they depend neither on the schedule nor on who runs it.
-        with tying.using(self._loans[stage]), branch(self._key, stage, index), setting(current_stage, stage):
+        with tying.using(self._tied[stage]), branch(self._key, stage, index), setting(current_stage, stage):
             result = self._stages[stage](*inputs)
             if stage == self._last and self._loss is not None:
                 result, weight = self._loss.add(result, index)
@@ -77,7 +77,7 @@ class Run:
     def _backward(self, stage: int, index: int) -> None:
         pairs = zip(self._outputs.pop((stage, index)), self._seeds.pop((stage, index)), strict=True)
         wanted = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
-        with tying.using(self._loans[stage]):  # `recompute` runs the stage again
+        with tying.using(self._tied[stage]):  # `recompute` runs the stage again
             backward([output for output, _ in wanted], [seed for _, seed in wanted])
         self._outgoing[stage] = [_gradient(value) for value in self._inputs.pop((stage, index))]
 
@@ -118,7 +118,7 @@ def predict(stages: list[Module], meshes: list[ProcessMesh | None], values: list
     for number, (stage, mesh) in enumerate(zip(stages, meshes, strict=True)):
         if number and rank in ranks_of(meshes[number - 1], mesh):
             values = transfer(values, meshes[number - 1], mesh)
-        with tying.using(tying.borrow([stage], mesh)), branch(key, number), setting(current_stage, number):
+        with tying.using(tying.copy_tied([stage], mesh)), branch(key, number), setting(current_stage, number):
             result = stage(*values) if rank in ranks_of(mesh) else ()
         values, is_single = _checked(result, number, mesh), isinstance(result, Tensor)
     outputs = announce(values, meshes[-1], *meshes)

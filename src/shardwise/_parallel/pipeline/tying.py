@@ -1,4 +1,4 @@
-"""Parameters that several stages share. Each lives on one mesh, and the other stages borrow a copy for a step."""
+"""Parameters that several stages share. Each lives on one mesh, and the other stages use a copy for a step."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,44 +14,44 @@ from shardwise.dist.runtime.world import get_rank, ranks_of
 from shardwise.nn import Module
 
 
-class Loan(NamedTuple):
+class TiedCopy(NamedTuple):
     original: Parameter
     copy: Parameter
-    places: list[tuple[Module, str]]  # the attributes of the borrowing stage that name it
+    places: list[tuple[Module, str]]  # the attributes of the other stage that name it
 
 
-def borrow(modules: Sequence[Module], mesh: ProcessMesh | None) -> list[Loan]:
+def copy_tied(modules: Sequence[Module], mesh: ProcessMesh | None) -> list[TiedCopy]:
     """Copy to `mesh` those of the modules' parameters that live elsewhere. Communicates."""
-    loans: dict[Parameter, Loan] = {}
+    copies: dict[Parameter, TiedCopy] = {}
     for module in (module for root in modules for module in root.modules()):
         for name, value in vars(module).items():
             if isinstance(value, Parameter) and mesh and not same_grid(value.process_mesh or mesh, mesh):
-                if value not in loans:
+                if value not in copies:
                     copy = Parameter.__new__(Parameter)
                     copy._hold(piece_of(value, carried_over(declared_tiling(value), mesh)))
-                    loans[value] = Loan(value, copy.requires_grad_(value.requires_grad), [])
-                loans[value].places.append((module, name))
-    return list(loans.values())
+                    copies[value] = TiedCopy(value, copy.requires_grad_(value.requires_grad), [])
+                copies[value].places.append((module, name))
+    return list(copies.values())
 
 
 @contextmanager
-def using(loans: Sequence[Loan]) -> Iterator[None]:
+def using(copies: Sequence[TiedCopy]) -> Iterator[None]:
     try:
-        for loan in loans:
-            for module, name in loan.places:
-                vars(module)[name] = loan.copy
+        for tied in copies:
+            for module, name in tied.places:
+                vars(module)[name] = tied.copy
         yield
     finally:
-        for loan in loans:
-            for module, name in loan.places:
-                vars(module)[name] = loan.original
+        for tied in copies:
+            for module, name in tied.places:
+                vars(module)[name] = tied.original
 
 
-def repay(loan: Loan) -> None:
+def send_gradient(tied: TiedCopy) -> None:
     """Add the copy's gradient to the original's. Communicates."""
-    away, home = loan.copy.process_mesh, loan.original.process_mesh
+    away, home = tied.copy.process_mesh, tied.original.process_mesh
     if get_rank() in ranks_of(away, home):
-        grad = None if loan.copy.grad is None else densified(loan.copy.grad, loan.copy._tiling)
+        grad = None if tied.copy.grad is None else densified(tied.copy.grad, tied.copy._tiling)
         (grad,) = transfer([grad] if get_rank() in ranks_of(away) else [], away, home)
         if grad is not None and get_rank() in ranks_of(home):
-            backward([loan.original], [grad])
+            backward([tied.original], [grad])
