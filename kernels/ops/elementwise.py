@@ -26,13 +26,15 @@ def elementwise(function: Function) -> Function:
     misuse = f"{function.__name__} is an elementwise kernel, so each of ({', '.join(names)}) must be a required Meta"
 
     def kernel(*arrays: Any) -> None:
+        loops: Any = cpu
         for array in arrays:
             if type(array) is not np.ndarray:
                 if not hasattr(array, "strides"):
                     raise TypeError(misuse)
                 if is_meta(array):
                     return
-        backend(arrays[-1]).elementwise.apply(function, arrays[-1], *arrays[:-1])
+                loops = backend(array)
+        loops.elementwise.apply(function, arrays[-1], *arrays[:-1])
 
     def c_loop(*dtypes: np.dtype[Any]) -> int:
         if len(dtypes) != len(names) + 1:
