@@ -160,6 +160,17 @@ def gelu_tanh_grad(grad: Any, x: Any) -> Any:
 
 
 @inlined
+def swiglu(gate: Any, up: Any) -> Any:
+    return gate * sigmoid(gate) * up
+
+
+@inlined
+def swiglu_gate_grad(upstream: Any, gate: Any, up: Any) -> Any:
+    opening = sigmoid(gate)
+    return upstream * up * opening * (type(gate)(1) + gate * (type(gate)(1) - opening))
+
+
+@inlined
 def select(condition: Any, x: Any, y: Any) -> Any:
     return x if condition else y
 

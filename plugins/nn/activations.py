@@ -3,7 +3,20 @@
 import math
 from typing import Literal
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
+from shardwise.core import (
+    FLOATS,
+    Factors,
+    Meta,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    is_float,
+    is_grad_enabled,
+    op,
+    ops,
+    result_type,
+    widening,
+)
 from shardwise.kernels import Array, elementwise
 from shardwise.kernels.math import scalar
 
@@ -91,4 +104,32 @@ def silu(x: Tensor) -> Tensor:
     return x * ops.sigmoid(x)
 
 
-OPS = [relu, leaky_relu, elu, softplus, gelu, silu, _where_positive, _gelu_grad]
+@op(spmd=_EACH_PAIR, samples=[((5, 3), (5, 3))])
+def swiglu(gate: Meta, up: Meta) -> Meta:
+    """`silu(gate) * up`. Backward keeps only the two operands."""
+    if gate.shape != up.shape:
+        raise ValueError("gate and up must have one shape")
+    if not is_float(gate.dtype) or arithmetic_dtype(gate.dtype) != arithmetic_dtype(up.dtype):
+        raise TypeError("gate and up must have one float dtype; convert with astype()")
+    return Meta(gate.shape, result_type(gate.dtype, up.dtype))
+
+
+@op(spmd=Factors("..., ..., ... -> ..."), samples=[((5, 3), (5, 3), (5, 3))])
+def _swiglu_gate_grad(upstream: Meta, gate: Meta, up: Meta) -> Meta:
+    return upstream
+
+
+swiglu.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.swiglu))
+_swiglu_gate_grad.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.swiglu_gate_grad))
+swiglu.grad(lambda grad, gate: swiglu(gate, grad), of="up")
+
+
+@swiglu.grad(of="gate")
+def _(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    if not is_grad_enabled():
+        return _swiglu_gate_grad(grad, gate, up)
+    opening = gate.sigmoid()
+    return grad * up * opening * (1 + gate * (1 - opening))
+
+
+OPS = [relu, leaky_relu, elu, softplus, gelu, silu, swiglu, _where_positive, _gelu_grad, _swiglu_gate_grad]

@@ -29,6 +29,7 @@ def check(request):
 def test_activations(check):
     check(F.relu, np.maximum(X, 0), X)
     check(F.silu, X / (1 + np.exp(-X)), X)
+    check(F.swiglu, X / (1 + np.exp(-X)) * np.cos(X), X, np.cos(X))
     check(F.gelu, reference.gelu(X), X)
     check(lambda x: F.gelu(x, approximate="tanh"), reference.gelu_tanh(X), X)
 

@@ -53,6 +53,7 @@ __all__ = [
     "silu",
     "softmax",
     "softplus",
+    "swiglu",
     "tanh",
 ]
 
@@ -86,6 +87,11 @@ def logsigmoid(x: Tensor) -> Tensor:
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
     return ops.silu(x)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up` for two tensors of one shape, in one pass. Backward keeps only those two."""
+    return ops.swiglu(gate, up)
 
 
 def gelu(x: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
