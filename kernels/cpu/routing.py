@@ -3,7 +3,9 @@
 import numpy as np
 
 from shardwise.kernels.cpu.lines import line_dot
+from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array, compiled
+from shardwise.kernels.runtime.threads import threaded
 
 
 def slots_of(ids: Array, counts: Array) -> Array:
@@ -33,6 +35,19 @@ def to_slots(x: Array, slots: Array, out: Array) -> None:
 
 
 @compiled
+def sum_slots(sorted_rows: Array, slots: Array, out: Array) -> None:
+    for token in range(slots.shape[0]):
+        total = out[token]
+        for k in range(total.size):
+            total[k] = 0
+        for choice in range(slots.shape[1]):
+            if slots[token, choice] >= 0:
+                line = sorted_rows[slots[token, choice]]
+                for k in range(total.size):
+                    total[k] += line[k]
+
+
+@compiled
 def weighted_sum(x: Array, weights: Array, out: Array) -> None:
     tokens, choices = weights.shape
     for token in range(tokens):
@@ -55,3 +70,28 @@ def weighted_sum_grad(grad: Array, x: Array, weights: Array, x_grad: Array, weig
             source, target = grad[token], x_grad[row]
             for k in range(source.size):
                 target[k] = weight * source[k]
+
+
+@threaded("gate", "up", "weights", "out", weight=2)
+@compiled
+def weighted_swiglu(gate: Array, up: Array, weights: Array, out: Array) -> None:
+    for row in range(out.shape[0]):
+        gates, ups, weight, target = gate[row], up[row], weights[row, 0], out[row]
+        for k in range(target.size):
+            target[k] = scalar.swiglu(gates[k], ups[k]) * weight
+
+
+@threaded("grad", "gate", "up", "weights", "gate_grad", "up_grad", "weights_grad", weight=2)
+@compiled
+def weighted_swiglu_grad(
+    grad: Array, gate: Array, up: Array, weights: Array, gate_grad: Array, up_grad: Array, weights_grad: Array
+) -> None:
+    for row in range(grad.shape[0]):
+        grads, gates, ups, weight = grad[row], gate[row], up[row], weights[row, 0]
+        to_gate, to_up = gate_grad[row], up_grad[row]
+        for k in range(grads.size):
+            g, a, b = grads[k], gates[k], ups[k]
+            to_gate[k], to_up[k] = scalar.swiglu_gate_grad(g * weight, a, b), scalar.swiglu(a, g)
+        weights_grad[row, 0] = line_dot(to_up, ups)
+        for k in range(grads.size):
+            to_up[k] *= weight

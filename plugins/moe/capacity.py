@@ -32,9 +32,10 @@ def count_choices(chosen: Piece, experts: int, group: Group, capacities: Array |
     offsets, order = _segments(chosen.tiling, group, capacities is not None)
     segments = offsets[place + 1] - offsets[place]
     by_segment = ids.reshape(segments, ids.size // max(segments, 1))
-    own = _count(by_segment, experts)
-    subject = Piece(None, Tiling.of(chosen.tiling.layout.mesh, (offsets[-1], experts)), own.dtype, chosen.lineage)
-    table = all_gather(own, (np.diff(offsets) * experts).tolist(), group, subject).reshape(offsets[-1], experts)
+    table = _count(by_segment, experts)
+    if len(group) > 1:
+        subject = Piece(None, Tiling.of(chosen.tiling.layout.mesh, (offsets[-1], experts)), table.dtype, chosen.lineage)
+        table = all_gather(table, (np.diff(offsets) * experts).tolist(), group, subject).reshape(offsets[-1], experts)
     if table.min(initial=0) < 0:
         raise IndexError(f"an expert's id is out of range; each must be below {experts}, and -1 or more")
     demand = table.sum(axis=0)

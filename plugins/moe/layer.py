@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shardwise.core import (
+    HALVES,
     Tensor,
     arithmetic_dtype,
     common_mesh,
@@ -21,23 +22,25 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Piece, Tiling, get_rank
-from shardwise.plugins.moe.exchange import combine, dispatch
+from shardwise.plugins.moe.exchange import combine, combine_sums, dispatch, dispatch_copies
 from shardwise.plugins.moe.route import Route, plan_route
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "swiglu"]
 # (expert, its rows, each one's flat position among all ranks' choices, its parameters) -> rows
 Expert = Callable[[int, Tensor, Tensor, list[Tensor]], Tensor]
+# ("gate", "up" or "down", that product's rows, the product of rows with any stack) -> what to add to it, or None
+Adapter = Callable[[str, Tensor, Callable[[Tensor, Tensor], Tensor]], Tensor | None]
 
 _CHOICES = np.array([[[0, 3], [3, 0], [1, 0]], [[3, 1], [0, 1], [0, 3]]])
-_MLP = [(5, 4, 3), (5, 3), (5, 3, 4), (5, 4)]
+_UP, _DOWN = (5, 4, 3), (5, 3, 4)
 _SAMPLE = ((2, 3, 4), _CHOICES, (2, 3, 2))
 
 
 @composite(
     samples=[
-        (*_SAMPLE, _MLP, "gelu_tanh"),
-        (*_SAMPLE, _MLP + _MLP[:2], "swiglu", 1.25, np.array(6), _CHOICES != 1),
-        (*_SAMPLE, [(5, 4)], lambda expert, rows, numbers, own: (rows * own[0]).tanh() + expert, 1.0),
+        (*_SAMPLE, [_UP, _DOWN], [(5, 3), (5, 4)], "gelu_tanh"),
+        (*_SAMPLE, [_UP, _DOWN, _UP], None, "swiglu", 1.25, np.array(6), _CHOICES != 1),
+        (*_SAMPLE, [(5, 4)], None, lambda expert, rows, numbers, own: (rows * own[0]).tanh() + expert, 1.0),
     ]
 )
 def _mix_experts(
@@ -45,28 +48,34 @@ def _mix_experts(
     choices: Tensor,
     weights: Tensor,
     parameters: list[Tensor],
+    biases: list[Tensor] | None,
     experts: Activation | Expert,
     capacity_factor: float | None = None,
     tokens: Tensor | None = None,
     spared: Tensor | None = None,
+    adapter: Adapter | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's weighted sum over its chosen experts, split like `x`; and each expert's choices, made and served.
 
-    `parameters` are stacked by expert. `tokens` counts those that are no padding, and `spared` marks the choices
-    that random routing lets through.
+    The sum may be partial. `parameters` are stacked by expert; for built-in experts they and the `biases` are those of
+    up, down and gate. `tokens` counts those that are no padding, and `spared` marks the choices that random routing
+    lets through.
     """
-    _check(x, choices, weights, parameters, experts)
-    mesh = common_mesh([tiling_of(tensor).layout for tensor in (x, choices, weights, *parameters)])
+    _check(x, choices, weights, parameters, biases, experts)
+    mesh = common_mesh([tiling_of(tensor).layout for tensor in (x, choices, weights, *parameters, *(biases or ()))])
     capacity = _capacity(capacity_factor, choices, tokens, len(parameters[0]))
-    route = plan_route(mesh, x, choices, parameters[0], capacity, spared)
-    rows = dispatch(x.reshape(*x.shape[:-1], 1, x.shape[-1]), route)
-    rows = (
-        _mlps(rows, route, parameters, experts) if isinstance(experts, str) else _each(rows, route, parameters, experts)
-    )
-    y = ops._weighted_sum(combine(rows, route), weights)
-    splits = tiling_of(x).layout.splits
-    if tiling_of(y).layout.splits != splits:
-        y = ops.reshard(y, mesh, Tiling.of(mesh, y.shape, splits).layout.placements)
+    # Along an axis that splits both the tokens and the experts' hidden width, the smaller of the two is gathered.
+    few_tokens = isinstance(experts, str) and x.size < parameters[0].size
+    gathered = tiling_of(parameters[0]).layout.splits[-1] if few_tokens else ()
+    route = plan_route(mesh, x, choices, parameters[0], capacity, spared, gathered)
+    rows = dispatch_copies(x, route)
+    if not isinstance(experts, str):
+        y = _weighted_sums(_each(rows, route, parameters, experts), weights, route)
+    else:
+        y = _mlps(rows, weights, route, parameters, biases, experts, adapter)
+    layout = tiling_of(x).layout
+    if tiling_of(y).layout.splits != layout.splits:
+        y = ops.reshard_to(y, Tiling.of(mesh, y.shape, layout.splits, offsets=tiling_of(x).offsets))
     return y, route.demand, route.served
 
 
@@ -79,16 +88,56 @@ def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, expe
     return math.ceil(min(factor * choices.shape[-1] * int(count) / experts, choices.size))
 
 
-def _mlps(rows: Tensor, route: Route, parameters: list[Tensor], activation: str) -> Tensor:
-    up_weight, up_bias, down_weight, down_bias, *gate = parameters
-    hidden = ops.grouped_linear(route.counts, rows, up_weight, up_bias)
+def _mlps(
+    rows: Tensor,
+    weights: Tensor,
+    route: Route,
+    matrices: list[Tensor],
+    biases: list[Tensor] | None,
+    activation: str,
+    adapter: Adapter | None,
+) -> Tensor:
+    """Each token's weighted sum over the built-in experts."""
+    linear = partial(ops.grouped_linear, route.counts)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        index = ("up", "down", "gate").index(name)
+        product = linear(rows, matrices[index], biases[index] if biases else None)
+        update = None if adapter is None else adapter(name, rows, linear)
+        return product if update is None else product + update.astype(product.dtype)
+
+    up = project("up", rows)
+    gate = project("gate", rows) if activation == "swiglu" else None
+    del rows
+    if biases:
+        return _weighted_sums(project("down", _activated(activation, gate, up)), weights, route)
+    # Without a bias the weights can scale the hidden rows, so their gradient does not need the experts' outputs.
+    scales = _by_row(weights, route)
+    if gate is None:
+        hidden = (_activated(activation, gate, up) * scales).astype(up.dtype)
+    else:
+        hidden = remade_for_backward(partial(ops._weighted_swiglu, gate, weights=scales), up)
+    return combine_sums(project("down", hidden), route)
+
+
+def _activated(activation: str, gate: Tensor | None, up: Tensor) -> Tensor:
+    """Its operands are kept in any case, and its output would be a fifth of all that a transformer keeps."""
+    if activation == "relu":
+        return ops.relu(up)
     if activation == "swiglu":
-        hidden = ops.silu(ops.grouped_linear(route.counts, rows, *gate)) * hidden
-    elif activation == "relu":
-        hidden = ops.relu(hidden)
-    else:  # its input is kept in any case, and its output would be a fifth of all that a transformer keeps
-        hidden = remade_for_backward(partial(ops.gelu, approximate="none" if activation == "gelu" else "tanh"), hidden)
-    return ops.grouped_linear(route.counts, hidden, down_weight, down_bias)
+        return remade_for_backward(partial(ops.swiglu, gate), up)
+    return remade_for_backward(partial(ops.gelu, approximate="none" if activation == "gelu" else "tanh"), up)
+
+
+def _weighted_sums(rows: Tensor, weights: Tensor, route: Route) -> Tensor:
+    if route.partial:  # the ranks should add up a row for each token, and not one for each choice
+        return combine_sums(rows * _by_row(weights, route), route).astype(rows.dtype)
+    return ops._weighted_sum(combine(rows, route), weights)
+
+
+def _by_row(weights: Tensor, route: Route) -> Tensor:
+    """[..., k] to the routed [rows, 1]."""
+    return dispatch(weights.reshape(*weights.shape, 1), route)
 
 
 def _each(rows: Tensor, route: Route, parameters: list[Tensor], expert: Expert) -> Tensor:
@@ -129,19 +178,34 @@ def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
     return ops.reshard_to(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
 
 
-def _check(x: Tensor, choices: Tensor, weights: Tensor, parameters: list[Tensor], experts: Activation | Expert) -> None:
+def _check(
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    parameters: list[Tensor],
+    biases: list[Tensor] | None,
+    experts: Activation | Expert,
+) -> None:
     if x.ndim < 2 or choices.shape[:-1] != x.shape[:-1] or weights.shape != choices.shape or choices.dtype.kind != "i":
         raise ValueError("x must be [tokens..., width], and weights and the integer choices [tokens..., k]")
+    dtypes = {x.dtype}
     if isinstance(experts, str):
-        count, hidden, width = (*parameters[1].shape, 0, 0)[:2] + x.shape[-1:]
-        up, down = [(count, width, hidden), (count, hidden)], [(count, hidden, width), (count, width)]
-        if [p.shape for p in parameters] != up + down + up * (experts == "swiglu"):
+        count, _, hidden = (*parameters[0].shape, 0, 0, 0)[:3]
+        up, down = (count, x.shape[-1], hidden), (count, hidden, x.shape[-1])
+        shapes = [up, down, up] if experts == "swiglu" else [up, down]
+        if [p.shape for p in parameters] != shapes or (
+            biases and [b.shape for b in biases] != [s[::2] for s in shapes]
+        ):
             raise ValueError(
                 "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
             )
+        dtypes = {p.dtype for p in [*parameters, *(biases or ())]}
     alike = weights.dtype == arithmetic_dtype(x.dtype) or weights.dtype == x.dtype
-    if not is_float(x.dtype) or not alike or (isinstance(experts, str) and {p.dtype for p in parameters} != {x.dtype}):
-        raise TypeError("the input and the parameters must have one float dtype; convert with astype() or to()")
+    if not is_float(x.dtype) or not alike or dtypes.difference([x.dtype], HALVES if x.dtype == np.float32 else ()):
+        raise TypeError(
+            "the input and the parameters must have one float dtype, or be float32 and 16-bit; "
+            "convert with astype() or to()"
+        )
 
 
 OPS = [_mix_experts]

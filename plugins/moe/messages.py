@@ -22,6 +22,12 @@ class Messages(NamedTuple):
         """`owners` and `sent` have an entry for each expert; `arriving` is [source ranks, this rank's experts]."""
         return Messages(group, _spans(owners, sent), _spans(list(group) * arriving.shape[1], arriving.T))
 
+    @staticmethod
+    def to_self(rank: int, rows: int) -> "Messages":
+        """For a rank that serves its rows itself."""
+        spans = [(rank, slice(0, rows))]
+        return Messages((rank,), spans, spans)
+
     def reversed(self) -> "Messages":
         return Messages(self.group, self.receives, self.sends)
 

@@ -7,12 +7,17 @@ its own rank's shard. With experts 0 and 1 on rank 0 and expert 2 on rank 1:
     rank    its tokens' choices    it sends, sorted    it holds, as (expert, source)
     0       2 0 0                  0 0 2               (0, 0) (0, 0) (0, 1) (1, 1)
     1       1 2 0 -1               0 1 2               (2, 0) (2, 1) zeros
+
+Rows need not travel. If the experts' axes replicate the tokens, or if gathering the tokens along them moves less than
+the choices would, each rank takes the choices of its own experts, and the tokens' sums are partial along those axes.
+The last of those ranks then holds the rows of zeros.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +29,10 @@ from shardwise.plugins.moe.capacity import count_choices
 from shardwise.plugins.moe.messages import Messages
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False, eq=False)
 class Route:
-    choices: Tiling  # [..., k], split along every axis that splits the experts
+    choices: Tiling  # [..., k], split along every axis that splits the experts, unless that is in `partial`
+    partial: Axes  # the experts' axes, if the ranks along them hold the same tokens and each serves its own experts
     rows: Tiling  # [tokens * k], the routed side
     counts: Tensor  # [replicas, experts]: the rows of each expert in each replica, on their ranks' hosts
     demand: Tensor  # [experts], replicated: how often each was chosen
@@ -35,76 +41,152 @@ class Route:
     messages: Messages
 
 
+class _Sides(NamedTuple):
+    """The part of a route that depends on the layouts alone."""
+
+    choices: Tiling
+    partial: Axes
+    row_axes: Axes
+    counts: Tiling
+    totals: Tiling  # [experts], replicated
+    owners: tuple[int, ...]  # the experts' shard offsets
+    # The rest is empty outside the mesh.
+    sources: Group = ()  # the ranks whose choices differ, by replica
+    sizes: tuple[int, ...] = ()  # how many choices each of those has
+    peers: Group = ()  # those of them that exchange rows with this rank
+    replica: int = 0
+    place: int = 0  # which shard of the experts this rank holds
+
+
 def plan_route(
-    mesh: ProcessMesh | None, x: Tensor, choices: Tensor, experts: Tensor, capacity: int | None, spared: Tensor | None
+    mesh: ProcessMesh | None,
+    x: Tensor,
+    choices: Tensor,
+    experts: Tensor,
+    capacity: int | None,
+    spared: Tensor | None,
+    gathered: Axes = (),
 ) -> Route:
-    """`x` [..., width] and `experts` [experts, ...] lend their layouts. Communicates: an all-gather of counts.
+    """`x` [..., width] and `experts` [experts, ...] lend their layouts. Communicates, if the choices are split.
 
     Choices that `spared` does not mark are dropped after they have used up capacity, which takes a second count.
+    The tokens are made whole along the `gathered` axes.
     """
     rank, count = get_rank(), experts.shape[0]
-    owners, expert_axes = tiling_of(experts).dim_offsets(0), tiling_of(experts).layout.splits[0]
-    tiling = _token_tiling(mesh, tiling_of(x), choices.shape, expert_axes)
-    layout = tiling.layout
-    replica_axes = tuple(axis for axis in layout.split_axes if axis not in expert_axes)
-    replicas = ways(layout, replica_axes)
-    chosen = piece_of(choices, tiling)
+    sides = _sides(mesh, tiling_of(x), choices.shape, tiling_of(experts), gathered, rank)
+    chosen, owners, replicas = piece_of(choices, sides.choices), sides.owners, sides.counts.shape[0]
 
-    # sent[replica, source, expert]. A rank outside the mesh moves no rows, and any offsets serve it.
-    sent, demand = np.zeros((replicas, len(owners) - 1, count), np.int64), np.zeros(count, np.int64)
-    slots, messages, heights = np.empty((0, 0), np.int64), Messages((rank,), [], []), np.zeros(sent.shape[:2], np.int64)
-    if chosen.array is not None:
-        everyone, group = (group_along(mesh, axes, rank) for axes in (replica_axes + expert_axes, expert_axes))
+    demand = served = own = None
+    if chosen.array is None:  # a rank outside the mesh moves no rows, and any offsets serve it
+        slots, messages = np.empty((0, 0), np.int64), Messages.to_self(rank, 0)
+        heights = [0] * replicas * (len(owners) - 1)
+    else:
         capacities = None if capacity is None else np.full(count, capacity)
-        ids, counts, demand = count_choices(chosen, count, everyone, capacities)
+        ids, counts, demand = count_choices(chosen, count, sides.sources, capacities)
+        served = demand
         if spared is not None:
-            is_spared: Any = piece_of(spared, tiling).array
-            ids = np.where(is_spared, ids, -1)
-            ids, counts, _ = count_choices(chosen._replace(array=ids), count, everyone)
-        sent, (replica, place) = counts.reshape(sent.shape), divmod(everyone.index(rank), len(group))
-        slots, arriving = rows(routing.slots_of(ids, sent[replica, place])), slice(owners[place], owners[place + 1])
-        destinations = np.repeat(group, np.diff(owners)).tolist()
-        messages = Messages.to_experts(group, destinations, sent[replica, place], sent[replica, :, arriving])
-        heights = (_sizes(tiling, everyone) - counts.sum(axis=1)).reshape(heights.shape)
+            is_spared: Any = piece_of(spared, sides.choices).array
+            ids, counts, _ = count_choices(chosen._replace(array=np.where(is_spared, ids, -1)), count, sides.sources)
+        if capacity is not None or spared is not None:
+            served = counts.sum(axis=0)
+        sent = counts.reshape(replicas, len(sides.peers), count)
+        per_replica = sent.sum(axis=1)
+        own = per_replica[sides.replica : sides.replica + 1, owners[sides.place] : owners[sides.place + 1]]
+        slots, messages = _sorted(ids, sent[sides.replica], sides, rank)
+        heights = _heights(per_replica.tolist(), counts.tolist(), sides)
 
-    per_replica = sent.sum(axis=1)
-    before = np.concatenate([np.zeros((replicas, 1), np.int64), per_replica.cumsum(axis=1)], axis=1)
-    heights = heights + np.diff(before[:, owners])
-    offsets = (0, *heights.cumsum().tolist()[:-1], math.prod(choices.shape))
+    def tensor(array: Array | None, tiling: Tiling, device: str) -> Tensor:
+        piece = Piece(array, tiling, np.dtype(np.int64), chosen.lineage)
+        return from_piece(piece if device == "cpu" else piece_on(piece, device))
 
-    def tensor(whole: Array, splits: list[Axes], dim_offsets: list[tuple[int, ...] | None], device: str) -> Tensor:
-        target = Tiling.of(mesh, whole.shape, splits, offsets=dim_offsets, per_rank=layout.per_rank)
-        box = target.box_of(rank)
-        local = None if box is None else whole[box.within(box._replace(start=(0,) * whole.ndim))]
-        return from_piece(piece_on(Piece(local, target, whole.dtype, chosen.lineage), device))
-
+    offsets = (0, *itertools.accumulate(heights[:-1]), math.prod(choices.shape))
     return Route(
-        choices=tiling,
-        rows=Tiling.of(mesh, offsets[-1:], [replica_axes + expert_axes], offsets=[offsets], per_rank=layout.per_rank),
-        counts=tensor(
-            per_replica, [replica_axes, expert_axes], [None, (tiling_of(experts).offsets or [None])[0]], "cpu"
-        ),
-        demand=tensor(demand, [()], [None], x.device),
-        served=tensor(per_replica.sum(axis=0), [()], [None], x.device),
+        choices=sides.choices,
+        partial=sides.partial,
+        rows=_row_tiling(sides.choices, sides.row_axes, offsets),
+        counts=tensor(own, sides.counts, "cpu"),
+        demand=tensor(demand, sides.totals, x.device),
+        served=tensor(served, sides.totals, x.device),
         slots=slots,
         messages=messages,
     )
 
 
-@lru_cache(maxsize=64)
-def _sizes(tiling: Tiling, group: Group) -> Array:
-    boxes: list[Any] = [tiling.box_of(rank) for rank in group]
-    return np.array([math.prod(box.shape) for box in boxes])
+def _sorted(ids: Array, sent: Array, sides: _Sides, rank: int) -> tuple[Array, Messages]:
+    """This rank's slots and messages. `sent` is [peers, experts]."""
+    first, last = sides.owners[sides.place : sides.place + 2]
+    own = sent[sides.peers.index(rank)]
+    slots = rows(routing.slots_of(ids, own))
+    if len(sides.peers) > 1:
+        destinations = np.repeat(sides.peers, np.diff(sides.owners)).tolist()
+        return slots, Messages.to_experts(sides.peers, destinations, own, sent[:, first:last])
+    counts = own.tolist()
+    start, stop = sum(counts[:first]), sum(counts[:last])
+    return routing.slots_within(slots, start, stop) if sides.partial else slots, Messages.to_self(rank, stop - start)
+
+
+def _heights(per_replica: list[list[int]], per_source: list[list[int]], sides: _Sides) -> list[int]:
+    """The rows of each shard of the routed tensor: those that it serves, and then those of dropped choices."""
+    heights = [sum(counts[first:last]) for counts in per_replica for first, last in itertools.pairwise(sides.owners)]
+    shards = len(heights) // len(per_source)  # that share one source's tokens
+    for source, (size, counts) in enumerate(zip(sides.sizes, per_source, strict=True)):
+        heights[(source + 1) * shards - 1] += size - sum(counts)
+    return heights
 
 
 @lru_cache(maxsize=64)
-def _token_tiling(mesh: ProcessMesh | None, x: Tiling, shape: tuple[int, ...], expert_axes: Axes) -> Tiling:
-    """The tokens as they lie, but sliced along experts' axes that replicate them, or each copy would be served."""
-    tiling = Tiling.of(mesh, shape, x.layout.splits, offsets=x.offsets, per_rank=x.layout.per_rank)
-    tiling = tiling.with_dim(len(shape) - 1, ())
-    for axis in expert_axes:
-        layout = tiling.layout
+def _row_tiling(choices: Tiling, axes: Axes, offsets: tuple[int, ...]) -> Tiling:
+    return Tiling.of(choices.layout.mesh, offsets[-1:], [axes], offsets=[offsets], per_rank=choices.layout.per_rank)
+
+
+@lru_cache(maxsize=64)
+def _sides(
+    mesh: ProcessMesh | None, x: Tiling, shape: tuple[int, ...], experts: Tiling, gathered: Axes, rank: int
+) -> _Sides:
+    per_rank, expert_axes, count = x.layout.per_rank, experts.layout.splits[0], experts.shape[0]
+    tiling = Tiling.of(mesh, shape, x.layout.splits, offsets=x.offsets, per_rank=per_rank).with_dim(len(shape) - 1, ())
+    # Among n ranks, gathering sends a token n - 1 times, and its k choices would send it k * (n - 1) / n times.
+    apart = ways(tiling.layout, {*expert_axes} & {*tiling.layout.split_axes})
+    stays = ways(experts.layout, expert_axes) > 1 and apart < max(shape[-1], 2)
+    partial, exchange_axes = (expert_axes, ()) if stays else ((), expert_axes)
+    tiling = _sliced(_whole(tiling, gathered + partial), exchange_axes)
+
+    replica_axes = tuple(axis for axis in tiling.layout.split_axes if axis not in expert_axes)
+    counts = Tiling.of(
+        mesh,
+        (ways(tiling.layout, replica_axes), count),
+        [replica_axes, expert_axes],
+        offsets=[None, (experts.offsets or [None])[0]],
+        per_rank=per_rank,
+    )
+    totals = Tiling.of(mesh, (count,), per_rank=per_rank)
+    sides = _Sides(tiling, partial, replica_axes + expert_axes, counts, totals, experts.dim_offsets(0))
+    if tiling.box_of(rank) is None:
+        return sides
+    sources = group_along(mesh, replica_axes + exchange_axes, rank)
+    boxes: list[Any] = [tiling.box_of(source) for source in sources]
+    return sides._replace(
+        sources=sources,
+        sizes=tuple(math.prod(box.shape) for box in boxes),
+        peers=group_along(mesh, exchange_axes, rank),
+        replica=group_along(mesh, replica_axes, rank).index(rank),
+        place=group_along(mesh, expert_axes, rank).index(rank),
+    )
+
+
+def _whole(tiling: Tiling, axes: Axes) -> Tiling:
+    for dim, splits in enumerate(tiling.layout.splits):
+        if (kept := tuple(axis for axis in splits if axis not in axes)) != splits:
+            tiling = tiling.with_dim(dim, kept)
+    return tiling
+
+
+def _sliced(choices: Tiling, axes: Axes) -> Tiling:
+    """Split along each of `axes` that replicates the tokens, or each copy would be served."""
+    shape = choices.shape
+    for axis in axes:
+        layout = choices.layout
         if axis not in layout.split_axes:
             longest = max(range(len(shape) - 1), key=lambda dim: shape[dim] // ways(layout, layout.splits[dim]))
-            tiling = tiling.with_dim(longest, (*layout.splits[longest], axis))
-    return tiling
+            choices = choices.with_dim(longest, (*layout.splits[longest], axis))
+    return choices

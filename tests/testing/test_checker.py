@@ -24,7 +24,7 @@ NO_GRADIENT = {
     *("_normal", "_uniform"),
     # Fused gradients, in whose place a backward that is itself recorded uses ordinary ops.
     *("_attention_grad", "_gelu_grad", "_layer_norm_grad", "_softmax_grad", "_token_losses_grad", "_weighted_sum_grad"),
-    *("_swiglu_gate_grad",),
+    *("_swiglu_gate_grad", "_weighted_swiglu_grad"),
 }
 
 

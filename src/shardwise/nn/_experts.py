@@ -19,18 +19,24 @@ from shardwise.nn._module import Module
 class Experts(Module):
     """Two-layer MLPs. If `gated`, a third matrix gives the gate of a SwiGLU."""
 
-    def __init__(self, width: int, hidden: int, count: int, gated: bool) -> None:
-        self.up_weight = parameter((count, width, hidden), for_inputs(width))
-        self.up_bias = parameter((count, hidden), for_inputs(width))
-        self.down_weight = parameter((count, hidden, width), for_inputs(hidden))
-        self.down_bias = parameter((count, width), for_inputs(hidden))
-        if gated:
-            self.gate_weight = parameter((count, width, hidden), for_inputs(width))
-            self.gate_bias = parameter((count, hidden), for_inputs(width))
+    adapter: Module | None = None
 
-    def stacks(self) -> list[Tensor]:
-        gate = [self.gate_weight, self.gate_bias] if hasattr(self, "gate_weight") else []
-        return [self.up_weight, self.up_bias, self.down_weight, self.down_bias, *gate]
+    def __init__(self, width: int, hidden: int, count: int, gated: bool, bias: bool) -> None:
+        def product(n_in: int, n_out: int) -> tuple[Parameter, Parameter | None]:
+            weight = parameter((count, n_in, n_out), for_inputs(n_in))
+            return weight, parameter((count, n_out), for_inputs(n_in)) if bias else None
+
+        self.up_weight, self.up_bias = product(width, hidden)
+        self.down_weight, self.down_bias = product(hidden, width)
+        if gated:
+            self.gate_weight, self.gate_bias = product(width, hidden)
+
+    def stacks(self) -> tuple[list[Any], list[Any] | None]:
+        """The matrices of up, down and gate, and their biases."""
+        weights, biases = [self.up_weight, self.down_weight], [self.up_bias, self.down_bias]
+        if "gate_weight" in vars(self):
+            weights, biases = [*weights, self.gate_weight], [*biases, self.gate_bias]
+        return weights, None if self.up_bias is None else biases
 
 
 def stacked(modules: Sequence[Module]) -> Module:

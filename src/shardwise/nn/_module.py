@@ -31,6 +31,7 @@ class Module:
     training = True
     _placed_on: ProcessMesh | None = None  # by `shard_layer`; a pipeline runs the module there
     _buffer_names: Mapping[str, bool] = {}  # whether each is persistent. Never changed in place, since copies share it
+    _fixed_dtypes: tuple[str, ...] = ()  # the buffers that `to` does not convert
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -202,8 +203,9 @@ class Module:
                 raise TypeError("parameters can be converted only to a float dtype")
             target = None if device is None else checked_device(device)
             self._detach_buffers()
+            fixed = {getattr(module, name) for module in self.modules() for name in module._fixed_dtypes}
             for tensor in [*self.parameters(), *Module.buffers(self)]:
-                converts = dtype is not None and is_float(tensor.dtype)
+                converts = dtype is not None and is_float(tensor.dtype) and tensor not in fixed
                 if converts or target not in (None, tensor.device):
                     convert(tensor, as_dtype(dtype) if converts else tensor.dtype, target or tensor.device)
         return self

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise._functions.creation import like, zeros_like
+from shardwise._functions.creation import like, zeros, zeros_like
 from shardwise._functions.random import uniform
+from shardwise.core.autograd.grad_mode import is_grad_enabled
 from shardwise.core.errors import describe, naming
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor, as_tensor, remade_for_backward
 from shardwise.core.tensor.dtypes import HALVES, arithmetic_dtype, is_float
-from shardwise.nn import functional as F
 from shardwise.nn._experts import Experts, Runner, stacked, substituted
 from shardwise.nn._layers import Linear, require_sizes
 from shardwise.nn._module import Module
+from shardwise.nn._routing import Routing
 
 _ACTIVATIONS = ("gelu_tanh", "gelu", "relu", "swiglu")
 _CHOICES_OF_GATE = {"topk": None, "switch": 1, "gshard": 2}
@@ -43,7 +44,7 @@ class _Decision(NamedTuple):
     weights: Tensor  # [..., k]
     choices: Tensor
     logits: Tensor | None = None  # [..., experts], if the gate gives them
-    probabilities: Tensor | None = None
+    scores: Tensor | None = None
 
 
 class MoE(Module):
@@ -61,11 +62,25 @@ class MoE(Module):
         experts: E like Modules from [rows, width] to [rows, width], in place of the MLPs of size `hidden`. The layer
             trains stacked copies of their parameters.
         dtype: That of the experts' parameters and the built-in gate's. With 16-bit tokens, routing is in float32.
+            Float32 tokens may be given to a 16-bit layer, and the arithmetic is then float32.
+        bias: Whether the built-in experts have biases. Without them, backward keeps less.
+        score: "softmax" or "sigmoid", which turns the logits into the experts' scores.
+        normalize: Whether a token's weights are scaled to sum to 1. By default they are if `top_k` is more than 1.
+        scale: What the weights are then multiplied by.
+        groups: The number of equal groups of neighbouring experts. A group scores the sum of its best two experts.
+        top_groups: A token chooses only within this many of its best groups. By default it may use all.
+        shared: A Module that every token passes through, and whose output is added.
+        shared_gate: Whether to multiply that output by `sigmoid(x @ shared_gate.weight)`.
+        input_jitter: In training, each element of the input is scaled by up to this much either way.
+        balance_rate: If given, the float32 buffer `balance_bias` is added to the scores to choose the experts, but not
+            to weight them. Each training call moves it by this much towards an even load; with 0 it is constant.
     """
 
     gate: Any
     experts: Any
+    balance_bias: Tensor | None
     _own_experts: tuple[Module, ...]
+    _fixed_dtypes = ("balance_bias",)  # 16 bits would round its steps away
 
     def __init__(
         self,
@@ -80,12 +95,24 @@ class MoE(Module):
         experts: Iterable[Module] | None = None,
         jitter: float = 0.1,
         dtype: DTypeLike | None = None,
+        bias: bool = True,
+        score: str = "softmax",
+        normalize: bool | None = None,
+        scale: float = 1.0,
+        groups: int = 1,
+        top_groups: int | None = None,
+        shared: Module | None = None,
+        shared_gate: bool = False,
+        input_jitter: float = 0.0,
+        balance_rate: float | None = None,
     ) -> None:
         fixed = _CHOICES_OF_GATE.get(gate) if isinstance(gate, str) else None
         top_k = (fixed or 2) if top_k is None else top_k
-        require_sizes(self, width=width, hidden=hidden, num_experts=num_experts, top_k=top_k)
+        require_sizes(self, width=width, hidden=hidden, num_experts=num_experts, top_k=top_k, groups=groups)
         modules = list(experts) if isinstance(experts, Iterable) else []
         self.top_k, self.capacity_factor, self.activation, self.jitter = top_k, capacity_factor, activation, jitter
+        self.input_jitter, self.balance_rate = input_jitter, balance_rate
+        self._routing = Routing(score, normalize, scale, groups, groups if top_groups is None else top_groups)
         self._width, self._count, self._rule = width, num_experts, "topk" if isinstance(gate, Module) else gate
         with naming("MoE", num_experts=num_experts, top_k=top_k, capacity_factor=capacity_factor):
             if not isinstance(self._rule, str) or self._rule not in _CHOICES_OF_GATE:
@@ -96,20 +123,44 @@ class MoE(Module):
                 raise ValueError(f"the {gate} gate makes {fixed} choice(s); leave top_k out")
             if activation not in _ACTIVATIONS:
                 raise ValueError(f"activation must be one of {_ACTIVATIONS}, got {activation!r}")
-            if not isinstance(jitter, Real) or not 0 <= float(jitter) < 1:
-                raise ValueError(f"jitter must be at least 0 and below 1, got {jitter!r}")
+            for name, value in (
+                ("jitter", jitter),
+                ("input_jitter", input_jitter),
+                ("balance_rate", balance_rate or 0),
+            ):
+                if not isinstance(value, Real) or not 0 <= float(value) < 1:
+                    raise ValueError(f"{name} must be at least 0 and below 1, got {value!r}")
+            if not isinstance(shared, Module | None):
+                raise ValueError(f"shared must be a Module from [..., width] to the same shape; got {describe(shared)}")
+            if not isinstance(shared_gate, bool) or (shared_gate and shared is None):
+                raise ValueError("shared_gate must be True or False, and True only with a Module as shared")
+            self._routing.check(num_experts, top_k)
             if experts is not None and len(modules) != num_experts:
                 raise ValueError("experts must be a list of num_experts Modules")
             _checked_factor(capacity_factor)
             self.gate = gate if isinstance(gate, Module) else Linear(width, num_experts, bias=False)
-            self.experts = stacked(modules) if modules else Experts(width, hidden, num_experts, activation == "swiglu")
+            gated = activation == "swiglu"
+            self.experts = stacked(modules) if modules else Experts(width, hidden, num_experts, gated, bias)
             self._own_experts = tuple(modules)
+            self.shared, self.shared_gate = shared, Linear(width, 1, bias=False, dtype=dtype) if shared_gate else None
+            self.register_buffer("balance_bias", None if balance_rate is None else zeros(num_experts, dtype=np.float32))
             if dtype is not None:
                 for part in [self.experts] if isinstance(gate, Module) else [self.experts, self.gate]:
                     part.to(dtype=dtype)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, MoEStats]:
-        """`mask` [...] is False or 0 for padding, which gives zeros, takes no capacity and counts in no statistic."""
+    @overload
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, stats: Literal[True] = True
+    ) -> tuple[Tensor, MoEStats]: ...
+
+    @overload
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, stats: bool) -> tuple[Tensor, MoEStats | None]: ...
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, stats: bool = True) -> tuple[Tensor, MoEStats | None]:
+        """`mask` [...] is False or 0 for padding, which gives zeros, takes no capacity and counts in no statistic.
+
+        With `stats=False` the statistics are not computed, and None comes in their place.
+        """
         with naming("MoE", x=x, mask=mask):
             x = as_tensor(x, device=next(self.experts.parameters()).device) if not isinstance(x, Tensor) else x
             if x.shape[-1:] != (self._width,):
@@ -119,42 +170,61 @@ class MoE(Module):
             ):
                 raise ValueError("mask must be booleans or integers, shaped like x without its last dimension")
             if x.ndim > 1:
-                return self._mix(x, None if mask is None else mask[..., None] != 0)
-            y, stats = self._mix(x[None], None if mask is None else mask[None, None] != 0)
-            return y[0], stats
+                return self._mix(x, None if mask is None else mask[..., None] != 0, stats)
+            y, figures = self._mix(x[None], None if mask is None else mask[None, None] != 0, stats)
+            return y[0], figures
 
-    def _mix(self, x: Tensor, real: Tensor | None) -> tuple[Tensor, MoEStats]:
-        def unpadded(values: Tensor, fill: int = 0) -> Tensor:
-            return values if real is None else ops.where(real, values, fill)
-
-        x = unpadded(x)  # padding may hold anything, NaN too
-        weights, choices, logits, probabilities = self._decide(x)
-        spared = None
+    def _mix(self, x: Tensor, real: Tensor | None, stats: bool) -> tuple[Tensor, MoEStats | None]:
+        x = _unpadded(x, real)  # padding may hold anything, NaN too
+        if self.training and self.input_jitter:
+            x = _jittered(x, self.input_jitter)
+        decision, spared, own = self._decide(x), None, self._own_experts
+        weights, choices = decision.weights, decision.choices
         if self._rule == "gshard" and self.training:
             spared = ops.random_routing(_draws(choices[..., 0], x), weights.detach(), choices) >= 0
-        counted, own = None if real is None else real.sum(), self._own_experts
+        counted = real.sum() if real is not None and (stats or self.capacity_factor is not None) else None
         y, demand, served = ops._mix_experts(
             x,
-            unpadded(choices, -1),
-            weights,
-            list(self.experts.parameters()) if own else self.experts.stacks(),
+            _unpadded(choices, real, -1),
+            weights if self._routing.scale == 1 else weights * float(self._routing.scale),
+            *((list(self.experts.parameters()), None) if own else self.experts.stacks()),
             Runner(own, self.experts) if own else self.activation,
             _checked_factor(self.capacity_factor),
             counted,
             spared,
+            None if own else self.experts.adapter,
         )
+        if self.shared is not None:  # before `y` is reduced, so that two partial sums share one all-reduce
+            y = y + _unpadded(self._shared_output(self.shared, x), real)
+        if y._spec.layout.partial:
+            y = y._resharded(y._tiling.with_partial(()))
+        if self.balance_bias is not None and self.balance_rate and self.training and is_grad_enabled():
+            # Whole numbers decide each step, so no layout can round it differently.
+            steps = ops.sign(demand.sum() - demand * self._count).astype(np.float32)
+            self.balance_bias.assign(self.balance_bias + steps * float(self.balance_rate))
+        return y, self._stats(decision, demand, served, real, counted) if stats else None
 
+    def _shared_output(self, shared: Module, x: Tensor) -> Tensor:
+        output = shared(x)
+        if not isinstance(output, Tensor) or output.shape != x.shape:
+            raise ValueError(f"shared must return a tensor shaped like x, got {describe(output)}")
+        return output if self.shared_gate is None else output * self.shared_gate(x).sigmoid()
+
+    def _stats(
+        self, decision: _Decision, demand: Tensor, served: Tensor, real: Tensor | None, counted: Tensor | None
+    ) -> MoEStats:
+        weights, choices, logits, scores = decision
+        dtype, top_k = weights.dtype, choices.shape[-1]
         # The means of an empty batch are 0.
-        dtype = arithmetic_dtype(x.dtype)
-        tokens = max(x.size // self._width, 1) if counted is None else ops.maximum(counted, 1).astype(dtype)
-        shares = demand.astype(dtype) * (self._count / choices.shape[-1] / tokens / tokens)
-        if logits is None or probabilities is None:
-            balance_loss = unpadded(weights * shares[choices]).sum()
+        tokens = max(choices.size // top_k, 1) if counted is None else ops.maximum(counted, 1).astype(dtype)
+        shares = demand.astype(dtype) * (self._count / top_k / tokens / tokens)
+        if logits is None or scores is None:
+            balance_loss = _unpadded(weights * shares[choices], real).sum()
             z_loss = zeros_like(balance_loss)
         else:
-            balance_loss = (unpadded(probabilities) * shares).sum()
-            z_loss = unpadded(logits.logsumexp(-1, keepdims=True)).square().sum() / tokens
-        return y, MoEStats(balance_loss, served, (demand - served).sum(), z_loss)
+            balance_loss = (_unpadded(self._routing.probabilities(scores), real) * shares).sum()
+            z_loss = _unpadded(logits.logsumexp(-1, keepdims=True), real).square().sum() / tokens
+        return MoEStats(balance_loss, served, (demand - served).sum(), z_loss)
 
     def _decide(self, x: Tensor) -> _Decision:
         logits, dtype = self._gate_output(x), arithmetic_dtype(x.dtype)
@@ -165,19 +235,18 @@ class MoE(Module):
                 raise ValueError(
                     f"the gate must return weights and integer choices, each [..., k]; got {describe(logits)}"
                 )
+            if self._routing != Routing(scale=self._routing.scale) or self.balance_bias is not None:
+                raise ValueError("score, normalize, groups and balance_rate need a gate that returns logits")
             return _Decision(ops.where(choices >= 0, weights.astype(dtype), 0), choices.astype(np.int64))
         if not isinstance(logits, Tensor) or logits.shape != (*x.shape[:-1], self._count):
             raise ValueError(
                 f"the gate must return logits [..., {self._count}], or (weights, choices); got {describe(logits)}"
             )
-        scores = logits = logits if logits.dtype == dtype else logits.astype(dtype)
+        noisy = logits = logits if logits.dtype == dtype else logits.astype(dtype)
         if self._rule == "switch" and self.training and self.jitter:
-            scores = logits * (1 + (2 * _draws(logits, x) - 1) * float(self.jitter))
-        probabilities = F.softmax(scores)
-        weights, choices = probabilities.topk(self.top_k)
-        if self.top_k > 1:
-            weights = F.softmax(ops.take_along_axis(scores, choices))  # the same, scaled to sum to 1
-        return _Decision(weights, choices, logits, probabilities)
+            noisy = _jittered(logits, self.jitter)
+        weights, choices, scores = self._routing.choose(noisy, self.top_k, self.balance_bias)
+        return _Decision(weights, choices, logits, scores)
 
     def _gate_output(self, x: Tensor) -> Any:
         """In 16 bits close logits would round to a tie, so the gate gets float32 copies of its input and parameters.
@@ -192,6 +261,14 @@ class MoE(Module):
 
 def _widened(x: Tensor) -> Tensor:
     return x.astype(np.float32)
+
+
+def _unpadded(values: Tensor, real: Tensor | None, fill: int = 0) -> Tensor:
+    return values if real is None else ops.where(real, values, fill)
+
+
+def _jittered(x: Tensor, jitter: float) -> Tensor:
+    return (x * (1 + (2 * _draws(x, x) - 1) * float(jitter))).astype(x.dtype)
 
 
 def _draws(shaped: Tensor, x: Tensor) -> Tensor:
