@@ -1,7 +1,10 @@
 """Attention by blocks of queries. Only one block's scores exist at a time, and backward computes them again.
 
-Under a causal mask a block stops at the last key that it sees, which saves nearly half of the work. But a hidden key's
-weight of 0 times an infinity is NaN, so where one may arise no key is skipped, and blocks and layouts cannot matter.
+A block skips the keys before the first and after the last that it sees. But a hidden key's weight of 0 times an
+infinity is NaN, so where one may arise no key is skipped, and blocks and layouts cannot matter.
+
+In the loops, a `band` is (low, high, step): row i sees the keys from `low + i * step` up to `high + i * step`. Segment
+ids have no entries if there are none.
 """
 
 import math
@@ -16,21 +19,34 @@ from shardwise.kernels.runtime.threads import threaded
 
 _BLOCK = 32
 
-
-def attend(q: Array, k: Array, v: Array, first_sees: int, scale: Any, out: Array) -> None:
-    _attend(*_by_head(q, k, v, out), first_sees, scale)
+Band = tuple[int, int, int]
 
 
-def attend_grad(upstream: Array, q: Array, k: Array, v: Array, first_sees: int, scale: Any, *grads: Array) -> None:
-    _attend_grad(*_by_head(upstream, q, k, v, *grads), first_sees, scale)
+def attend(q: Array, k: Array, v: Array, sight: Any, scale: Any, out: Array) -> None:
+    _attend(*_arranged(sight, k, v, q, out), scale)
 
 
-def _by_head(*arrays: Array) -> list[Array]:
-    """As [outer, inner, sequence, features] with contiguous rows. The longer dimension is first, for the threads."""
-    *outer, inner = (1, *arrays[0].shape[:-2])
-    lengths = math.prod(outer), inner
-    usable = [x if x.strides[-1] == x.itemsize or not x.size else x.copy() for x in arrays]
-    return [x.reshape(lengths + x.shape[-2:]).swapaxes(0, 1 if lengths[0] < inner else 0) for x in usable]
+def attend_grad(
+    upstream: Array, q: Array, k: Array, v: Array, sight: Any, scale: Any, dq: Array, dk: Array, dv: Array
+) -> None:
+    _attend_grad(*_arranged(sight, k, v, q, upstream, dq, dk, dv), scale)
+
+
+def _arranged(sight: Any, *given: Array) -> list[Any]:
+    """The arguments of a loop: the arrays with contiguous rows, among them the segment ids, and the band."""
+    arrays = [x if x.strides[-1] == x.itemsize or not x.size else x.copy() for x in given]
+    batch, heads, _, queries, _ = given[2].shape
+    if queries == 1:  # as in decoding: a group's heads make one block, so that their keys are read once
+        arrays = [x.swapaxes(2, 3) if x.ndim == 5 else x for x in arrays]
+    if sight.ids is None:
+        ids = [np.empty((batch, heads, 0), np.int64)] * 2
+    else:
+        pairs = (sight.ids, arrays[2].shape[3]), (sight.key_ids, arrays[0].shape[2])
+        ids = [np.broadcast_to(x[:, None], (batch, heads, length)) for x, length in pairs]
+    arrays[2:2] = ids
+    if batch < heads:  # threads share out the first dimension
+        arrays = [x.swapaxes(0, 1) for x in arrays]
+    return [*arrays, (int(sight.low), int(sight.high), int(queries > 1))]
 
 
 @outlined
@@ -46,55 +62,111 @@ def _is_bounded(x: Array, zeros: Array, packed: Array) -> bool:
 
 
 @outlined
-def _weights(
-    q: Array, k: Array, first_sees: int, skips: bool, scale: Any, zeros: Array, packed: Array, space: Array
-) -> Array:
-    """[queries, keys], in `space`. If it `skips`, only the keys that the last query sees."""
-    keys = min(first_sees + len(q) - 1, len(k)) if skips else len(k)
-    scores = space[: len(q) * keys].reshape(len(q), keys)
-    gemm.multiply(q, k[:keys].T, zeros, scores, packed)
-    hidden = scores.dtype.type(-np.inf)
-    for i in range(len(q)):
-        visible = np.int32(min(first_sees + i, keys))
+def _spans(ids: Array, key_ids: Array, band: Band, queries: int, keys: int) -> tuple[Array, bool]:
+    """For each block, the first key that it may see and the end of those; and whether any block skips a key."""
+    (low, high, step), skips = band, False
+    spans = np.empty((-(-queries // _BLOCK), 2), np.int64)
+    for block in range(len(spans)):
+        first, last = block * _BLOCK, min(block * _BLOCK + _BLOCK, queries) - 1
+        start, stop = min(max(low + first * step, 0), keys), min(max(high + last * step, 0), keys)
+        if len(ids):
+            least, most = np.iinfo(np.int64).max, -1
+            for segment in ids[first : last + 1]:
+                if segment >= 0:
+                    least, most = min(least, segment), max(most, segment)
+            while start < stop and not least <= key_ids[start] <= most:
+                start += 1
+            while start < stop and not least <= key_ids[stop - 1] <= most:
+                stop -= 1
+        spans[block, 0], spans[block, 1] = start, stop
+        skips = skips or stop - start < keys
+    return spans, skips
+
+
+@outlined
+def _weigh(scores: Array, ids: Array, key_ids: Array, band: Band, first: int, start: int, scale: Any) -> None:
+    """Turn the scores of the queries from `first` and the keys from `start` into weights."""
+    (low, high, step), (queries, keys), hidden = band, scores.shape, scores.dtype.type(-np.inf)
+    segments, blind = key_ids[start : start + keys].copy(), 0  # a bit for each query that sees nothing
+    for i in range(queries):
+        shift = (first + i) * step - start
+        begin, end = np.int32(min(max(low + shift, 0), keys)), np.int32(min(max(high + shift, 0), keys))
         for j in range(keys):
             scaled = scores[i, j] * scale
-            scores[i, j] = scaled if np.int32(j) < visible else hidden
+            scores[i, j] = scaled if (begin <= np.int32(j)) & (np.int32(j) < end) else hidden
+        seen = np.int64(end - begin)
+        if len(ids):
+            own, seen = ids[first + i], 0
+            line, others = scores[i, begin:end], segments[begin:end]
+            for j in range(len(line)):
+                is_visible = (others[j] == own) & (own >= 0)
+                line[j] = line[j] if is_visible else hidden
+                seen += is_visible
+        blind |= np.int64(seen == 0) << i
     softmax_lines(scores, scores)
-    return scores
+    for i in range(queries):
+        if blind >> i & 1:
+            for j in range(keys):
+                scores[i, j] = 0
 
 
-def _forward(q: Array, k: Array, v: Array, out: Array, first_sees: int, scale: Any) -> None:
-    packed, space = gemm.packing_buffer(q), np.empty(_BLOCK * k.shape[2], q.dtype)
-    zeros = np.zeros((1, max(k.shape[2], v.shape[3])), q.dtype)
+def _forward(k: Array, v: Array, ids: Array, key_ids: Array, q: Array, out: Array, band: Band, scale: Any) -> None:
+    queries, keys = q.shape[3], k.shape[2]
+    packed, space = gemm.packing_buffer(q), np.empty(min(_BLOCK, queries) * keys, q.dtype)
+    zeros = np.zeros((1, max(keys, v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
-        skips = first_sees < k.shape[2] and _is_bounded(v[head], zeros, packed)
-        for first in range(0, q.shape[2], _BLOCK):
-            block = slice(first, first + _BLOCK)
-            weights = _weights(q[head][block], k[head], first_sees + first, skips, scale, zeros, packed, space)
-            gemm.multiply(weights, v[head][: weights.shape[1]], zeros, out[head][block], packed)
+        spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
+        skips = skips and _is_bounded(v[head], zeros, packed)
+        for member in range(q.shape[2]):
+            for first in range(0, queries, _BLOCK):
+                start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
+                block, seen = slice(first, first + _BLOCK), slice(start, stop)
+                asked = q[head][member, block]
+                weights = space[: len(asked) * (stop - start)].reshape(len(asked), stop - start)
+                gemm.multiply(asked, k[head][seen].T, zeros, weights, packed)
+                _weigh(weights, ids[head], key_ids[head], band, first, start, scale)
+                gemm.multiply(weights, v[head][seen], zeros, out[head][member, block], packed)
 
 
 def _backward(
-    upstream: Array, q: Array, k: Array, v: Array, dq: Array, dk: Array, dv: Array, first_sees: int, scale: Any
+    k: Array,
+    v: Array,
+    ids: Array,
+    key_ids: Array,
+    q: Array,
+    upstream: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array,
+    band: Band,
+    scale: Any,
 ) -> None:
-    packed, space = gemm.packing_buffer(q), np.empty((3, _BLOCK * k.shape[2]), q.dtype)
-    zeros = np.zeros((1, max(k.shape[2], k.shape[3], v.shape[3])), q.dtype)
+    queries, keys = q.shape[3], k.shape[2]
+    packed, space = gemm.packing_buffer(q), np.empty((3, _BLOCK * keys), q.dtype)
+    zeros = np.zeros((1, max(keys, k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
-        skips = first_sees < k.shape[2]
-        for operand in (upstream, q, k, v):
-            skips = skips and _is_bounded(operand[head], zeros, packed)
-        for first in range(0, q.shape[2], _BLOCK):
-            block = slice(first, first + _BLOCK)
-            queries, given = q[head][block], upstream[head][block]
-            weights = _weights(queries, k[head], first_sees + first, skips, scale, zeros, packed, space[0])
-            seen, weights_grad = slice(0, weights.shape[1]), space[1][: weights.size].reshape(weights.shape)
-            scores_grad = space[2][: weights.size].reshape(weights.shape)
-            gemm.multiply(given, v[head][seen].T, zeros, weights_grad, packed)
-            softmax_grad_lines(weights_grad, weights, scale, scores_grad)
-            gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][block], packed)
-            gemm.multiply(scores_grad.T, queries, dk[head][seen], dk[head][seen], packed)
-            gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], packed)
+        spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
+        skips = skips and _is_bounded(k[head], zeros, packed) and _is_bounded(v[head], zeros, packed)
+        for member in range(q.shape[2]):
+            for operand in (upstream, q):
+                skips = skips and _is_bounded(operand[head][member], zeros, packed)
+        for member in range(q.shape[2]):
+            for first in range(0, queries, _BLOCK):
+                start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
+                block, seen = slice(first, first + _BLOCK), slice(start, stop)
+                asked, given = q[head][member, block], upstream[head][member, block]
+                shape, size = (len(asked), stop - start), len(asked) * (stop - start)
+                weights, weights_grad = space[0][:size].reshape(shape), space[1][:size].reshape(shape)
+                scores_grad = space[2][:size].reshape(shape)
+                gemm.multiply(asked, k[head][seen].T, zeros, weights, packed)
+                _weigh(weights, ids[head], key_ids[head], band, first, start, scale)
+                gemm.multiply(given, v[head][seen].T, zeros, weights_grad, packed)
+                softmax_grad_lines(weights_grad, weights, scale, scores_grad)
+                gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][member, block], packed)
+                gemm.multiply(scores_grad.T, asked, dk[head][seen], dk[head][seen], packed)
+                gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], packed)
 
 
-_attend = threaded("q", "k", "v", "out", weight=16)(strided(_forward, reads=3))
-_attend_grad = threaded("upstream", "q", "k", "v", "dq", "dk", "dv", weight=32)(strided(_backward, reads=4))
+_SHARED = "k", "v", "q", "ids", "key_ids"
+_attend = threaded(*_SHARED, "out", weight=16)(strided(_forward, reads=5))
+_attend_grad = threaded(*_SHARED, "upstream", "dq", "dk", "dv", weight=32)(strided(_backward, reads=6))

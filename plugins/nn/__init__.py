@@ -6,16 +6,18 @@ from shardwise.core import hookimpl
 from shardwise.plugins.nn import (
     activations,
     attention,
+    cache,
     classification,
     embedding,
     losses,
     normalization,
     projection,
+    rotary,
     softmax,
 )
 
 
 @hookimpl
 def register_ops() -> list[Any]:
-    modules = (activations, attention, classification, embedding, losses, normalization, projection, softmax)
+    modules = (activations, attention, cache, classification, embedding, losses, normalization, projection, softmax)
     return [op for module in modules for op in module.OPS]

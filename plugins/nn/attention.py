@@ -1,6 +1,7 @@
 """Scaled dot-product attention. Batch, heads and queries may be split; each query needs all its keys."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ from shardwise.core import (
     FLOATS,
     Factors,
     Meta,
+    Scaled,
     Tensor,
     arithmetic_dtype,
+    as_tensor,
     composite,
     is_float,
     is_grad_enabled,
@@ -18,20 +21,27 @@ from shardwise.core import (
     ops,
     widening,
 )
-from shardwise.kernels import Array
 from shardwise.kernels.ops import attention
+from shardwise.kernels.ops.attention import Options
 from shardwise.plugins.axes import broadcasts_to
 
-_SAMPLES: list[Any] = [((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True), ((2, 3, 4), (2, 5, 4), (2, 5, 2), False)]
 _GROUPED = {"q": (4, 3, 2), "k": (2, 5, 2), "v": (2, 5, 3)}
+_IDS, _KEY_IDS = np.array([[0, 0, 1, 1], [-1, 2, 2, 5]]), np.array([[0, 0, 0, 1, 1], [-1, -1, 2, 2, 2]])
+_BATCH = {"q": (2, 6, 4, 2), "k": (2, 3, 5, 2), "v": (2, 3, 5, 3)}
+_SAMPLES: list[Any] = [
+    ((3, 4), (5, 4), (5, 2), Options(False, 0.5)),
+    ((3, 4, 2), (1, 4, 2), (1, 4, 3), Options(True, 0.5)),
+    (*_BATCH.values(), Options(True, 0.7, 3), _IDS, _KEY_IDS, np.array(1)),
+]
 
 
 @composite(
-    constant="dropout_key",
+    constant="dropout_key segment_ids key_segment_ids",
     samples=[
-        *_SAMPLES,
-        _GROUPED | {"scale": 0.3},
-        _GROUPED | {"is_causal": True, "attn_mask": ~np.eye(3, 5, dtype=bool)},
+        ((2, 3, 5, 4), (2, 3, 5, 4), (2, 3, 5, 4), True),
+        _GROUPED | {"scale": 0.3, "window": 2},
+        _BATCH
+        | {"is_causal": True, "attn_mask": ~np.eye(4, 5, dtype=bool), "segment_ids": _IDS, "key_segment_ids": _KEY_IDS},
         _GROUPED | {"attn_mask": (4, 1, 5), "dropout_p": 0.3, "dropout_key": np.array([7, 1], np.uint64)},
     ],
 )
@@ -45,48 +55,77 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     dropout_key: Tensor | None = None,
+    segment_ids: Tensor | None = None,
+    key_segment_ids: Tensor | None = None,
+    window: int | None = None,
+    query_offset: int = 0,
 ) -> Tensor:
-    """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d]. If causal, query i sees keys 0 to i.
+    """`softmax(q @ k.T * scale + attn_mask) @ v` on [batch, heads, seq, d], as `nn.functional` describes it.
 
     `dropout_key` is opaque: for dropout, call the function in `nn.functional`, which draws one.
     """
-    if q.ndim == k.ndim == v.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] and not q.shape[-3] % k.shape[-3]:
-        k, v = (x.repeat(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
-    if scale is None and attn_mask is None and not dropout_p:
-        return _attention(q, k, v, is_causal)
-    _check(q, k, v)
-    dtype = q.dtype
-    q, k, v = (x.astype(arithmetic_dtype(dtype)) for x in (q, k, v))
-    if scale is not None:
-        q = q * (float(scale) * math.sqrt(max(q.shape[-1], 1)))
+    if query_offset < 0 or (window is not None and window < 1):
+        raise ValueError("query_offset must not be negative, and window must be at least 1, or None for no window")
+    ids, key_ids = segment_ids, segment_ids if key_segment_ids is None else key_segment_ids
+    scale = 1 / math.sqrt(max((1, *q.shape)[-1], 1)) if scale is None else float(scale)
+    options = Options(bool(is_causal), scale, window)
     if attn_mask is None and not dropout_p:
-        return _attention(q, k, v, is_causal).astype(dtype)
+        # As an operand, the offset may change at each token with no new plan.
+        offset = as_tensor(np.array(query_offset)) if query_offset else None
+        return _attention(q, k, v, options, ids, key_ids, offset)
+    _check(q, k, v, ids, key_ids)
     if attn_mask is not None:
         scores = q.shape[:-1] + k.shape[-2:-1]
         if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
             raise TypeError("attn_mask must be booleans, True where a query may look, or floats to add to the scores")
         if not broadcasts_to(attn_mask.shape, scores):
             raise ValueError(f"attn_mask must broadcast to the scores' shape, {scores}")
-    weights = _weights(q, k, is_causal, attn_mask)
+    dtype = q.dtype
+    q, k, v = (_for_each_head(x.astype(arithmetic_dtype(dtype)), q) for x in (q, k, v))
+    weights = _weights(q, k, scale, [attn_mask, *_masks(q, k, options, ids, key_ids, query_offset)])
     return ((ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v).astype(dtype)
 
 
+def _group(q: Meta | Tensor, k: Meta | Tensor) -> int:
+    """How many heads of `q` share one of `k`."""
+    return q.shape[-3] // k.shape[-3] if q.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] else 1
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    return x.repeat(_group(q, x), -3) if _group(q, x) > 1 else x
+
+
+def _masks(
+    q: Tensor, k: Tensor, options: Options, ids: Tensor | None, key_ids: Tensor | None, offset: int
+) -> list[Tensor]:
+    """What the kernels hide, written out for each query and key."""
+    masks, is_causal, window = [], options.is_causal, options.window
+    if is_causal or window:
+        lengths = q.shape[-2], k.shape[-2]
+        near = np.tri(*lengths, offset + (0 if is_causal or not window else window - 1), np.bool_)
+        masks.append(as_tensor(near & ~np.tri(*lengths, offset - window, np.bool_) if window else near, None, q.device))
+    if ids is not None and key_ids is not None:
+        same = (ids[..., None] == key_ids[..., None, :]) & (ids[..., None] >= 0)
+        masks.append(same[..., None, :, :] if q.ndim > 2 else same)
+    return masks
+
+
 @widening
-def _weights(q: Tensor, k: Tensor, is_causal: bool, mask: Tensor | None) -> Tensor:
+def _weights(q: Tensor, k: Tensor, scale: float, masks: Sequence[Tensor | None]) -> Tensor:
     """A query that may see no key gets zeros."""
-    scores = (q / math.sqrt(max(q.shape[-1], 1))) @ k.mT
-    if mask is not None:
+    scores, given = (q * scale) @ k.mT, [mask for mask in masks if mask is not None]
+    for mask in given:
         scores = ops.where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask.astype(scores.dtype)
-    if is_causal:
-        scores = ops.where(np.tri(q.shape[-2], k.shape[-2], dtype=np.bool_), scores, -math.inf)
-    if mask is None or not scores.size:
+    if not given or not scores.size:
         return ops.softmax(scores)
     blind = scores.detach().max(-1, True) == -math.inf
     return ops.where(blind, 0, ops.softmax(ops.where(blind, 0, scores)))
 
 
-def _check(q: Meta | Tensor, k: Meta | Tensor, v: Meta | Tensor) -> None:
-    if q.ndim < 2 or q.ndim != k.ndim or k.shape[:-2] + k.shape[-1:] != q.shape[:-2] + q.shape[-1:]:
+def _check(q: Any, k: Any, v: Any, ids: Any, key_ids: Any) -> None:
+    """Of tensors or of their `Meta`s."""
+    fits = q.ndim == k.ndim > 1 and q.shape[:-3] + q.shape[-1:] == k.shape[:-3] + k.shape[-1:]
+    if not fits or (q.ndim > 2 and q.shape[-3] != k.shape[-3] * _group(q, k)):
         raise ValueError(
             "q must be [..., queries, d] and k [..., keys, d], with the same leading dimensions, except that the heads "
             "of q may be a multiple of those of k"
@@ -95,23 +134,47 @@ def _check(q: Meta | Tensor, k: Meta | Tensor, v: Meta | Tensor) -> None:
         raise ValueError("v must match k in all but the last dimension")
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError("q, k and v must have one dtype; convert with astype()")
+    if (ids is None) != (key_ids is None):
+        raise ValueError("key_segment_ids needs segment_ids, for the queries")
+    for name, given, x in () if ids is None else (("segment_ids", ids, q), ("key_segment_ids", key_ids, k)):
+        shape = x.shape[:-3] + x.shape[-2:-1]
+        if given.dtype.kind not in "iu":
+            raise TypeError(f"{name} must be integers, which are negative for padding; for a mask, pass mask - 1")
+        if given.shape[-1:] != shape[-1:] or not broadcasts_to(given.shape, shape):
+            raise ValueError(f"{name} must have an id for each position, in the shape {shape} or {shape[-1:]}")
 
 
-@op(spmd=Factors("... i d, ... j d, ... j e -> ... i e", whole="j d e"), samples=_SAMPLES)
-def _attention(q: Meta, k: Meta, v: Meta, is_causal: bool) -> Meta:
-    _check(q, k, v)
+def _terms(q: Meta, k: Meta) -> tuple[list[Any], ...]:
+    """Those of q, k, v and the result. A group's heads stay together, unless all share one key, which is replicated."""
+    heads: list[list[Any]] = [[Scaled("h", _group(q, k))], ["h"]] if q.ndim > 2 else [[], []]
+    if q.ndim > 2 and k.shape[-3] == 1 < q.shape[-3]:
+        heads = [["h"], ["_"]]
+    like_q, like_k = ["...", *heads[0], "i"], ["...", *heads[1], "j"]
+    return [*like_q, "d"], [*like_k, "d"], [*like_k, "e"], [*like_q, "e"]
+
+
+_WHERE_TERMS = ["...", "i"], ["...", "j"], ["*"]
+
+
+def _rule(
+    q: Meta, k: Meta, v: Meta, options: Options, ids: Meta | None, key_ids: Meta | None, offset: Meta | None
+) -> Factors:
+    *operands, result = _terms(q, k)
+    return Factors(([*operands, *_WHERE_TERMS], [result]), whole="j d e")
+
+
+@op(spmd=_rule, constant="ids key_ids offset", on_host="offset", samples=_SAMPLES)
+def _attention(
+    q: Meta,
+    k: Meta,
+    v: Meta,
+    options: Options,
+    ids: Meta | None = None,
+    key_ids: Meta | None = None,
+    offset: Meta | None = None,
+) -> Meta:
+    _check(q, k, v, ids, key_ids)
     return Meta(q.shape[:-1] + v.shape[-1:], q.dtype)
-
-
-@_attention.kernel("cpu cuda", dtypes=FLOATS, strided=True)
-def _(q: Array, k: Array, v: Array, is_causal: bool, out: Array, boxes: Any) -> None:
-    attention.attend(q, k, v, is_causal, boxes.q, out)
-
-
-@_attention.cost
-def _flops(q: Meta, k: Meta, v: Meta, is_causal: bool, out: Meta) -> int:
-    """A causal mask is taken to save nothing, and backward to compute nothing again."""
-    return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
 
 
 class Gradients(NamedTuple):
@@ -120,41 +183,70 @@ class Gradients(NamedTuple):
     v_grad: Meta
 
 
-@op(
-    spmd=Factors("... i e, ... i d, ... j d, ... j e -> ... i d, ... j d, ... j e", summed="i", whole="j d e"),
-    samples=[((2, 3, 2), (2, 3, 4), (2, 5, 4), (2, 5, 2), is_causal) for is_causal in (False, True)],
-)
-def _attention_grad(upstream: Meta, q: Meta, k: Meta, v: Meta, is_causal: bool) -> Gradients:
+def _grad_rule(
+    upstream: Meta,
+    q: Meta,
+    k: Meta,
+    v: Meta,
+    options: Options,
+    ids: Meta | None,
+    key_ids: Meta | None,
+    offset: Meta | None,
+) -> Factors:
+    *operands, result = _terms(q, k)
+    summed = "i h" if "_" in operands[1] else "i"
+    return Factors(([result, *operands, *_WHERE_TERMS], operands), summed=summed, whole="j d e")
+
+
+@op(spmd=_grad_rule, on_host="offset", samples=[(q[:-1] + v[-1:], q, k, v, *rest) for q, k, v, *rest in _SAMPLES])
+def _attention_grad(
+    upstream: Meta,
+    q: Meta,
+    k: Meta,
+    v: Meta,
+    options: Options,
+    ids: Meta | None = None,
+    key_ids: Meta | None = None,
+    offset: Meta | None = None,
+) -> Gradients:
     return Gradients(q, k, v)
 
 
-@_attention_grad.kernel("cpu cuda", dtypes=FLOATS, strided=True)
-def _(
-    upstream: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    is_causal: bool,
-    q_grad: Array,
-    k_grad: Array,
-    v_grad: Array,
-    boxes: Any,
-) -> None:
-    attention.attend_grad(upstream, q, k, v, is_causal, boxes.q, q_grad, k_grad, v_grad)
+def _flops(q: Meta, v: Meta, options: Options) -> int:
+    """Only a window is taken to save anything, and backward to compute nothing again."""
+    keys = min(v.shape[-2], (options.window or v.shape[-2]) * (1 if options.is_causal else 2))
+    return 2 * math.prod(q.shape[:-1]) * keys * (q.shape[-1] + v.shape[-1])
 
 
+_attention.kernel("cpu cuda", dtypes=FLOATS, strided=True)(attention.attend)
+_attention_grad.kernel("cpu cuda", dtypes=FLOATS, strided=True)(attention.attend_grad)
+_attention.cost(lambda q, k, v, options, ids, key_ids, offset, out: _flops(q, v, options))
 _attention_grad.cost(
-    lambda upstream, q, k, v, is_causal, q_grad, k_grad, v_grad: 2 * _flops(q, k, v, is_causal, upstream)
+    lambda upstream, q, k, v, options, ids, key_ids, offset, q_grad, k_grad, v_grad: 2 * _flops(q, v, options)
 )
 
 
 @_attention.grad
-def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> tuple[Tensor, ...]:
+def _(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    ids: Tensor | None,
+    key_ids: Tensor | None,
+    offset: Tensor | None,
+) -> tuple[Tensor, ...]:
     if not is_grad_enabled():
-        return _attention_grad(grad, q, k, v, is_causal)
-    weights, seen = _weights(q, k, is_causal, None), grad @ v.mT
-    scores = weights * (seen - (seen * weights).sum(-1, True)) / math.sqrt(max(q.shape[-1], 1))
-    return scores @ k, scores.mT @ q, weights.mT @ grad
+        return _attention_grad(grad, q, k, v, options, ids, key_ids, offset)
+    keys, values = _for_each_head(k, q), _for_each_head(v, q)
+    masks = _masks(q, k, options, ids, key_ids, 0 if offset is None else int(offset.item()))
+    weights, seen = _weights(q, keys, options.scale, masks), grad @ values.mT
+    scores = weights * (seen - (seen * weights).sum(-1, True)) * options.scale
+    terms = scores.mT @ q, weights.mT @ grad
+    if (group := _group(q, k)) > 1:
+        return scores @ keys, *(x.reshape((*k.shape[:-2], group, *x.shape[-2:])).sum(-3) for x in terms)
+    return scores @ keys, *terms
 
 
 OPS = [scaled_dot_product_attention, _attention, _attention_grad]

@@ -12,7 +12,7 @@ def layer_norm(x: Meta, weight: Meta | None = None, bias: Meta | None = None, ep
     vectors = [vector for vector in (weight, bias) if vector]
     if not x.ndim or any(vector.shape != x.shape[-1:] for vector in vectors):
         raise ValueError("x must be [..., width], and weight and bias [width]")
-    if any(vector.dtype not in (x.dtype, arithmetic_dtype(x.dtype)) for vector in vectors):
+    if any(arithmetic_dtype(vector.dtype) != arithmetic_dtype(x.dtype) for vector in vectors):
         raise TypeError("the operands must have one dtype; convert with astype()")
     if not eps >= 0:
         raise ValueError("eps must not be negative")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.core.tensor.parameter import Parameter
 from shardwise.nn import functional
+from shardwise.nn._cache import KVCache
 from shardwise.nn._containers import ModuleDict, ModuleList, Sequential
 from shardwise.nn._layers import (
     GELU,
@@ -21,12 +22,17 @@ from shardwise.nn._layers import (
 from shardwise.nn._module import Module
 from shardwise.nn._moe import MoE, MoEStats
 from shardwise.nn._pytorch_names import OF_NN as _OF_NN
+from shardwise.nn._rotary import RotaryEmbedding
+from shardwise.nn._transformer import GatedMLP, GroupedQueryAttention
 
 __all__ = [
     "GELU",
     "Dropout",
     "Embedding",
+    "GatedMLP",
+    "GroupedQueryAttention",
     "Identity",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "MoE",
@@ -37,6 +43,7 @@ __all__ = [
     "Parameter",
     "RMSNorm",
     "ReLU",
+    "RotaryEmbedding",
     "Sequential",
     "SiLU",
     "Sigmoid",

@@ -37,7 +37,7 @@ OF_NN = {
     "CrossEntropyLoss": "use functional.cross_entropy",
     "MSELoss": "use functional.mse_loss",
     "BCEWithLogitsLoss": "use functional.binary_cross_entropy_with_logits",
-    "MultiheadAttention": "use Linear layers around functional.scaled_dot_product_attention",
+    "MultiheadAttention": "use GroupedQueryAttention, or Linear layers around functional.scaled_dot_product_attention",
     **dict.fromkeys(["ParameterList", "ParameterDict"], "make each Parameter an attribute of a Module"),
     **dict.fromkeys(["DataParallel", "parallel"], "use sw.shard_layer, and place the batch as Shard(0)"),
 }

@@ -3,6 +3,8 @@
 import functools
 from typing import TYPE_CHECKING, Literal
 
+from numpy.typing import DTypeLike
+
 from shardwise._functions.elementwise import sigmoid, tanh
 from shardwise._functions.indexing import one_hot
 from shardwise._functions.random import Generator, next_key
@@ -117,9 +119,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.linear(x, weight, bias)
 
 
-def embedding(ids: Tensor, weight: Tensor, *, sparse: bool = False) -> Tensor:
-    """Row `id` of `weight` for each of `ids`. If `sparse`, `weight.grad` is a `SelectedRows` of just those rows."""
-    return ops.embedding(ids, weight, sparse)
+def embedding(ids: Tensor, weight: Tensor, *, sparse: bool = False, dtype: DTypeLike | None = None) -> Tensor:
+    """Row `id` of `weight` for each of `ids`. If `sparse`, `weight.grad` is a `SelectedRows` of just those rows.
+
+    The rows have the table's dtype, or else `dtype`, such as float32 for a 16-bit table.
+    """
+    rows = ops.embedding(ids, weight, sparse)
+    return rows if dtype is None else rows.astype(dtype)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
@@ -174,12 +180,32 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
+    segment_ids: Tensor | None = None,
+    key_segment_ids: Tensor | None = None,
+    window: int | None = None,
+    query_offset: int = 0,
 ) -> Tensor:
     """`softmax(q @ k.T * scale) @ v` on [batch, heads, seq, d]; `scale` is by default `1 / sqrt(d)`.
 
-    If causal, query i sees keys 0 to i. `attn_mask` broadcasts to [batch, heads, queries, keys], and is True where a
-    query may look, or floats to add to the scores; a query that sees nothing gives zeros. `k` and `v` may have fewer
-    heads than `q`, each of which then serves that many neighbouring heads of `q`.
+    `k` and `v` may have fewer heads than `q`, each of which then serves that many neighbouring heads of `q`. `v` may
+    have another width than `k`. A query that sees nothing gives zeros. Memory is linear in the context, except with
+    `attn_mask` or dropout, which keep a weight for each query and key.
+
+    Args:
+        q: The queries.
+        k: The keys.
+        v: The values.
+        is_causal: Whether a query sees only the keys up to its own position.
+        attn_mask: True where a query may look, or floats to add to the scores. It broadcasts to
+            [batch, heads, queries, keys].
+        dropout_p: The probability of dropping each weight.
+        scale: What the scores are multiplied by.
+        segment_ids: Integers [batch, queries], for packed documents and padding. A query sees only the keys that have
+            its id. A negative id marks padding, which sees nothing and is seen by nothing.
+        key_segment_ids: Integers [batch, keys]; by default `segment_ids`.
+        window: A query sees only the keys that are less than this many positions away. If causal, that makes `window`
+            keys, with its own.
+        query_offset: The position of the first query among the keys, such as the length of a cache before it.
     """
     if hasattr(is_causal, "shape") and is_causal.shape:
         raise TypeError("scaled_dot_product_attention: the fourth argument is is_causal; pass a mask as attn_mask=")
@@ -189,7 +215,18 @@ def scaled_dot_product_attention(
             _require_probability("dropout_p", dropout_p)
         key = next_key(None)
     return ops.scaled_dot_product_attention(
-        q, k, v, is_causal, attn_mask=attn_mask, scale=scale, dropout_p=dropout_p, dropout_key=key
+        q,
+        k,
+        v,
+        is_causal,
+        attn_mask=attn_mask,
+        scale=scale,
+        dropout_p=dropout_p,
+        dropout_key=key,
+        segment_ids=segment_ids,
+        key_segment_ids=key_segment_ids,
+        window=window,
+        query_offset=query_offset,
     )
 
 
