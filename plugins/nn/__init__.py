@@ -19,5 +19,16 @@ from shardwise.plugins.nn import (
 
 @hookimpl
 def register_ops() -> list[Any]:
-    modules = (activations, attention, cache, classification, embedding, losses, normalization, projection, softmax)
+    modules = (
+        activations,
+        attention,
+        cache,
+        classification,
+        embedding,
+        losses,
+        normalization,
+        projection,
+        rotary,
+        softmax,
+    )
     return [op for module in modules for op in module.OPS]
