@@ -1,4 +1,4 @@
-"""The hooks that a plugin may implement. They run once, to fill the registry, and never per op."""
+"""The hooks that a plugin may implement. They run to fill a table, and never per op."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,3 +21,9 @@ def register_ops() -> Iterable[Any]:
 @hookspec
 def extend_ops(ops: Any) -> None:
     """Give any plugin's ops, the attributes of `ops`, more kernels, or a rule, infer-meta or a gradient."""
+
+
+@hookspec
+def register_families() -> Iterable[Any]:
+    """Return a list of the `models.Family` that this plugin provides. It runs when a model is opened."""
+    raise NotImplementedError

@@ -28,9 +28,10 @@ class Block(NamedTuple):
     values: Callable[[], Array]
 
 
-def safetensors_bytes(blocks: Mapping[str, Block]) -> Iterator[Any]:
+def safetensors_bytes(blocks: Mapping[str, Block], metadata: Mapping[str, str] | None = None) -> Iterator[Any]:
     """A safetensors file in parts. Unlike the library's writers, this needs only one block in memory at a time."""
-    names, header, end = sorted(blocks, key=lambda name: -blocks[name].dtype.itemsize), {}, 0  # so that all are aligned
+    names, end = sorted(blocks, key=lambda name: -blocks[name].dtype.itemsize), 0  # so that all are aligned
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     for name in names:
         shape, dtype, _ = blocks[name]
         span = [end, end := end + math.prod(shape) * dtype.itemsize]
