@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import reference
-from support.launching import run_python, succeeds
+from support.examples import read_log, refusal, run_in_turn
+from support.launching import run_python
 
 EXAMPLE, PROMPT = "examples/gpt2.py", "b a d c a f e"
 WORDS = "abcdefghijk"
@@ -54,39 +55,43 @@ def folder(tmp_path):
     return tmp_path
 
 
-def run(folder, ranks, *options):
-    log = folder / "log.jsonl"
-    result = succeeds(
-        EXAMPLE, "--model", folder, "--prompt", PROMPT, "--tokens", 10, "--log", log, *options, ranks=ranks, warm=True
-    )
-    return result.stdout, [json.loads(entry) for entry in log.read_text().splitlines()]
+@pytest.fixture
+def run(folder):
+    """`run(ranks, options, ...)` makes a run with each list of options, and returns each one's output and log."""
+
+    def run(ranks, *options):
+        logs = [folder / f"{number}.jsonl" for number in range(len(options))]
+        common = "--model", folder, "--prompt", PROMPT, "--tokens", 10
+        runs = [[*common, "--log", log, *flags] for log, flags in zip(logs, options, strict=True)]
+        return [*zip(run_in_turn("gpt2", runs, ranks), map(read_log, logs), strict=True)]
+
+    return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "experts"), [(None, 0), (2, 0), (3, 0), (None, 1), (2, 3), (3, 2)])
-def test_the_greedy_continuation(folder, ranks, experts):
-    printed, (found,) = run(folder, ranks, "--experts", experts)
+@pytest.mark.parametrize(("ranks", "experts"), [(1, 1), (2, 3), (3, 2)])
+def test_the_greedy_continuation_with_experts_and_without(run, ranks, experts):
     prompt = [WORDS.index(word) for word in PROMPT.split()]
     logits, ids = logits_of(prompt), list(prompt)
     for _ in range(10):
         ids.append(int(logits_of(ids)[-1].argmax()))
-    assert (found["prompt_ids"], found["greedy_ids"]) == (prompt, ids[len(prompt) :])
-    assert printed.split() == [WORDS[index] for index in found["greedy_ids"]] and len(set(printed.split())) > 1
-    assert found["top5_ids"] == np.argsort(-logits[-1])[:5].tolist()
     loss = -np.log(reference.softmax(logits)[np.arange(len(prompt) - 1), prompt[1:]]).mean()
-    np.testing.assert_allclose(
-        [*found["top5_logits"], found["prompt_loss"]], [*np.sort(logits[-1])[:-6:-1], loss], atol=1e-4
-    )
+    for printed, (found,) in run(ranks, [], ["--experts", experts]):
+        assert (found["prompt_ids"], found["greedy_ids"]) == (prompt, ids[len(prompt) :])
+        assert printed.split() == [WORDS[index] for index in found["greedy_ids"]] and len(set(printed.split())) > 1
+        assert found["top5_ids"] == np.argsort(-logits[-1])[:5].tolist()
+        np.testing.assert_allclose(
+            [*found["top5_logits"], found["prompt_loss"]], [*np.sort(logits[-1])[:-6:-1], loss], atol=1e-4
+        )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("experts", [0, 3])
-def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, experts):
+def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, run):
     (folder / "text.txt").write_text("b a d c a f e g " * 20)
-    options = ("--finetune", folder / "text.txt", "--steps", 25, "--lr", 0.01, "--experts", experts)
-    alone, together = ([entry["loss"] for entry in run(folder, ranks, *options)[1][:-1]] for ranks in (None, 3))
+    options = [["--finetune", folder / "text.txt", "--steps", 25, "--lr", 0.01, "--experts", n] for n in (0, 3)]
+    alone, together = ([[entry["loss"] for entry in log[:-1]] for _, log in run(ranks, *options)] for ranks in (1, 3))
     np.testing.assert_allclose(together, alone, atol=2e-3)
-    assert len(alone) == 25 and alone[-1] < alone[0] / 3
+    assert all(len(losses) == 25 and losses[-1] < losses[0] / 3 for losses in alone)
 
 
 @pytest.mark.parametrize(
@@ -102,10 +107,16 @@ def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, experts):
         ("model.safetensors", [], "cannot load"),
     ],
 )
-def test_bad_input_gets_one_line(folder, damage, options, message):
+def test_bad_input_gets_one_line(folder, capfd, damage, options, message):
     if damage:
         (folder / damage).write_bytes((folder / damage).read_bytes()[:-9])
     options = [str(option).format(folder) for option in options]
-    result = run_python(EXAMPLE, "--model", folder, "--prompt", PROMPT, *options, ranks=2, warm=True, timeout=120)
+    assert message in refusal("gpt2", "--model", folder, "--prompt", PROMPT, *options)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_job_prints_that_line_once(folder):
+    options = "--model", folder, "--prompt", PROMPT, "--tokens", 11
+    result = run_python(EXAMPLE, *options, ranks=2, warm=True, timeout=120)
     (only_line,) = (result.stdout + result.stderr).splitlines()
-    assert result.returncode == 1 and message in only_line
+    assert result.returncode == 1 and "exceed the model's 16 positions" in only_line

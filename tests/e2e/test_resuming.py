@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-import train_moe
 from kill_while_saving import kill_repeatedly
-from support.launching import own_output, ranks_under, run_python, started, succeeds
+from support.examples import in_turn, losses_in, refusal, run_here
+from support.launching import ROOT, own_output, ranks_under, run_python, started, succeeds
 
 PRELUDE = """
 import json, os, signal, sys, numpy as np, shardwise as sw
@@ -31,8 +31,9 @@ def show(*values):
 """
 
 
-def shown(program, folder, action, ranks, **options):
-    return json.loads(succeeds("-c", PRELUDE + program, folder, action, ranks=ranks, timeout=300, **options).stdout)
+def shown(program, folder, action, ranks, warm=True, **options):
+    result = succeeds("-c", PRELUDE + program, folder, action, ranks=ranks, warm=warm, timeout=300, **options)
+    return json.loads(result.stdout)
 
 
 def test_moe_with_adam_and_its_samples_resume_on_any_number_of_ranks(tmp_path):
@@ -99,7 +100,8 @@ if saving:
 sw.load_state_dict(state, folder)
 show(*state["x"].tolist())
 """
-    assert run_python("-c", PRELUDE + program, tmp_path, "save", ranks=2, timeout=120).returncode == mpi.killed
+    result = run_python("-c", PRELUDE + program, tmp_path, "save", ranks=2, warm=True, timeout=120)
+    assert result.returncode == mpi.killed
     assert len([*tmp_path.glob("*.safetensors")]) == 3
     assert shown(program, tmp_path, "load", 2) == [*range(6)]
 
@@ -120,7 +122,7 @@ for large in ({"x": sw.zeros(10**6, mesh=mesh[-1:])}, {"x": -state["x"], "text":
         sw.save_state_dict(large, folder)
         sys.exit("it fitted")
     except OSError as error:
-        assert error.errno == getattr(errno, os.environ["ERROR"]) and "cannot write" in str(error), error
+        assert error.errno == errno.ERROR and "cannot write" in str(error), error
     assert sorted(os.listdir(folder)) == before
     sw.load_state_dict(state, folder)
 show(*state["x"].tolist())
@@ -131,34 +133,44 @@ def test_a_full_disk_fails_on_every_rank_and_leaves_the_old_checkpoint(tmp_path,
     small_disk = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=200k none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*small_disk, "true"], capture_output=True).returncode:
         pytest.skip("this user cannot mount a small file system")
-    assert shown(FULL_DISK, tmp_path, "save", 3, wrapper=small_disk, env={"ERROR": "ENOSPC"}) == [*range(6)]
+    program = FULL_DISK.replace("ERROR", "ENOSPC")
+    assert shown(program, tmp_path, "save", 3, warm=False, wrapper=small_disk) == [*range(6)]
 
 
 def test_a_limit_on_file_size_does_the_same(tmp_path, mpi):
     limit = "import resource; sw.ones(1); resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))"
-    assert shown(limit + FULL_DISK, tmp_path, "save", 3, env={"ERROR": "EFBIG"}) == [*range(6)]
+    assert shown(limit + FULL_DISK.replace("ERROR", "EFBIG"), tmp_path, "save", 3) == [*range(6)]
 
 
 class Example:
+    """Runs of train_moe.py, each with a checkpoint and a log under its name."""
+
     STEPS = 40
+    SHORT_CONTEXT = "example.SIZES['small'] = example.SIZES['small']._replace(context=8)\n"
+    # So that a signal arrives well before the end.
+    SLOWLY = "import time; step = example.train_step; example.train_step = lambda *a: time.sleep(0.1) or step(*a)"
 
     def __init__(self, folder):
         self.folder = folder
         (folder / "text.txt").write_bytes("\n".join(topics.values()).encode()[:4000])
 
-    def command(self, name, *options):
+    def arguments(self, name, *options):
         files = ["--data", self.folder / "text.txt", "--log", self.folder / f"{name}.jsonl"]
-        training = ["--checkpoint", self.folder / name, "--steps", self.STEPS, "--gate", "gshard"]
-        return ["examples/train_moe.py", *files, *training, *options]
+        return [*files, "--checkpoint", self.folder / name, "--steps", self.STEPS, "--gate", "gshard", *options]
+
+    def command(self, name, *options, prelude=""):
+        return in_turn("train_moe", [self.arguments(name, *options)], self.SHORT_CONTEXT + prelude)
+
+    def run(self, name, *options, ranks=2):
+        succeeds(*self.command(name, *options), ranks=ranks, warm=True)
 
     def losses(self, name):
         path = self.folder / f"{name}.jsonl"
-        entries = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-        return [entry.get("loss") or entry["val_loss"] for entry in entries]
+        return losses_in(path) if path.exists() else []
 
     def signalled(self, name, number, *options, to_a_rank=False):
         """Send mpiexec or a rank the signal, once some steps are done."""
-        with started(*self.command(name, *options), ranks=2, timeout=300) as process:
+        with started(*self.command(name, *options, prelude=self.SLOWLY), ranks=2, warm=True, timeout=300) as process:
             while len(self.losses(name)) < 7:
                 assert process.poll() is None, process.stderr.read()
                 time.sleep(0.01)
@@ -171,7 +183,7 @@ class Example:
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
     example = Example(tmp_path_factory.mktemp("example"))
-    succeeds(*example.command("whole"), ranks=2)
+    example.run("whole")
     return example
 
 
@@ -179,7 +191,7 @@ def example(tmp_path_factory):
 def test_the_example_killed_and_resumed_is_bitwise_the_same(example, mpi):
     name = f"killed-{mpi.name}"
     assert example.signalled(name, signal.SIGKILL, "--save-every", 3)[0] == -signal.SIGKILL
-    succeeds(*example.command(name, "--resume"), ranks=2)
+    example.run(name, "--resume")
     assert example.losses(name) == example.losses("whole")
 
 
@@ -190,7 +202,7 @@ def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example, mpi):
     status, output = example.signalled(name, signal.SIGTERM, to_a_rank=mpi.name == "openmpi")
     done = len(example.losses(name))
     assert status == 0 and f"saved after step {done};" in output
-    succeeds(*example.command(name, "--resume", "--mesh", "dp=3", "--zero"), ranks=3)
+    example.run(name, "--resume", "--mesh", "dp=3", "--zero", ranks=3)
     found, expected = example.losses(name), example.losses("whole")
     assert len(found) == len(expected)
     # Rounding grows once it has changed a token's expert, so only the next steps are held tightly.
@@ -198,26 +210,46 @@ def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example, mpi):
     np.testing.assert_allclose(found, expected, rtol=1e-2)
 
 
+@pytest.fixture
+def tiny(tmp_path):
+    """With a run of two steps, named "run"."""
+    tiny = Example(tmp_path)
+    run_here("train_moe", *tiny.arguments("run", "--size", "tiny", "--steps", 2))
+    return tiny
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("whole", [], "add --resume"),
-        ("whole", ["--resume", "--seed", 5], "another --seed"),
-        ("whole", ["--resume", "--size", "medium"], "shape"),
+        ("run", [], "add --resume"),
+        ("run", ["--resume", "--seed", 5], "another --seed"),
+        ("run", ["--resume", "--size", "small"], "shape"),
         ("absent", ["--resume"], "there is no checkpoint"),
     ],
 )
-def test_the_example_refuses_in_one_line_and_keeps_its_log(example, mpi, name, options, message):
-    result = run_python(*example.command(name, *options), ranks=2, timeout=120)
+def test_the_example_refuses_in_one_line_and_keeps_its_log(tiny, name, options, message):
+    assert message in refusal("train_moe", *tiny.arguments(name, "--size", "tiny", *options))
+    assert len(tiny.losses("run")) == 3
+
+
+def test_a_job_prints_that_line_once(tiny, mpi):
+    arguments = tiny.arguments("run", "--size", "tiny", "--resume", "--seed", 5)
+    result = run_python("examples/train_moe.py", *arguments, ranks=2, warm=True, timeout=120)
     (only_line,) = own_output(result).splitlines()
-    assert result.returncode == 1 and message in only_line
-    assert len(example.losses("whole")) == example.STEPS + 1
+    assert result.returncode == 1 and "another --seed" in only_line and len(tiny.losses("run")) == 3
 
 
-def test_a_resumed_run_plots_all_its_steps(tmp_path, monkeypatch):
-    drawn, example = [], Example(tmp_path)
+def test_a_resumed_run_plots_all_its_steps(tiny, monkeypatch):
+    drawn = []
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path: drawn.append(figure.axes[0].lines[0]))
-    for options in (["--steps", 2], ["--steps", 4, "--resume", "--plot", tmp_path / "run.svg"]):
-        monkeypatch.setattr("sys.argv", [*map(str, example.command("run", "--size", "tiny", *options))])
-        train_moe.main()
-    assert drawn[0].get_xydata().tolist() == [[step + 1, loss] for step, loss in enumerate(example.losses("run")[:4])]
+    options = "--size", "tiny", "--steps", 4, "--resume", "--plot", tiny.folder / "run.svg"
+    run_here("train_moe", *tiny.arguments("run", *options))
+    assert drawn[0].get_xydata().tolist() == [[step + 1, loss] for step, loss in enumerate(tiny.losses("run")[:4])]
+
+
+def test_a_checkpoint_of_an_earlier_train_moe_resumes(tmp_path):
+    """The script at f9041b1 saved it after 3 steps, and on resuming it wrote the log that is beside it."""
+    saved = shutil.copytree(ROOT / "tests" / "data" / "train_moe", tmp_path / "saved")
+    options = "--data", saved / "text.txt", "--size", "tiny", "--gate", "gshard", "--steps", 6
+    run_here("train_moe", *options, "--checkpoint", saved / "checkpoint", "--resume", "--log", tmp_path / "log")
+    np.testing.assert_allclose(losses_in(tmp_path / "log"), losses_in(saved / "resumed.jsonl"), rtol=1e-5)
