@@ -55,7 +55,7 @@ def kill_repeatedly(kills, seed=0):
     rng, outcomes, finished = random.Random(seed), Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
         for turn in range(kills + 1):
-            with started(__file__, folder, turn, ranks=2 + turn % 2, timeout=120) as process:
+            with started(__file__, folder, turn, ranks=2 + turn % 2, warm=True, timeout=120) as process:
                 opening = process.stdout.readline()
                 assert opening, process.stderr.read()
                 loaded, *processes = map(int, opening.split())

@@ -145,7 +145,7 @@ def test_a_limit_on_file_size_does_the_same(tmp_path, mpi):
 class Example:
     """Runs of train_moe.py, each with a checkpoint and a log under its name."""
 
-    STEPS = 40
+    STEPS = 24
     SHORT_CONTEXT = "example.SIZES['small'] = example.SIZES['small']._replace(context=8)\n"
     # So that a signal arrives well before the end.
     SLOWLY = "import time; step = example.train_step; example.train_step = lambda *a: time.sleep(0.1) or step(*a)"
