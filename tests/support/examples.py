@@ -7,6 +7,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
 import pytest
+from threadpoolctl import threadpool_limits
 
 from support.launching import ROOT, succeeds
 
@@ -26,7 +27,9 @@ for arguments in json.loads(sys.argv[1]):
 
 def _call_main(name, arguments, out, err):
     with mock.patch("sys.argv", [f"{name}.py", *map(str, arguments)]), redirect_stdout(out), redirect_stderr(err):
-        importlib.import_module(name).main()
+        main = importlib.import_module(name).main
+        with threadpool_limits(1):  # beside other tests, BLAS's threads would mostly spin waiting for each other
+            main()
 
 
 def run_here(name, *arguments):
