@@ -10,7 +10,7 @@ from shardwise.kernels.runtime.jit import Function
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 
-# The simulator starts a thread of Python for each of CUDA's. Its grid is small enough that all samples stride.
+# The simulator runs each thread as Python. Its grid is small enough that all samples stride.
 BLOCK, WARP, MAX_BLOCKS = (4, 4, 2) if SIMULATED else (256, 32, 4096)
 
 

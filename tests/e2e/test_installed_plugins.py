@@ -160,7 +160,7 @@ def test_the_example_packages_are_listed_and_pass_the_checker(examples):
 
 
 @pytest.mark.slow
-def test_the_example_packages_cuda_kernels_equal_their_twins(examples):
+def test_the_example_packages_cuda_kernels_equal_their_cpu_references(examples):
     for plugin, count in (("custom_relu", 3), ("add_rms_norm", 2)):
         command = ("-m", "shardwise", "check", "--device", "cuda", "--plugin", plugin)
         assert succeeds(*command, env=examples | {"NUMBA_ENABLE_CUDASIM": "1"}).stdout.count("CUDA kernels") == count
