@@ -17,6 +17,7 @@ from shardwise.core import (
     Meta,
     SelectedRows,
     Tensor,
+    arithmetic_dtype,
     composite,
     op,
     ops,
@@ -65,7 +66,7 @@ def _entries_shape(table: Meta | Tensor, indices: Sequence[Meta | Tensor], axis:
     return table.shape[:axis] + shape + table.shape[axis + len(indices) :]
 
 
-def _gather_rule(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Factors:
+def _gather_rule(x: Meta, indices: list[Meta], axis: int, are_ids: bool, widens: bool) -> Factors:
     table, entries, indexed = _terms(x, indices, axis)
     return Factors(([table, ["..."]], [entries]), pinned=indexed, **_zero_filled(x))
 
@@ -75,13 +76,19 @@ def _gather_rule(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Fact
     constant="indices",
     samples=[((3, 4), [_INDICES % 3], 0, True), ((2, 3, 4), [_INDICES, _COLUMNS], 1, False)],
 )
-def _gather(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
-    return Meta(_entries_shape(x, indices, axis), x.dtype)
+def _gather(x: Meta, indices: list[Meta], axis: int, are_ids: bool, widens: bool = False) -> Meta:
+    """If it `widens`, 16-bit entries come as float32. A cast afterwards would round their gradient."""
+    return Meta(_entries_shape(x, indices, axis), arithmetic_dtype(x.dtype) if widens else x.dtype)
 
 
 @_gather.kernel("cpu cuda", dtypes=ALL_DTYPES + HALVES)
-def _gather_kernel(x: Array, indices: list[Array], axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
-    gather.take(x, indices, axis, are_ids, boxes.x, out)
+def _gather_kernel(
+    x: Array, indices: list[Array], axis: int, are_ids: bool, widens: bool, out: Array, boxes: Any
+) -> None:
+    entries = out if out.dtype == x.dtype else np.empty(out.shape, x.dtype, like=out)
+    gather.take(x, indices, axis, are_ids, boxes.x, entries)
+    if entries is not out:
+        out[...] = entries
 
 
 @_gather.grad
@@ -115,9 +122,9 @@ _scatter.grad(lambda grad, indices, axis, are_ids: _gather(grad, indices, axis, 
 
 
 @op(spmd=_gather_rule, constant="indices", samples=[((3, 4), [_INDICES % 3], 0, True)])
-def _gather_sparsely(x: Meta, indices: list[Meta], axis: int, are_ids: bool) -> Meta:
+def _gather_sparsely(x: Meta, indices: list[Meta], axis: int, are_ids: bool, widens: bool = False) -> Meta:
     """`_gather` of rows by their ids, whose gradient lists only those rows."""
-    return Meta(_entries_shape(x, indices, axis), x.dtype)
+    return Meta(_entries_shape(x, indices, axis), arithmetic_dtype(x.dtype) if widens else x.dtype)
 
 
 _gather_sparsely.kernel("cpu cuda", dtypes=FLOATS + HALVES)(_gather_kernel)
@@ -129,9 +136,11 @@ def _(grad: Tensor, x: Meta, indices: list[Tensor]) -> SelectedRows:
     return SelectedRows(ids.flatten(), grad.reshape(ids.size, *x.shape[1:]), x.shape[0])
 
 
-def looked_up(x: Tensor, indices: list[Tensor], axis: int, are_ids: bool = False, sparse: bool = False) -> Tensor:
+def looked_up(
+    x: Tensor, indices: list[Tensor], axis: int, are_ids: bool = False, sparse: bool = False, widens: bool = False
+) -> Tensor:
     """`x` at `indices`, which broadcast and cover the dimensions from `axis` on."""
-    entries = (_gather_sparsely if sparse else _gather)(x, indices, axis, are_ids)
+    entries = (_gather_sparsely if sparse else _gather)(x, indices, axis, are_ids, widens)
     tiling = target = tiling_of(entries)
     # Where one mesh axis splits both the table and the indices, the sum is scattered so that the batch stays split.
     for index in indices if tiling.layout.partial else ():

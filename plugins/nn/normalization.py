@@ -1,8 +1,22 @@
-"""Normalising the last dimension."""
+"""Normalising the last dimension.
+
+The weights may be 16-bit beside float32 rows. They have a gradient op of their own, which frozen ones never run.
+"""
 
 from typing import NamedTuple
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, composite, is_grad_enabled, op, widening
+from shardwise.core import (
+    FLOATS,
+    Factors,
+    Meta,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    is_grad_enabled,
+    op,
+    result_type,
+    widening,
+)
 from shardwise.kernels.ops import norm
 
 
@@ -19,55 +33,83 @@ def layer_norm(x: Meta, weight: Meta | None = None, bias: Meta | None = None, ep
     return x
 
 
+# Private, so that a plugin may bring its own `rms_norm`.
+@composite(samples=[((2, 5, 4), (4,), 1e-6), ((5, 4), None, 0.1)])
+def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    dtype = result_type(x.dtype, 1.0) if weight is None else result_type(x.dtype, weight.dtype, 1.0)
+    if weight is not None and arithmetic_dtype(weight.dtype) != arithmetic_dtype(dtype):
+        weight = weight.astype(dtype)
+    return _fused_rms_norm(x if x.dtype == dtype else x.astype(dtype), weight, float(eps))
+
+
+@op(spmd=Factors("... c, c -> ... c", whole="c"), samples=[((2, 5, 4), (4,), 1e-6), ((5, 4), None, 0.1)])
+def _fused_rms_norm(x: Meta, weight: Meta | None, eps: float) -> Meta:
+    if not x.ndim or (weight is not None and weight.shape != x.shape[-1:]):
+        raise ValueError("x must be [..., width], and weight [width]")
+    return x
+
+
+@op(
+    spmd=Factors("... c, ... c, c -> ... c", whole="c"),
+    samples=[((2, 5, 4), (2, 5, 4), (4,), 1e-5, True), ((5, 4), (5, 4), None, 0.1, False)],
+)
+def _norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float, centered: bool) -> Meta:
+    return x
+
+
 class Gradients(NamedTuple):
-    x_grad: Meta
     weight_grad: Meta
     bias_grad: Meta
 
 
 @op(
-    spmd=Factors("... c, ... c, c -> ... c, c, c", summed="...", whole="c"),
-    samples=[((2, 5, 4), (2, 5, 4), (4,), 1e-5)],
+    spmd=Factors("... c, ... c -> c, c", summed="...", whole="c"),
+    samples=[((2, 5, 4), (2, 5, 4), 1e-5, True), ((5, 4), (5, 4), 0.1, False)],
 )
-def _layer_norm_grad(upstream: Meta, x: Meta, weight: Meta | None, eps: float) -> Gradients:
+def _norm_vector_grads(upstream: Meta, x: Meta, eps: float, centered: bool) -> Gradients:
     vector = Meta(x.shape[-1:], arithmetic_dtype(x.dtype))
-    return Gradients(x, vector, vector)
+    return Gradients(vector, vector)
 
 
 layer_norm.kernel("cpu cuda", dtypes=FLOATS)(norm.layer_norm)
-_layer_norm_grad.kernel("cpu cuda", dtypes=FLOATS)(norm.layer_norm_grad)
+_fused_rms_norm.kernel("cpu cuda", dtypes=FLOATS)(norm.rms_norm)
+_norm_grad.kernel("cpu cuda", dtypes=FLOATS)(norm.norm_grad)
+_norm_vector_grads.kernel("cpu cuda", dtypes=FLOATS)(norm.vector_grads)
 
 
-def _standardized(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _standardized(x: Tensor, eps: float, centered: bool) -> tuple[Tensor, Tensor]:
     """Also returns the factor that it was scaled by."""
-    centered = x - x.mean(-1, True)
-    scale = (centered.square().mean(-1, True) + float(eps)).rsqrt()
-    return centered * scale, scale
+    x = x - x.mean(-1, True) if centered else x
+    scale = (x.square().mean(-1, True) + float(eps)).rsqrt()
+    return x * scale, scale
 
 
-@layer_norm.when_split
-def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    normed = _standardized(x.astype(arithmetic_dtype(x.dtype)), eps)[0]
+def _formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
+    normed = _standardized(x.astype(arithmetic_dtype(x.dtype)), eps, centered)[0]
     scaled = normed if weight is None else normed * weight
     return (scaled if bias is None else scaled + bias).astype(x.dtype)
 
 
-@layer_norm.grad
-def _(grad: Tensor, x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _x_grad(grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, centered: bool) -> Tensor:
     if not is_grad_enabled():
-        return _layer_norm_grad(grad, x, weight, eps)
-    (normed, scale), inner = _standardized(x, eps), grad if weight is None else grad * weight
-    return scale * (inner - inner.mean(-1, True) - normed * (inner * normed).mean(-1, True)), grad * normed, grad
+        return _norm_grad(grad, x, weight, eps, centered)
+    (normed, scale), inner = _standardized(x, eps, centered), grad if weight is None else grad * weight
+    across = inner - normed * (inner * normed).mean(-1, True)
+    return scale * (across - inner.mean(-1, True) if centered else across)
 
 
-# Private, so that a plugin may bring a fused `rms_norm`.
-@composite(samples=[((2, 5, 4), (4,), 1e-6), ((5, 4), None, 0.1)])
-@widening
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    if not x.ndim or (weight is not None and weight.shape != x.shape[-1:]):
-        raise ValueError("x must be [..., width], and weight [width]")
-    scaled = x * (x.square().mean(-1, True) + float(eps)).rsqrt()
-    return scaled if weight is None else scaled * weight
+def _vector_grads(grad: Tensor, x: Tensor, eps: float, centered: bool) -> tuple[Tensor, Tensor]:
+    if not is_grad_enabled():
+        return _norm_vector_grads(grad, x, eps, centered)
+    return grad * _standardized(x, eps, centered)[0], grad
+
+
+layer_norm.when_split(lambda x, weight, bias, eps: _formula(x, weight, bias, eps, True))
+layer_norm.grad(lambda grad, x, weight, eps: _x_grad(grad, x, weight, eps, True), of="x")
+layer_norm.grad(lambda grad, x, eps: _vector_grads(grad, x, eps, True), of="weight bias")
+_fused_rms_norm.when_split(lambda x, weight, eps: _formula(x, weight, None, eps, False))
+_fused_rms_norm.grad(lambda grad, x, weight, eps: _x_grad(grad, x, weight, eps, False), of="x")
+_fused_rms_norm.grad(lambda grad, x, eps: _vector_grads(grad, x, eps, False)[0], of="weight")
 
 
 @composite(samples=[((5, 3),), ((5, 3), 1, 0)])
@@ -77,4 +119,4 @@ def normalize(x: Tensor, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Te
     return x / x.norm(p, axis, True).clip(min=float(eps))
 
 
-OPS = [layer_norm, normalize, _rms_norm, _layer_norm_grad]
+OPS = [layer_norm, normalize, _rms_norm, _fused_rms_norm, _norm_grad, _norm_vector_grads]

@@ -117,3 +117,16 @@ def test_layer_norm_with_float32_weights(dtype):
     y = F.layer_norm(x, weight)
     assert y.tolist() == F.layer_norm(x).tolist()
     assert_close(sw.grad(y.sum(), weight)[0], F.layer_norm(x.astype(np.float32)).sum(0), 1e-6)
+
+
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm])
+def test_16_bit_weights_beside_float32_activations(norm, dtype):
+    def run(stored, trains):
+        table, gain = (sw.tensor(x, dtype).astype(stored) for x in (X, X[0]))
+        y = norm(F.embedding(IDS, table.requires_grad_(), dtype="float32"), gain.requires_grad_(trains))
+        y.backward(X[IDS])
+        return [y, table.grad, *[gain.grad] * trains]
+
+    for trains in (False, True):
+        for found, expected in zip(run(dtype, trains), run(np.float32, trains), strict=True):
+            assert (found.dtype, found.tolist()) == (np.float32, expected.tolist())

@@ -8,6 +8,8 @@ from support import reference
 from support.helpers import assert_close
 
 import shardwise as sw
+from shardwise.core.dispatch.mode import Mode
+from shardwise.core.dispatch.mode_stack import using
 from shardwise.nn import functional as F
 
 rng = np.random.default_rng(0)
@@ -170,3 +172,17 @@ def test_label_smoothing_and_reductions(check):
     check(functools.partial(smooth, reduction="none"), losses, x)
     check(smooth, losses.sum() / (hard * weight).sum(), x)
     check(lambda s: F.nll_loss(s, labels, weight, reduction="sum"), -(hard * weight * scores).sum(), scores)
+
+
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm])
+def test_a_frozen_norm_computes_no_gradient_of_its_weight(norm):
+    class Calls(Mode):
+        def call(self, op, values):
+            names.append(op.name)
+            return super().call(op, values)
+
+    for trains in (False, True):
+        names, y = [], norm(sw.tensor(X, requires_grad=True), sw.ones(37, dtype=X.dtype, requires_grad=trains))
+        with using(Calls()):
+            y.backward(X)
+        assert ("_norm_vector_grads" in names) == trains

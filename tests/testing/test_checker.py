@@ -23,7 +23,15 @@ NO_GRADIENT = {
     *("prune_gate_by_capacity", "random_routing", "_best_index", "_checked_labels", "_label_total"),
     *("_normal", "_uniform", "_write_"),
     # Fused gradients, in whose place a backward that is itself recorded uses ordinary ops.
-    *("_attention_grad", "_gelu_grad", "_layer_norm_grad", "_softmax_grad", "_token_losses_grad", "_weighted_sum_grad"),
+    *(
+        "_attention_grad",
+        "_gelu_grad",
+        "_norm_grad",
+        "_norm_vector_grads",
+        "_softmax_grad",
+        "_token_losses_grad",
+        "_weighted_sum_grad",
+    ),
     *("_swiglu_gate_grad", "_weighted_swiglu_grad"),
 }
 

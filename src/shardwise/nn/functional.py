@@ -124,8 +124,7 @@ def embedding(ids: Tensor, weight: Tensor, *, sparse: bool = False, dtype: DType
 
     The rows have the table's dtype, or else `dtype`, such as float32 for a 16-bit table.
     """
-    rows = ops.embedding(ids, weight, sparse)
-    return rows if dtype is None else rows.astype(dtype)
+    return ops.embedding(ids, weight, sparse, dtype)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:

@@ -2,6 +2,7 @@
 
 from shardwise.optim._clipping import clip_grad_norm_
 from shardwise.optim._dgc import DGCMomentum
+from shardwise.optim._muon import Muon
 from shardwise.optim._optimizers import SGD, Adagrad, Adam, Adamax, AdamW
 from shardwise.optim._scaler import GradScaler
 from shardwise.optim._schedules import CosineSchedule, WarmupSchedule
@@ -15,6 +16,7 @@ __all__ = [
     "CosineSchedule",
     "DGCMomentum",
     "GradScaler",
+    "Muon",
     "WarmupSchedule",
     "clip_grad_norm_",
 ]
