@@ -104,7 +104,7 @@ def test_bad_arguments(shape, options, message):
 def test_it_equals_pytorchs(shape, options, rounded, monkeypatch):
     torch = pytest.importorskip("torch")
     if not rounded:
-        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.clone)
+        monkeypatch.setattr(torch.Tensor, "bfloat16", lambda x: x.clone())
     weight, grads = drawn(shape)
     theirs, ours = torch.tensor(weight.T, requires_grad=True), sw.tensor(weight, requires_grad=True)
     trained(theirs, torch.optim.Muon([theirs], 0.1, **options), [torch.tensor(grad.T) for grad in grads])
