@@ -13,6 +13,7 @@ nav:
       - migrating.md
   - Guides:
       - parallelism.md
+      - attention.md
       - moe.md
       - optimizers.md
       - dgc.md
