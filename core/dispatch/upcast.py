@@ -37,7 +37,7 @@ def adapted(kernel: Kernel, call: Call, stored: Sequence[DType] | None = None) -
     """
     dtypes = [value.dtype for _, value in call.operands + call.outputs]
     stored = dtypes if stored is None else stored
-    if not any(dtype in HALVES for dtype in dtypes) or (kernel.takes_16_bits and stored == dtypes):
+    if kernel.widens or not any(dtype in HALVES for dtype in dtypes) or (kernel.takes_16_bits and stored == dtypes):
         return kernel
     schema, taken = call.schema, dtypes if kernel.takes_16_bits else [*map(arithmetic_dtype, dtypes)]
     outputs = range(len(schema.names), len(schema.names) + len(schema.outputs) * (not kernel.returns))

@@ -25,6 +25,7 @@ class Kernel(NamedTuple):
     strided: bool  # it takes inputs as they are, where others get them C-contiguous
     wants_boxes: bool
     takes_16_bits: bool  # it gets 16-bit floats as they are, where others get float32 copies
+    widens: bool = False  # it gets every buffer as it is stored, and converts any 16-bit floats by itself
 
     @staticmethod
     def checked(

@@ -102,6 +102,7 @@ class Op(Differentiable):
         sparse: Names = (),
         strided: bool = False,
         returns: bool = False,
+        widens: bool = False,
         override: bool = False,
     ) -> Callable[[Function], Function]:
         """Declare a kernel. It takes the op's arguments, with this rank's arrays for tensors, and fills the outputs.
@@ -110,6 +111,7 @@ class Op(Differentiable):
         sparse:  the parameters that are `SelectedRows`. Each arrives as (rows, value, height) of this rank's block.
         strided: inputs arrive as they are, and not C-contiguous.
         returns: it takes no outputs and returns them, as it must if their shapes depend on the data.
+        widens:  16-bit operands and outputs arrive as they are stored, in any mix with float32, and it converts them.
 
         A last parameter named `boxes` gets the `Box` of each operand and output, by name.
         """
@@ -119,7 +121,7 @@ class Op(Differentiable):
             if not override and (taken := [key for key in keys if key in self.kernels]):
                 raise self.schema.error("kernel", f"there is one for {taken[0]} already; pass override=True")
             kernel = Kernel.checked(self.schema, function, keys, returns=returns, strided=strided)
-            self.kernels |= dict.fromkeys(keys, kernel)
+            self.kernels |= dict.fromkeys(keys, kernel._replace(widens=widens))
             self.forget_plans()
             return function
 

@@ -8,12 +8,11 @@ columns at a time, and adds a bias as it stores. Each *tile* of the result is su
 
 from typing import Any
 
-import numpy as np
 from numba import types
 from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, register_jitable
 
-from shardwise.kernels.cpu.vectors import VECTOR_BYTES, Emitter, Matrix, Value, index
+from shardwise.kernels.cpu.vectors import VECTOR_BYTES, Emitter, Matrix, Value, aligned, generated, index
 from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 
 # A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
@@ -24,18 +23,16 @@ _BLOCK_DEPTH = 256
 
 @inlined
 def packing_buffer(like: Array) -> Array:
-    """Scratch space for `multiply`. A vector that straddled two cache lines would cost two loads."""
-    width = _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize
-    spare = np.empty((_BLOCK_DEPTH + 1) * width, like.dtype)
-    first = -np.int64(spare.ctypes.data) % 64 // like.itemsize
-    return spare[first : first + _BLOCK_DEPTH * width].reshape(_BLOCK_DEPTH, width)
+    """Scratch space for `multiply`."""
+    return aligned(_BLOCK_DEPTH, _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize, like)
 
 
 @inlined
 def multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
     """`out = start + a @ b`, where `start` may be `out`, or one row for all.
 
-    `a` may have any strides. `b` must have contiguous rows or columns, and the others contiguous rows.
+    `a` may have any strides. `b` must have contiguous rows or columns, and the others contiguous rows. Beside float32,
+    `b` may hold the bits of 16-bit floats, which are widened as they are packed.
     """
     _multiply(_loosened(a), _loosened(b), _loosened(start), _loosened(out), packed)
 
@@ -69,19 +66,6 @@ def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> No
             column = end
 
 
-def _generated(emit: Any, *kinds: Any) -> Any:
-    """What an intrinsic returns, if its arguments are matrices of one dtype and `emit` writes its code."""
-    if len({kind.dtype for kind in kinds}) > 1:
-        return None
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emitter = Emitter(context, builder, kinds[0].dtype)
-        emit(emitter, *(Matrix(emitter, kind, value) for kind, value in zip(kinds, values, strict=True)))
-        return context.get_dummy_value()
-
-    return types.none(*kinds), generate
-
-
 @intrinsic
 def _pack_rows(typing: Any, b: Any, packed: Any) -> Any:
     def emit(code: Emitter, b: Matrix, packed: Matrix) -> None:
@@ -89,9 +73,9 @@ def _pack_rows(typing: Any, b: Any, packed: Any) -> Any:
         with code.loop(index(0), b.height) as k:
             for v, mask in enumerate(masks):
                 place = k, index(0), 0, v * code.lanes
-                code.store(code.load(b.at(*place), mask), packed.at(*place))
+                code.store(b.load(*place, mask), packed.at(*place))
 
-    return _generated(emit, b, packed)
+    return generated(emit, b, packed)
 
 
 @intrinsic
@@ -100,12 +84,11 @@ def _pack_columns(typing: Any, b: Any, packed: Any) -> Any:
         build, last = code.builder, code.builder.sub(b.width, index(1))
         with code.loop(index(0), b.width, code.lanes) as first, code.loop(index(0), b.height, code.lanes) as k:
             mask = code.first_lanes(build.sub(b.height, k))
-            columns = [build.add(first, index(lane)) for lane in range(code.lanes)]
-            columns = [build.select(build.icmp_signed("<", column, last), column, last) for column in columns]
-            for down, row in enumerate(code.transposed([code.load(b.at(k, column), mask) for column in columns])):
+            columns = [code.smaller(build.add(first, index(lane)), last) for lane in range(code.lanes)]
+            for down, row in enumerate(code.transposed([b.load(k, column, mask=mask) for column in columns])):
                 code.store(row, packed.at(k, first, down))
 
-    return _generated(emit, b, packed)
+    return generated(emit, b, packed)
 
 
 @intrinsic
@@ -125,7 +108,7 @@ def _multiply_packed(typing: Any, a: Any, packed: Any, start: Any, out: Any) -> 
                         _emit_tile(code, a, packed, start, out, row, height, vectors, mask)
                     done = end
 
-    return _generated(emit, a, packed, start, out)
+    return generated(emit, a, packed, start, out)
 
 
 def _emit_tile(

@@ -2,42 +2,96 @@
 
 With AVX2, BLAS and `gemm` are equally near the processor's peak, and BLAS needs no compiling. With AVX-512 the
 arithmetic is so fast that what BLAS spends on copying shows, so `gemm` takes the products that fit in the caches.
+
+BLAS would need a float32 copy of a 16-bit matrix, so `groups` takes all those products. Any array here may be of 16-bit
+floats: activations are widened first, weights as they are read, and a 16-bit result is rounded once.
 """
+
+import itertools
 
 import numpy as np
 
-from shardwise.kernels.cpu import gemm
-from shardwise.kernels.cpu.vectors import VECTOR_BYTES
-from shardwise.kernels.runtime.jit import Array, compiled, strided
-from shardwise.kernels.runtime.shapes import contiguous, rows
+from shardwise.kernels.cpu import groups
+from shardwise.kernels.cpu.vectors import BITS, VECTOR_BYTES
+from shardwise.kernels.runtime.jit import Array, compiled
+from shardwise.kernels.runtime.shapes import rows
 from shardwise.kernels.runtime.threads import thread_count
 
 PREFERS_OWN_GEMM = VECTOR_BYTES == 64
 _FEWEST_PRODUCTS = 2**18  # below this, the call costs more than it saves
 _LARGEST_OPERAND = 2**20
+_FLOAT32 = np.dtype(np.float32)
 
 
 def matmul(x: Array, y: Array, out: Array) -> None:
-    if x.ndim > 2 and y.ndim == 2:
-        x, out = rows(x), rows(out)  # one large product is faster than many small ones
-    _multiply(x, y, None, out)
+    result = _unrounded(out)
+    if result.dtype == _FLOAT32 and y.dtype in BITS and y.ndim > 1:
+        _multiply_batches(x, y, result)
+    elif result.dtype == _FLOAT32 and x.dtype in BITS and x.ndim == 2 and y.ndim <= 2 and x.size > y.size:
+        transposed = np.empty(result.shape[::-1], _FLOAT32)  # the weight is on the left
+        _multiply_batches(y.T, x.T, transposed)
+        result = transposed.T
+    elif x.ndim > 2 and y.ndim == 2:
+        _multiply(rows(x), y, None, rows(result))  # one large product is faster than many small ones
+    else:
+        _multiply(x, y, None, result)
+    _store(result, out)
 
 
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    _multiply(rows(x), weight, bias, rows(out))
+    result = _unrounded(out)
+    _multiply(rows(x), weight, bias, rows(result))
+    _store(result, out)
+
+
+def grouped_linear(offsets: list[int], x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    result = _unrounded(out)
+    if result.dtype == _FLOAT32:
+        groups.multiply(offsets, x.astype(_FLOAT32, copy=False), weight, bias, result)
+    else:
+        for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
+            if start < stop:
+                _multiply(x[start:stop], weight[group], None if bias is None else bias[group], result[start:stop])
+    _store(result, out)
+
+
+def _unrounded(out: Array) -> Array:
+    return np.empty(out.shape, _FLOAT32) if out.dtype in BITS else out
+
+
+def _store(result: Array, out: Array) -> None:
+    if result is not out:
+        with np.errstate(all="ignore"):
+            out[...] = result
+
+
+def _multiply_batches(x: Array, y: Array, out: Array) -> None:
+    """For 16-bit matrices `y`. Those of the last batch dimension are the groups of one call."""
+    if y.ndim == 2:
+        _multiply(rows(x), y, None, rows(out))
+        return
+    if x.ndim == 1:
+        x, out = x[None], out[..., None, :]
+    x = np.broadcast_to(x.astype(_FLOAT32, copy=False), out.shape[:-2] + x.shape[-2:])
+    y = np.broadcast_to(y, out.shape[:-2] + y.shape[-2:])
+    offsets = [group * out.shape[-2] for group in range(out.shape[-3] + 1)]
+    for outer in np.ndindex(out.shape[:-3]):
+        groups.multiply(offsets, rows(x[outer]), y[outer], None, rows(out[outer]))
 
 
 def _multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     """`x @ y + bias`, with NumPy's rules for vectors and batches."""
-    x, y = _usable(x, out), _usable(y, out)
-    if PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out):
-        start = np.zeros(out.shape[1], out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype)
-        _own_gemm(x, y, start[None], out)
+    x = _usable(x, out)
+    is_narrow = y.dtype in BITS and x.ndim == y.ndim == 2 and out.dtype == _FLOAT32
+    if not is_narrow:
+        y = _usable(y, out)
+    if is_narrow or (PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out)):
+        groups.multiply([0, len(x)], x, y[None], None if bias is None else bias[None], out)
         return
     with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
         np.matmul(x, y, out)
     if bias is not None:
-        _add_to_rows(out, contiguous(bias))
+        _add_to_rows(out, np.ascontiguousarray(bias, out.dtype))
 
 
 def _usable(operand: Array, out: Array) -> Array:
@@ -47,14 +101,7 @@ def _usable(operand: Array, out: Array) -> Array:
 
 def _suits_own_gemm(x: Array, y: Array, out: Array) -> bool:
     fits = x.ndim == y.ndim == 2 and x.size <= _LARGEST_OPERAND and x.size * y.shape[1] >= _FEWEST_PRODUCTS
-    return fits and out.dtype == np.float32 and y.itemsize in y.strides and thread_count() == 1
-
-
-def _gemm(x: Array, y: Array, start: Array, out: Array) -> None:
-    gemm.multiply(x, y, start, out, gemm.packing_buffer(out))
-
-
-_own_gemm = strided(_gemm, reads=3)
+    return fits and out.dtype == _FLOAT32 and y.itemsize in y.strides and thread_count() == 1
 
 
 @compiled

@@ -1,5 +1,7 @@
 """Matrix products through cuBLAS. CuPy copies whatever that cannot stride over."""
 
+import itertools
+
 import numpy as np
 
 from shardwise.kernels.cuda.elementwise import apply
@@ -19,3 +21,9 @@ def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     matmul(rows(x), weight, out)
     if bias is not None:
         apply(scalar.add, out, out, contiguous(bias))
+
+
+def grouped_linear(offsets: list[int], x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
+        if start < stop:
+            linear(x[start:stop], weight[group], None if bias is None else bias[group], out[start:stop])

@@ -37,10 +37,11 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
-    linear, offsets = backend(out).products.linear, _offsets(counts, len(weight), len(x))
-    out[offsets[-1] :] = 0
-    for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
-        linear(x[start:stop], weight[group], None if bias is None else bias[group], out[start:stop])
+    offsets = _offsets(counts, len(weight), len(x))
+    if (end := offsets[-1]) < len(x):
+        out[end:] = 0
+        x, out = x[:end], out[:end]
+    backend(out).products.grouped_linear(offsets, x, weight, bias, out)
 
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:

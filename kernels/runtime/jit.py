@@ -66,14 +66,14 @@ def strided(function: Function, reads: int) -> Function:
     ready: dict[Any, Function] = {}
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> None:
+    def run(*arguments: Any) -> Any:
         kernel: Any = ready.get(arguments[0].dtype)
         if kernel is None:
             kernel, kinds = compiled(function), map(numba.typeof, arguments)
             kernel.compile(tuple(_any_strides(kind, position < reads) for position, kind in enumerate(kinds)))
             kernel.disable_compile()
             ready[arguments[0].dtype] = kernel
-        kernel(*arguments)
+        return kernel(*arguments)
 
     return run
 

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from functools import cache, wraps
 from typing import Any
@@ -60,14 +60,21 @@ def threaded(*split: str, weight: int = 1) -> Callable[[Function], Function]:
 
 
 def _run_in_shares(loop: Function, arguments: tuple[Any, ...], positions: list[int], shares: int) -> None:
-    if not threading.main_thread().is_alive():  # the program is exiting, and its workers have gone
-        loop(*arguments)
-        return
     offsets = [len(arguments[positions[0]]) * share // shares for share in range(shares + 1)]
-    own, *others = (
+    calls = [
         [_part(value, slice(*span)) if position in positions else value for position, value in enumerate(arguments)]
         for span in itertools.pairwise(offsets)
-    )
+    ]
+    run_together(loop, calls)
+
+
+def run_together(loop: Function, calls: Sequence[Sequence[Any]]) -> None:
+    """Call a loop with each of these lists of arguments, in a thread for each."""
+    own, *others = calls
+    if not threading.main_thread().is_alive():  # the program is exiting, and its workers have gone
+        for given in calls:
+            loop(*given)
+        return
     running = [_workers().submit(loop, *given) for given in others]
     try:
         loop(*own)

@@ -32,7 +32,7 @@ def matmul(x: Meta, y: Meta) -> Meta:
     return Meta(batch + x.shape[-2:-1] + y.shape[1:][-1:], result_type(x.dtype, y.dtype))
 
 
-matmul.kernel("cpu", strided=True)(cpu.products.matmul)
+matmul.kernel("cpu", strided=True, widens=True)(cpu.products.matmul)
 matmul.kernel("cuda", strided=True)(lambda x, y, out: cuda.products.matmul(x, y, out))  # imported at the first call
 matmul.cost(lambda x, y, out: 2 * out.size * x.shape[-1])
 
@@ -79,7 +79,7 @@ def linear(x: Meta, weight: Meta, bias: Meta | None = None) -> Meta:
     return Meta(x.shape[:-1] + weight.shape[1:], result_type(*dtypes))
 
 
-linear.kernel("cpu", dtypes=FLOATS, strided=True)(cpu.products.linear)
+linear.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(cpu.products.linear)
 linear.kernel("cuda", dtypes=FLOATS, strided=True)(
     lambda x, weight, bias, out: cuda.products.linear(x, weight, bias, out)
 )

@@ -64,7 +64,8 @@ def grouped_sum(counts: Meta, x: Meta) -> Meta:
     return Meta((counts.shape[-1], x.shape[1]), x.dtype)
 
 
-grouped_linear.kernel("cpu cuda", dtypes=FLOATS, strided=True)(products.grouped_linear)
+grouped_linear.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(products.grouped_linear)
+grouped_linear.kernel("cuda", dtypes=FLOATS, strided=True)(products.grouped_linear)
 grouped_outer_sum.kernel("cpu cuda", dtypes=FLOATS)(products.grouped_outer_sum)
 grouped_sum.kernel("cpu cuda", dtypes=FLOATS)(products.grouped_sum)
 grouped_linear.cost(lambda counts, x, weight, bias, out: 2 * out.size * x.shape[-1])

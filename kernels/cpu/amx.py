@@ -1,0 +1,223 @@
+"""The product of float32 rows with a bfloat16 matrix on Intel's matrix unit (AMX), at float32's precision.
+
+The unit multiplies bfloat16 numbers exactly, and adds the products in float32. A float32 has 24 significant bits and a
+bfloat16 has 8, so each activation is exactly the sum of three bfloat16 *terms*:
+
+    a @ b = high @ b + middle @ b + low @ b
+
+The unit is 16 times as wide as the vector units, so three products there are faster than one here. It treats subnormal
+numbers as zero, and an infinity turns into NaN on the way, so the caller is told of any NaN in the result.
+
+A *tile* is a register of 16 lines of 64 bytes. The unit takes the depth in *steps* of 32:
+
+    tiles 0 to 3   the sums for 32 rows and 32 columns
+    tiles 4 and 5  one term of 16 rows each; a line is a row's 32 numbers of this step
+    tiles 6 and 7  16 columns of `b` each; line i has, for each column, the pair of its entries 2i and 2i + 1
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from shardwise.kernels.cpu.vectors import FEATURES, VECTOR_BYTES, Emitter, Matrix, Value, aligned, generated, index
+from shardwise.kernels.runtime.jit import EXACT, Array, inlined
+
+_LINES, _STEP, _SIDE, _TERMS = 16, 32, 32, 3
+_TILE = _LINES * 16  # buffers count in float32, and so in pairs of bfloat16
+# A packed block of `b` stays in the second-level cache while all the rows pass by.
+_BLOCK_DEPTH, _BLOCK_WIDTH = int(os.environ.get("KB", 512)), int(os.environ.get("NB", 512))
+
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+# Palette 1, and then the bytes in a line and the lines of each of the eight tiles.
+_CONFIGURATION = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_LINES] * 8, *[0] * 8])
+
+
+@functools.cache
+def is_usable() -> bool:
+    """Linux lets a process use the unit once it has asked."""
+    if sys.platform != "linux" or VECTOR_BYTES != 64 or not {"amx-tile", "amx-bf16", "avx512bw"} <= FEATURES:
+        return False
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
+
+
+@inlined
+def buffers(like: Array) -> tuple[Array, Array, Array]:
+    """Scratch space for `multiply`: a block of `b`, the terms of 32 rows, and their sums."""
+    steps = _BLOCK_DEPTH // _STEP
+    packed = aligned(_BLOCK_WIDTH // _SIDE, steps * 2 * _TILE + 16, like)  # a line more, to spread over the cache's sets
+    return packed, aligned(steps, _TERMS * 2 * _TILE, like), aligned(_SIDE, _SIDE, like)
+
+
+@register_jitable(**EXACT, _nrt=False)
+def multiply(a: Array, b: Array, start: Array, out: Array, scratch: tuple[Array, Array, Array]) -> bool:
+    """`out = start + a @ b`, where `start` is one row. Returns whether the result is free of NaN, and so right.
+
+    `b` holds the bits of bfloat16, in contiguous rows or columns. The others have contiguous rows.
+    """
+    packed, terms, sums = scratch
+    has_nan = False
+    _configure(sums)
+    for left in range(0, out.shape[1], _BLOCK_WIDTH):
+        columns = slice(left, left + _BLOCK_WIDTH)
+        for first in range(0, max(len(b), 1), _BLOCK_DEPTH):
+            block = b[first : first + _BLOCK_DEPTH, columns]
+            if b.strides[0] == b.itemsize:
+                _pack_columns(block, packed)
+            else:
+                _pack_rows(block, packed)
+            for top in range(0, len(a), _SIDE):
+                rows, result = a[top : top + _SIDE, first : first + _BLOCK_DEPTH], out[top : top + _SIDE, columns]
+                _split(rows, terms)
+                has_nan |= _multiply_packed(rows, terms, packed, sums, result if first else start[:, columns], result)
+    _release(sums)
+    return not has_nan
+
+
+def _instruction(code: Emitter, name: str, *operands: int | Value) -> None:
+    """Integers are the numbers of tiles."""
+    code.call(f"llvm.x86.{name}", ir.VoidType(), *(ir.IntType(8)(x) if isinstance(x, int) else x for x in operands))
+
+
+def _steps(code: Emitter, depth: Value) -> Value:
+    return code.builder.udiv(code.builder.add(depth, index(_STEP - 1)), index(_STEP))
+
+
+@intrinsic
+def _configure(typing: Any, space: Any) -> Any:
+    def emit(code: Emitter, space: Matrix) -> None:
+        address = space.at(index(0), index(0))
+        configuration = ir.VectorType(ir.IntType(8), len(_CONFIGURATION))(list(_CONFIGURATION))
+        code.store(code.builder.bitcast(configuration, code.vector), address)
+        _instruction(code, "ldtilecfg", address)
+
+    return generated(emit, space)
+
+
+@intrinsic
+def _release(typing: Any, like: Any) -> Any:
+    """Or the system would save and restore the tiles whenever it switches threads."""
+    return generated(lambda code, like: _instruction(code, "tilerelease"), like)
+
+
+@intrinsic
+def _pack_rows(typing: Any, b: Any, packed: Any) -> Any:
+    """Row c of `packed` gets columns 32c onwards, as two tiles for each step. The last step is filled with zeros."""
+
+    def emit(code: Emitter, b: Matrix, packed: Matrix) -> None:
+        build = code.builder
+        with code.loop(index(0), _steps(code, b.height)) as step, code.loop(index(0), index(_LINES)) as line:
+            k = build.add(build.mul(step, index(_STEP)), build.mul(line, index(2)))
+            place = build.add(build.mul(step, index(2 * _TILE)), build.mul(line, index(code.lanes)))
+            exist = [build.icmp_signed("<", build.add(k, index(down)), b.height) for down in (0, 1)]
+            with code.loop(index(0), b.width, _SIDE) as column:
+                pair = []
+                for down, exists in enumerate(exist):
+                    mask = code.first_lanes(build.select(exists, build.sub(b.width, column), index(0)), _SIDE)
+                    pair.append(code.load_bits(b.at(k, column, down), _SIDE, mask))
+                    code.prefetch(b.at(k, column, down + 8), level=2)
+                for half in (0, 1):
+                    picks = [half * code.lanes + lane // 2 + lane % 2 * _SIDE for lane in range(_SIDE)]
+                    address = packed.at(build.udiv(column, index(_SIDE)), place, 0, half * _TILE)
+                    code.store(build.bitcast(code.shuffle(*pair, picks), code.vector), address)
+
+    return generated(emit, b, packed)
+
+
+@intrinsic
+def _pack_columns(typing: Any, b: Any, packed: Any) -> Any:
+    """The same for contiguous columns, in which the pairs lie together already."""
+
+    def emit(code: Emitter, b: Matrix, packed: Matrix) -> None:
+        build, last = code.builder, code.builder.sub(b.width, index(1))
+        with code.loop(index(0), b.width, code.lanes) as first, code.loop(index(0), _steps(code, b.height)) as step:
+            k = build.mul(step, index(_STEP))
+            mask, pairs = code.first_lanes(build.sub(b.height, k), _STEP), []
+            for lane in range(code.lanes):
+                column = code.smaller(build.add(first, index(lane)), last)
+                pairs.append(build.bitcast(code.load_bits(b.at(k, column), _STEP, mask), code.vector))
+                code.prefetch(b.at(k, build.add(column, index(code.lanes))), level=2)
+            tile = build.add(build.mul(step, index(2)), build.udiv(build.urem(first, index(_SIDE)), index(code.lanes)))
+            place = build.udiv(first, index(_SIDE)), build.mul(tile, index(_TILE))
+            for line, vector in enumerate(code.transposed(pairs)):
+                code.store(vector, packed.at(*place, 0, line * code.lanes))
+
+    return generated(emit, b, packed)
+
+
+@intrinsic
+def _split(typing: Any, a: Any, terms: Any) -> Any:
+    """Row s of `terms` gets two tiles for each term of step s. A term is the upper 16 bits of what is left."""
+
+    def emit(code: Emitter, a: Matrix, terms: Matrix) -> None:
+        build, words = code.builder, ir.VectorType(ir.IntType(32), code.lanes)
+        halves, upper = ir.VectorType(ir.IntType(16), _STEP), words([0xFFFF0000] * code.lanes)
+        with code.loop(index(0), a.height) as row, code.loop(index(0), _steps(code, a.width)) as step:
+            k = build.mul(step, index(_STEP))
+            masks = {right: code.first_lanes(build.sub(a.width, build.add(k, index(right)))) for right in (0, code.lanes)}
+            rest = [a.load(row, k, 0, right, mask) for right, mask in masks.items()]
+            for right in masks:
+                code.prefetch(a.at(row, k, 2, right), level=2)
+            for term in range(_TERMS):
+                bits = code.shuffle(*(build.bitcast(x, halves) for x in rest), list(range(1, 2 * _STEP, 2)))
+                address = terms.at(step, build.mul(row, index(code.lanes)), 0, term * 2 * _TILE)
+                code.store(build.bitcast(bits, code.vector), address)
+                rest = [build.fsub(x, build.bitcast(build.and_(build.bitcast(x, words), upper), x.type)) for x in rest]
+
+    return generated(emit, a, terms)
+
+
+@intrinsic
+def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, start: Any, out: Any) -> Any:
+    """For up to 32 rows. Returns whether a result is NaN."""
+
+    def emit(code: Emitter, a: Matrix, terms: Matrix, packed: Matrix, sums: Matrix, start: Matrix, out: Matrix) -> Value:
+        build = code.builder
+        has_nan = code.variable(ir.IntType(code.lanes)(0))
+        with code.loop(index(0), out.width, _SIDE) as column:
+            with build.if_else(build.icmp_signed("<=", out.height, index(_LINES))) as branches:
+                for height, branch in enumerate(branches, 1):
+                    with branch:
+                        _emit_sums(code, terms, packed, sums, out, column, _steps(code, a.width), height)
+            is_shared = build.icmp_signed("==", start.height, index(1))
+            with code.loop(index(0), out.height) as row:
+                for right in (0, code.lanes):
+                    mask = code.first_lanes(build.sub(out.width, build.add(column, index(right))))
+                    earlier = start.load(build.select(is_shared, index(0), row), column, 0, right, mask)
+                    result = build.fadd(sums.load(row, index(0), 0, right, mask), earlier)
+                    code.store(result, out.at(row, column, 0, right), mask)
+                    found = build.bitcast(build.fcmp_unordered("uno", result, result), has_nan.type.pointee)
+                    build.store(build.or_(build.load(has_nan), found), has_nan)
+        return build.icmp_unsigned("!=", build.load(has_nan), has_nan.type.pointee(0))
+
+    return generated(emit, a, terms, packed, sums, start, out, result=types.boolean)
+
+
+def _emit_sums(code: Emitter, terms: Matrix, packed: Matrix, sums: Matrix, out: Matrix, column: Value, steps: Value, height: int) -> None:
+    """`height` tiles by two."""
+    build, line = code.builder, index(VECTOR_BYTES)
+    tiles = {(down, right): 2 * down + right for down in range(height) for right in (0, 1)}
+    for tile in tiles.values():
+        _instruction(code, "tilezero", tile)
+    with code.loop(index(0), steps) as step:
+        weights = build.udiv(column, index(_SIDE)), build.mul(step, index(2 * _TILE))
+        for term in range(_TERMS):
+            for (down, right), tile in tiles.items():
+                # Each load comes as late as it can, since it waits for the products that still read that tile.
+                if not right:
+                    _instruction(code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line)
+                if not term and not down:
+                    _instruction(code, "tileloaddt164", 6 + right, packed.at(*weights, 0, right * _TILE), line)
+                _instruction(code, "tdpbf16ps", tile, 4 + down, 6 + right)
+        n = max(1, _SIDE * _STEP // _BLOCK_DEPTH)
+        for down in range(n):
+            for right in (0, code.lanes):
+                code.prefetch(out.at(build.mul(step, index(n)), column, down, right), level=2)
+    for (down, right), tile in tiles.items():
+        address = sums.at(index(0), index(0), down * _LINES, right * code.lanes)
+        _instruction(code, "tilestored64", tile, address, index(_SIDE * code.itemsize))

@@ -1,0 +1,99 @@
+"""The float32 products of consecutive groups of rows, each with a matrix of its own, which may be of 16-bit floats.
+
+A plain product is one group. A group of few rows goes to `gemv`. The others go to `amx` if that can take them, and
+otherwise to `gemm`. Each of the three is compiled only when a group needs it.
+"""
+
+import itertools
+import operator
+
+import numpy as np
+
+from shardwise.kernels.cpu import amx, gemm, gemv
+from shardwise.kernels.cpu.vectors import BITS
+from shardwise.kernels.runtime.jit import Array, Function, strided
+from shardwise.kernels.runtime.threads import SMALLEST_SHARE, run_together, thread_count
+
+_BLOCK_ROWS = 512  # whose part of `x` stays in the second-level cache while `gemm` passes over the columns
+_FEWEST_SHARED_ROWS = 128  # each thread that has rows of a group packs that group's matrix
+_COLUMN_UNIT = 64
+
+
+def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, out: Array) -> None:
+    """`out[rows] = x[rows] @ weights[g] + bias[g]`, where group g has the rows from `offsets[g]` to the next offset.
+
+    `x` and `out` are float32, and `out` has contiguous rows. Only the weights are sure not to be copied, provided that
+    they have contiguous rows or columns.
+    """
+    counts = [*filter(None, map(operator.sub, offsets[1:], offsets))]
+    if not counts or not out.size:
+        return
+    if weights.itemsize not in weights.strides[1:]:
+        weights = weights.copy()
+    weights = weights.view(BITS.get(weights.dtype, weights.dtype))
+    has_few, has_many = min(counts) <= gemv.MOST_ROWS, max(counts) > gemv.MOST_ROWS
+    by_amx = has_many and weights.dtype == np.uint16 and amx.is_usable()
+    if (has_few or by_amx) and x.strides[1] != x.itemsize:
+        x = x.copy()
+    start = np.zeros((1, out.shape[1]), out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype)
+    operands, size = (weights, x, start, np.array(offsets), out), x.shape[1] * out.shape[1]
+    if has_few:
+        _share(_by_gemv, size * len(counts), 1, *operands)
+    if has_many:
+        work = size * len(x) // gemv.MOST_ROWS
+        _share(_by_amx_or_gemm if by_amx else _by_gemm, work, len(x) // _FEWEST_SHARED_ROWS, *operands)
+
+
+def _share(loop: Function, work: int, most_bands: int, weights: Array, x: Array, start: Array, offsets: Array, out: Array) -> None:
+    """Give each thread a band of rows and a range of columns. No sum is divided, so the threads change no result."""
+    shares = work // SMALLEST_SHARE
+    if shares < 2 or (shares := min(shares, thread_count())) < 2:
+        loop(weights, x, start, offsets, out, 0, len(x))
+        return
+    bands = max(count for count in range(1, max(min(shares, most_bands), 1) + 1) if shares % count == 0)
+    calls = [
+        (weights[..., left:right], x, start[:, left:right], offsets, out[:, left:right], top, bottom)
+        for top, bottom in _ranges(len(x), bands, 1)
+        for left, right in _ranges(out.shape[1], shares // bands, _COLUMN_UNIT)
+    ]
+    run_together(loop, calls)
+
+
+def _ranges(length: int, count: int, unit: int) -> list[tuple[int, int]]:
+    edges = {length * share // count // unit * unit for share in range(count)}
+    return list(itertools.pairwise([*sorted(edges), length]))
+
+
+def _gemv(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> None:
+    for group in range(len(weights)):
+        first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
+        if first < last and offsets[group + 1] - offsets[group] <= gemv.MOST_ROWS:
+            gemv.multiply(x[first:last], weights[group], start[own : own + 1], out[first:last])
+
+
+def _gemm(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> None:
+    packed = gemm.packing_buffer(out)
+    for group in range(len(weights)):
+        first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
+        if first < last and offsets[group + 1] - offsets[group] > gemv.MOST_ROWS:
+            blocks = -((first - last) // _BLOCK_ROWS)
+            for block in range(blocks):
+                rows = slice(first + (last - first) * block // blocks, first + (last - first) * (block + 1) // blocks)
+                gemm.multiply(x[rows], weights[group], start[own : own + 1], out[rows], packed)
+
+
+def _amx(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> bool:
+    scratch, is_right = amx.buffers(out), True
+    for group in range(len(weights)):
+        first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
+        if is_right and first < last and offsets[group + 1] - offsets[group] > gemv.MOST_ROWS:
+            is_right = amx.multiply(x[first:last], weights[group], start[own : own + 1], out[first:last], scratch)
+    return is_right
+
+
+_by_gemv, _by_gemm, _by_amx = (strided(loop, reads=4) for loop in (_gemv, _gemm, _amx))
+
+
+def _by_amx_or_gemm(*arguments: Array | int) -> None:
+    if not _by_amx(*arguments):
+        _by_gemm(*arguments)
