@@ -17,7 +17,6 @@ A *tile* is a register of 16 lines of 64 bytes. The unit takes the depth in *ste
 
 import ctypes
 import functools
-import os
 import sys
 from typing import Any
 
@@ -31,7 +30,7 @@ from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 _LINES, _STEP, _SIDE, _TERMS = 16, 32, 32, 3
 _TILE = _LINES * 16  # buffers count in float32, and so in pairs of bfloat16
 # A packed block of `b` stays in the second-level cache while all the rows pass by.
-_BLOCK_DEPTH, _BLOCK_WIDTH = int(os.environ.get("KB", 512)), int(os.environ.get("NB", 512))
+_BLOCK_DEPTH, _BLOCK_WIDTH = 512, 512
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 # Palette 1, and then the bytes in a line and the lines of each of the eight tiles.
@@ -50,7 +49,9 @@ def is_usable() -> bool:
 def buffers(like: Array) -> tuple[Array, Array, Array]:
     """Scratch space for `multiply`: a block of `b`, the terms of 32 rows, and their sums."""
     steps = _BLOCK_DEPTH // _STEP
-    packed = aligned(_BLOCK_WIDTH // _SIDE, steps * 2 * _TILE + 16, like)  # a line more, to spread over the cache's sets
+    packed = aligned(
+        _BLOCK_WIDTH // _SIDE, steps * 2 * _TILE + 16, like
+    )  # a line more, to spread over the cache's sets
     return packed, aligned(steps, _TERMS * 2 * _TILE, like), aligned(_SIDE, _SIDE, like)
 
 
@@ -159,7 +160,9 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
         halves, upper = ir.VectorType(ir.IntType(16), _STEP), words([0xFFFF0000] * code.lanes)
         with code.loop(index(0), a.height) as row, code.loop(index(0), _steps(code, a.width)) as step:
             k = build.mul(step, index(_STEP))
-            masks = {right: code.first_lanes(build.sub(a.width, build.add(k, index(right)))) for right in (0, code.lanes)}
+            masks = {
+                right: code.first_lanes(build.sub(a.width, build.add(k, index(right)))) for right in (0, code.lanes)
+            }
             rest = [a.load(row, k, 0, right, mask) for right, mask in masks.items()]
             for right in masks:
                 code.prefetch(a.at(row, k, 2, right), level=2)
@@ -176,7 +179,9 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
 def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, start: Any, out: Any) -> Any:
     """For up to 32 rows. Returns whether a result is NaN."""
 
-    def emit(code: Emitter, a: Matrix, terms: Matrix, packed: Matrix, sums: Matrix, start: Matrix, out: Matrix) -> Value:
+    def emit(
+        code: Emitter, a: Matrix, terms: Matrix, packed: Matrix, sums: Matrix, start: Matrix, out: Matrix
+    ) -> Value:
         build = code.builder
         has_nan = code.variable(ir.IntType(code.lanes)(0))
         with code.loop(index(0), out.width, _SIDE) as column:
@@ -198,7 +203,9 @@ def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, st
     return generated(emit, a, terms, packed, sums, start, out, result=types.boolean)
 
 
-def _emit_sums(code: Emitter, terms: Matrix, packed: Matrix, sums: Matrix, out: Matrix, column: Value, steps: Value, height: int) -> None:
+def _emit_sums(
+    code: Emitter, terms: Matrix, packed: Matrix, sums: Matrix, out: Matrix, column: Value, steps: Value, height: int
+) -> None:
     """`height` tiles by two."""
     build, line = code.builder, index(VECTOR_BYTES)
     tiles = {(down, right): 2 * down + right for down in range(height) for right in (0, 1)}
@@ -210,7 +217,9 @@ def _emit_sums(code: Emitter, terms: Matrix, packed: Matrix, sums: Matrix, out: 
             for (down, right), tile in tiles.items():
                 # Each load comes as late as it can, since it waits for the products that still read that tile.
                 if not right:
-                    _instruction(code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line)
+                    _instruction(
+                        code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line
+                    )
                 if not term and not down:
                     _instruction(code, "tileloaddt164", 6 + right, packed.at(*weights, 0, right * _TILE), line)
                 _instruction(code, "tdpbf16ps", tile, 4 + down, 6 + right)

@@ -12,6 +12,7 @@ from shardwise.kernels.cpu.vectors import CACHE_LINE, VECTOR_BYTES, Emitter, Mat
 from shardwise.kernels.runtime.jit import Array, inlined
 
 MOST_ROWS = 8
+_AHEAD = 8  # rows or columns
 _REGISTERS = 16 if VECTOR_BYTES == 64 else 8  # that hold sums or weights; half of those that there are
 
 
@@ -37,7 +38,10 @@ def _add_dots(typing: Any, a: Any, b: Any, out: Any) -> Any:
     def emit(code: Emitter, a: Matrix, b: Matrix, out: Matrix) -> None:
         build = code.builder
         for height in (2**power for power in range(MOST_ROWS.bit_length())):
-            above, within = (build.icmp_signed(*test) for test in ((">", a.height, index(height // 2)), ("<=", a.height, index(height))))
+            above, within = (
+                build.icmp_signed(*test)
+                for test in ((">", a.height, index(height // 2)), ("<=", a.height, index(height)))
+            )
             with build.if_then(build.and_(above, within)):
                 width = min(4, _REGISTERS // height)
                 with code.loop(index(0), b.width, width) as first:
@@ -64,7 +68,7 @@ def _emit_dots(code: Emitter, a: Matrix, b: Matrix, out: Matrix, first: Value, h
     whole = build.and_(b.height, index(-step))
     with code.loop(index(0), whole, step) as k:
         for column in columns:
-            code.prefetch(b.at(k, build.add(column, index(AHEAD))), level=LEVEL)
+            code.prefetch(b.at(k, build.add(column, index(_AHEAD))), level=2)
         for offset in range(0, step, code.lanes):
             add(build.add(k, index(offset)), None)
     with code.loop(whole, b.height, code.lanes) as k:
@@ -97,13 +101,15 @@ def _add_rows(typing: Any, a: Any, b: Any, out: Any) -> Any:
     return generated(emit, a, b, out)
 
 
-def _emit_rows(code: Emitter, a: Matrix, b: Matrix, out: Matrix, k: Value, column: Value, depth: int, mask: Value) -> None:
+def _emit_rows(
+    code: Emitter, a: Matrix, b: Matrix, out: Matrix, k: Value, column: Value, depth: int, mask: Value
+) -> None:
     """Two whole vectors of each row, or a masked one."""
     offsets = [0, code.lanes] if mask is None else [0]
     weights = {(down, right): b.load(k, column, down, right, mask) for down in range(depth) for right in offsets}
     for down, right in weights:
         if right * b.itemsize % CACHE_LINE == 0:
-            code.prefetch(b.at(k, column, down + AHEAD, right), level=LEVEL)
+            code.prefetch(b.at(k, column, down + _AHEAD, right), level=2)
     with code.loop(index(0), a.height) as row:
         sums = dict.fromkeys(offsets, code.zeros)
         for down in range(depth):
@@ -112,5 +118,3 @@ def _emit_rows(code: Emitter, a: Matrix, b: Matrix, out: Matrix, k: Value, colum
         for right, total in sums.items():
             address = out.at(row, column, 0, right)
             code.store(code.builder.fadd(code.load(address, mask), total), address, mask)
-import os
-AHEAD=int(os.environ.get("AHEAD",8)); LEVEL=int(os.environ.get("LEVEL",2))

@@ -44,7 +44,9 @@ def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, o
         _share(_by_amx_or_gemm if by_amx else _by_gemm, work, len(x) // _FEWEST_SHARED_ROWS, *operands)
 
 
-def _share(loop: Function, work: int, most_bands: int, weights: Array, x: Array, start: Array, offsets: Array, out: Array) -> None:
+def _share(
+    loop: Function, work: int, most_bands: int, weights: Array, x: Array, start: Array, offsets: Array, out: Array
+) -> None:
     """Give each thread a band of rows and a range of columns. No sum is divided, so the threads change no result."""
     shares = work // SMALLEST_SHARE
     if shares < 2 or (shares := min(shares, thread_count())) < 2:

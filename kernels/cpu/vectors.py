@@ -205,4 +205,6 @@ class Matrix:
         code, address = self._emitter, self.at(row, column, down, right)
         if isinstance(self._dtype, types.Float):
             return code.load(address, mask)
-        return (code.from_float16 if self._dtype.signed else code.from_bfloat16)(code.load_bits(address, code.lanes, mask))
+        return (code.from_float16 if self._dtype.signed else code.from_bfloat16)(
+            code.load_bits(address, code.lanes, mask)
+        )

@@ -9,7 +9,7 @@ from support import reference
 from support.launching import succeeds
 
 import shardwise as sw
-from shardwise.kernels.cpu import products
+from shardwise.kernels.cpu import groups, products
 from shardwise.nn import functional as F
 
 
@@ -22,15 +22,15 @@ def forms(matrix):
 
 def check_products(dtype):
     rng = np.random.default_rng(0)
-    for m, k, n in itertools.product((0, 1, 5, 13), (0, 1, 17, 257, 530), (0, 1, 3, 8, 31, 64, 121)):
+    for m, k, n in itertools.product((0, 1, 2, 3, 5, 8, 9, 17), (0, 1, 17, 257, 530), (0, 1, 3, 8, 31, 64, 121)):
         a, b, bias = (rng.integers(-4, 5, shape).astype(dtype) for shape in ((m, k), (k, n), (1, n)))
         for x, y in itertools.product(forms(a), forms(b)):
             guarded = np.full((m + 2, n + 2), 7, dtype)
-            products._own_gemm(x, y, bias, guarded[1:-1, 1:-1])
+            groups.multiply([0, m], x, y[None], bias, guarded[1:-1, 1:-1])
             np.testing.assert_array_equal(guarded, np.pad(a @ b + bias, 1, constant_values=7))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_gemm_equals_numpy_and_writes_nothing_else(dtype):
     check_products(dtype)
 
@@ -48,10 +48,10 @@ test_cpu_products.check_products("float32")
 
 
 def test_linear_by_gemm(monkeypatch):
-    calls, by_gemm = [], products._own_gemm
+    calls, by_gemm = [], groups._by_gemm
     monkeypatch.setattr(products, "PREFERS_OWN_GEMM", True)
     monkeypatch.setattr(products, "thread_count", lambda: 1)
-    monkeypatch.setattr(products, "_own_gemm", lambda *arrays: calls.append(by_gemm(*arrays)))
+    monkeypatch.setattr(groups, "_by_gemm", lambda *arrays: calls.append(by_gemm(*arrays)))
     rng = np.random.default_rng(0)
     x, w, b, g = (rng.integers(-4, 5, shape).astype(np.float32) for shape in ((70, 90), (90, 50), 50, (70, 50)))
     x[3, 4] = np.nan
