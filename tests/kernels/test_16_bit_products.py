@@ -11,6 +11,7 @@ from support.helpers import all_placements, line, place
 from support.launching import succeeds
 
 import shardwise as sw
+from shardwise.core import piece_of
 from shardwise.kernels.cpu import amx, groups
 from shardwise.kernels.cpu.vectors import FEATURES
 from shardwise.nn import functional as F
@@ -181,7 +182,7 @@ def test_only_a_weight_that_trains_costs_a_gradient_and_its_input(name, trains):
     a, w, g = integers((12, 300)) * 33, integers((1, 300, 5), bfloat16), integers((12, 5), seed=1)
     x, weight = sw.tensor(a, requires_grad=True), sw.tensor(w, requires_grad=trains)
     hidden = x * 1.0
-    kept, y = weakref.ref(hidden.local()), PRODUCTS[name](hidden, weight).reshape(12, 5)
+    kept, y = weakref.ref(piece_of(hidden).array), PRODUCTS[name](hidden, weight).reshape(12, 5)
     del hidden
     assert (kept() is not None) == trains
     y.backward(g)
