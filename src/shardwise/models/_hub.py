@@ -150,6 +150,8 @@ class _Repository:
         try:
             return Path(self._hub.hf_hub_download(self._name, name, revision=self._revision))
         except self._errors.LocalEntryNotFoundError as error:
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None  # from a mirror, which lacks the header by which the hub says that a file does not exist
             raise ConnectionError(
                 f"there is no such folder, {name} is not in the cache, and the hub did not serve it "
                 f"({error.__cause__ or error})"
