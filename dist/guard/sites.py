@@ -1,5 +1,6 @@
 """The line of the user's code on whose behalf Shardwise is working."""
 
+import itertools
 import sys
 import traceback
 from contextvars import ContextVar
@@ -28,6 +29,6 @@ def user_line(raised: TracebackType | None = None) -> str:
         code, offset = site
         return f"{code.co_filename}:{next(line for start, end, line in code.co_lines() if start <= offset < end)}"
     # Without this very frame, which would then hold itself, and keep every caller's tensors until a collection.
-    frames = [*reversed(list(traceback.walk_tb(raised))), *traceback.walk_stack(sys._getframe(1))]
+    frames = itertools.chain(reversed(list(traceback.walk_tb(raised))), traceback.walk_stack(sys._getframe(1)))
     outside = (pair for pair in frames if not is_own_module[pair[0].f_globals.get("__name__")])
     return next((f"{frame.f_code.co_filename}:{line}" for frame, line in outside), "")
