@@ -30,7 +30,7 @@ test-models: .venv/with-dev .venv/with-models .venv/with-pytorch
 
 # PyTorch is compared with if a build for CUDA is installed. The ranks share a GPU if there are too few.
 test-gpu: .venv/with-dev .venv/with-$(CUDA)
-	$(BIN)/python tests/run_on_gpu.py $(ARGS)
+	$(BIN)/python tests/gpu/run_on_gpu.py $(ARGS)
 
 # The same, packed for a machine with no network.
 gpu-kit: | $(BIN)/python

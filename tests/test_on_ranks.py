@@ -3,8 +3,8 @@
 | ranks | `make test`                              | `make test-slow`                          |
 |-------|------------------------------------------|-------------------------------------------|
 | 2     |                                          | all                                       |
-| 3     | all but the `slow` ones                  | the rest                                  |
-| 4     | those that are marked `two_axes` as well | the rest, and some under the full check   |
+| 3     | those not marked `slow` or `two_axes`    | the rest                                  |
+| 4     | those marked `two_axes`, and not `slow`  | the rest, and some under the full check   |
 | 5, 8  |                                          | the few that gain from so many            |
 """
 
@@ -25,10 +25,10 @@ def passes_on(ranks, *arguments, **env):
 @pytest.mark.parametrize(
     ("ranks", "marked"),
     [
-        (3, "not slow"),
+        (3, "not two_axes and not slow"),
         (4, "two_axes and not slow"),
         pytest.param(4, "not two_axes or slow", marks=pytest.mark.slow),
-        pytest.param(3, "slow", marks=pytest.mark.slow),
+        pytest.param(3, "two_axes or slow", marks=pytest.mark.slow),
         pytest.param(2, "ranks", marks=pytest.mark.slow),
     ],
 )

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support.launching import run_python
 
 
@@ -29,6 +30,7 @@ def test_a_sound_installation():
     assert "OMP_NUM_THREADS=1" in parts["threads"] and "shardwise.plugins.moe" in parts["plugins"]
 
 
+@pytest.mark.slow
 def test_a_launcher_that_starts_separate_jobs(tmp_path):
     (launcher := tmp_path / "mpiexec").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
     launcher.chmod(0o755)
@@ -37,6 +39,7 @@ def test_a_launcher_that_starts_separate_jobs(tmp_path):
     assert "ok" in parts["self-test"] and "one process" in parts["self-test"]
 
 
+@pytest.mark.slow
 def test_no_mpi_and_no_cache_are_no_faults(tmp_path):
     (tmp_path / "file").touch()
     status, parts = doctor(MPI4PY_LIBMPI=str(tmp_path / "absent.so"), NUMBA_CACHE_DIR=str(tmp_path / "file"))

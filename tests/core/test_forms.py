@@ -11,6 +11,7 @@ from support.helpers import (
     grid,
     if_parallel,
     kinds,
+    layout_cases,
     line,
     place,
     require_one_process_outcome,
@@ -26,11 +27,9 @@ X = np.arange(15.0).reshape(5, 3) - 4
 
 
 @pytest.mark.filterwarnings("ignore:op no_rule_ has no SPMD rule")
-@pytest.mark.parametrize(
-    ("op", "sample"), [pytest.param(op, sample, id=op.name) for op in forms.OPS for sample in op.samples]
-)
-def test_values_and_gradients(op, sample):
-    require_one_process_outcome(op, sample)
+@pytest.mark.parametrize(("op", "sample", "trials"), layout_cases(forms.OPS))
+def test_values_and_gradients(op, sample, trials):
+    require_one_process_outcome(op, sample, trials)
 
 
 @pytest.mark.parametrize("placement", [R, P, S0, S1])

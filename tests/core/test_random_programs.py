@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.helpers import WORLD, all_placements, assert_close, randomly_placed
+from support.helpers import WORLD, all_placements, assert_close, randomly_placed, slow
 
 import shardwise as sw
 from shardwise.nn import functional as F
@@ -140,7 +140,7 @@ def random_mesh(rng):
 
 
 @pytest.mark.two_axes
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))])
+@pytest.mark.parametrize("seed", [*range(12), *slow(*range(12, 120))])
 def test_a_random_program(seed):
     rng = np.random.default_rng([seed, WORLD])
     mesh = random_mesh(rng)

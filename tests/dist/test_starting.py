@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from support.helpers import slow
 from support.launching import run_python, started, succeeds
 
 from shardwise.dist.runtime import cores, launchers
@@ -108,7 +109,7 @@ if sw.get_rank() == 0:
     assert succeeds("-c", program, ranks=2, timeout=60).stdout.count("2") == 2
 
 
-@pytest.mark.parametrize("leaving", ["sys.exit(0)", "raise KeyError"])
+@pytest.mark.parametrize("leaving", ["sys.exit(0)", *slow("raise KeyError")])
 def test_a_rank_exits_before_the_import(mpi, leaving):
     result = run_python("-c", f"{OWN_RANK}if rank == 1: {leaving}\n{SIZE}", ranks=3, timeout=60)
     # The launcher may report the ranks that it has killed instead.
@@ -119,6 +120,7 @@ def test_a_rank_exits_before_the_import(mpi, leaving):
         assert "rank 1 exited without importing Shardwise" in result.stderr, result.stderr
 
 
+@pytest.mark.slow
 def test_the_ranks_of_other_machines_end_too():
     two_machines = ["-launcher", "fork", "-hosts", "localhost:2,127.0.0.1:1"]
     program, no_limit = f"{OWN_RANK}if rank == 1: sys.exit()\n{SIZE}", {"MPIEXEC_TIMEOUT": "-1"}

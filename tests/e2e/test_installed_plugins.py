@@ -150,6 +150,8 @@ def examples(tmp_path_factory):
     return {"PYTHONPATH": str(scratch / "site")}
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("examples")
 def test_the_example_packages_are_listed_and_pass_the_checker(examples):
     command = shutil.which("shardwise", path=sys.prefix + "/bin")
     listed = succeeds(command, "ops", env=examples).stdout
@@ -160,6 +162,7 @@ def test_the_example_packages_are_listed_and_pass_the_checker(examples):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("examples")
 def test_the_example_packages_cuda_kernels_equal_their_cpu_references(examples):
     for plugin, count in (("custom_relu", 3), ("add_rms_norm", 2)):
         command = ("-m", "shardwise", "check", "--device", "cuda", "--plugin", plugin)
@@ -168,6 +171,7 @@ def test_the_example_packages_cuda_kernels_equal_their_cpu_references(examples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2, 3, 4])
+@pytest.mark.xdist_group("examples")
 def test_the_example_packages_pass_their_own_tests(examples, ranks):
     result = succeeds("-m", "pytest", "-q", "examples/plugins", ranks=ranks, env=examples)
     assert result.stdout.count(" passed") == (ranks or 1)

@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from kill_while_saving import kill_repeatedly
 from support.examples import in_turn, losses_in, refusal, run_here
 from support.launching import ROOT, own_output, ranks_under, run_python, started, succeeds
+from training.kill_while_saving import kill_repeatedly
 
 PRELUDE = """
 import json, os, signal, sys, numpy as np, shardwise as sw
@@ -188,6 +188,7 @@ def example(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("example")
 def test_the_example_killed_and_resumed_is_bitwise_the_same(example, mpi):
     name = f"killed-{mpi.name}"
     assert example.signalled(name, signal.SIGKILL, "--save-every", 3)[0] == -signal.SIGKILL
@@ -196,6 +197,7 @@ def test_the_example_killed_and_resumed_is_bitwise_the_same(example, mpi):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("example")
 def test_the_example_saves_on_sigterm_and_goes_on_on_another_mesh(example, mpi):
     name = f"stopped-{mpi.name}"
     # Open MPI's launcher would kill the ranks right after passing the signal on.

@@ -1,4 +1,4 @@
-"""Tests that go wrong on the last rank in each way, for tests/e2e/test_run_on_gpu.py."""
+"""Tests that go wrong on the last rank in each way, for tests/gpu/test_run_on_gpu.py."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The GPU kit's `run.py`: install Shardwise with no network, and pass all arguments on to tests/run_on_gpu.py.
+"""The GPU kit's `run.py`: install Shardwise with no network, and pass all arguments on to tests/gpu/run_on_gpu.py.
 
 Run from the top of a Shardwise working tree, it uses that tree's code, and otherwise the copy in the kit. It installs
 into that tree's `build/gpu-env`, a virtual environment that also sees the packages of the Python that runs this.
@@ -17,7 +17,7 @@ import venv
 from pathlib import Path
 
 KIT = Path(__file__).resolve().parent
-RUNNER = Path("tests", "run_on_gpu.py")
+RUNNER = Path("tests", "gpu", "run_on_gpu.py")
 TREE = Path.cwd() if RUNNER.is_file() else KIT / "source"
 ENVIRONMENT = TREE / "build" / "gpu-env"
 PYTHON = ENVIRONMENT / "bin" / "python"

@@ -66,7 +66,7 @@ def test_the_example(tmp_path):
 @pytest.mark.skipif(not has_compiler, reason="needs the `cuda-compiler` extra")
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_kernel_compiles_for_sm_80_and_sm_90(share):
-    found = json.loads(succeeds("tests/compile_cuda.py", share, SHARES, timeout=1500).stdout)
+    found = json.loads(succeeds("tests/cuda/compile_cuda.py", share, SHARES, timeout=1500).stdout)
     assert found["compiled"] and not found["faults"]
 
     sources = [*(ROOT / "kernels" / "cuda").glob("*.py"), *(ROOT / "examples" / "plugins").glob("*/shardwise_*.py")]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.helpers import RANK, WORLD, assert_close, if_parallel, line, place
+from support.helpers import RANK, WORLD, assert_close, if_parallel, line, place, slow
 
 import shardwise as sw
 from shardwise import Partial, Shard, nn, optim
@@ -16,7 +16,7 @@ def ones(dtype, mesh=None):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("stage", [None, sw.ShardingStage1, sw.ShardingStage3])
-@pytest.mark.parametrize("kind", [optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax])
+@pytest.mark.parametrize("kind", [optim.AdamW, *slow(optim.SGD, optim.Adagrad, optim.Adam, optim.Adamax)])
 def test_updates_below_the_rounding_step_add_up(kind, stage, dtype):
     half, wide = ones(dtype), ones("float32")
     optimizers = [sw.shard_optimizer(kind([p], lr=2e-4), stage and stage("x")) for p in (half, wide)]

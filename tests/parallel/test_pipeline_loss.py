@@ -167,6 +167,7 @@ def test_16_bit_losses_are_added_up_without_rounding():
     assert_close(loss, values.numpy().astype(np.float64).mean(), 1e-6)
 
 
+@pytest.mark.slow
 def test_512_bfloat16_micro_batches_give_gradient_1():
     tied, own = (nn.Linear(1, 1, bias=False).to("bfloat16") for _ in range(2))
     for layer, mesh in ((tied, FIRST), (own, OTHERS)):

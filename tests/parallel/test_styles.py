@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import transformer
-from support.helpers import RANK, WORLD, assert_close
+from support.helpers import RANK, WORLD, assert_close, slow
 from support.transformer import LAYERS, batch, in_one_pass, model, one_process_history, placed, train
 
 import shardwise as sw
@@ -30,9 +30,7 @@ def mesh_of(*names):
 
 
 def style(*names):
-    """With too few ranks to split every axis, a style is nearly one of fewer axes, and is left to the slow tests."""
-    marks = [pytest.mark.slow] if 2 ** len(names) > max(WORLD, 2) else [pytest.mark.two_axes] * (len(names) == 2)
-    return pytest.param(names, id=",".join(names), marks=marks)
+    return pytest.param(names, id=",".join(names), marks=[pytest.mark.two_axes] * (len(names) == 2))
 
 
 def require_same_history(names, stage=0):
@@ -43,10 +41,12 @@ def require_same_history(names, stage=0):
 
 @pytest.mark.parametrize("names", [style(*names) for count in (1, 2) for names in itertools.combinations(AXES, count)])
 def test_one_axis_or_two(names):
+    if len(names) == 2 and WORLD < 4:
+        pytest.skip("one axis would have size 1, which leaves a style of one axis; test_zero keeps such meshes")
     require_same_history(names)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [*slow(1), 2, 3])
 @pytest.mark.parametrize("names", [style("dp"), style("ep"), style("dp", "tp"), style("dp", "sp")])
 def test_zero(names, stage):
     require_same_history(names, stage)
@@ -83,11 +83,13 @@ def test_a_pipeline_of_all_ranks(schedule, micro_batches):
     pipelined(sw.init_mesh(pp=-1, dp=1), schedule, micro_batches)
 
 
+@pytest.mark.two_axes
 @pytest.mark.parametrize(("name", "stage"), [("dp", 1), ("dp", 3), ("ep", 0), ("sp", 0), ("tp", 0)])
 def test_a_pipeline_of_parallel_stages(name, stage):
     pipelined(mesh_of("pp", name), "1f1b", 2, STAGES[stage](name))
 
 
+@pytest.mark.slow
 def test_three_axes_with_a_pipeline():
     pipelined(mesh_of("pp", "dp", "tp"), "1f1b", 3, sw.ShardingStage2("dp"))
 

@@ -6,6 +6,7 @@ from support.helpers import (
     all_placements,
     assert_close,
     grid,
+    layout_cases,
     line,
     require_one_process_outcome,
 )
@@ -19,23 +20,10 @@ pytestmark = pytest.mark.ranks
 R, S0 = Replicate(), Shard(0)
 
 
-CASES = [
-    pytest.param(op, sample, id=f"{op.name}-{index}")
-    for op in (getattr(sw.ops, name) for name in dir(sw.ops))
-    for index, sample in enumerate(op.samples)
-]
-
-
 @pytest.mark.two_axes
-@pytest.mark.parametrize(("op", "sample"), CASES)
-def test_values_and_gradients_of_every_op(op, sample):
-    require_one_process_outcome(op, sample, trials=[0])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("op", "sample"), CASES)
-def test_every_op_on_further_layouts(op, sample):
-    require_one_process_outcome(op, sample, trials=range(1, 5))
+@pytest.mark.parametrize(("op", "sample", "trials"), layout_cases(getattr(sw.ops, name) for name in dir(sw.ops)))
+def test_values_and_gradients_of_every_op(op, sample, trials):
+    require_one_process_outcome(op, sample, trials)
 
 
 def split(array, dim=0, **options):

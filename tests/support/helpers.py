@@ -4,6 +4,7 @@ import itertools
 import zlib
 
 import numpy as np
+import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
@@ -13,6 +14,11 @@ from shardwise.testing._case import Case, Draw
 from shardwise.testing._layouts import outcome
 
 RANK, WORLD = sw.get_rank(), sw.get_world_size()
+
+
+def slow(*values):
+    """Values of a test's parameter that are left to the slow tests."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def line():
@@ -107,16 +113,31 @@ def randomly_placed(array, mesh, rng):
     return place(array, mesh, placements)
 
 
-def require_one_process_outcome(op, sample, trials=range(5)):
+def layout_cases(ops):
+    """Arguments for `require_one_process_outcome`: 5 trials of each sample, all slow but each op's very first."""
+    cases = []
+    for op in ops:
+        for index, sample in enumerate(op.samples):
+            if index == 0:
+                cases.append(pytest.param(op, sample, [0], id=op.name))
+            trials = range(0 if index else 1, 5)
+            cases.append(pytest.param(op, sample, trials, id=f"{op.name}-{index}", marks=pytest.mark.slow))
+    return cases
+
+
+def require_one_process_outcome(op, sample, trials):
     """On real ranks, what the checker does on simulated ones: values and gradients under random placements.
 
-    Each trial is the seed of one placement on a line and one on a grid.
+    Each trial is the seed of one placement on a line and one on a grid. A grid with an axis of size 1 is a line again,
+    so that is tried only in trial 0.
     """
     only_float32 = {key.dtype.name for key in getattr(op, "kernels", ())} == {"float32"}
     draw = Draw(np.dtype(np.float32)) if only_float32 else Draw()
     case = Case.drawn(op, sample_values(op.schema, sample), draw)
     expected = outcome(case, case.plain())
     for trial, mesh in itertools.product(trials, (line(), grid())):
+        if trial and mesh.ndim == 2 and 1 in mesh.shape:
+            continue
         rng = np.random.default_rng([WORLD, trial, mesh.ndim, zlib.crc32(op.name.encode())])
         operands = [randomly_placed(x, mesh, rng) if isinstance(x, np.ndarray) else x for x in case.operands]
         before = [getattr(operand, "placements", None) for operand in operands]

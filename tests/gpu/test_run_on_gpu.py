@@ -1,4 +1,4 @@
-"""The reports of tests/run_on_gpu.py, and the contents of the GPU kit."""
+"""The reports of tests/gpu/run_on_gpu.py, and the contents of the GPU kit."""
 
 import math
 import shutil
@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 from gpu import build_kit, run_kit
-from run_on_gpu import PARTS, Part, read_passed, run_part, write_report
+from gpu.run_on_gpu import PARTS, Part, read_passed, run_part, write_report
 from support.launching import ROOT, run_python
 from support.supervising import Limits, Verdict, collect, verdicts
 
 FAULTS = "tests/gpu/faults.py"
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_no_failure_crash_or_hang_hides_a_later_test(ranks):
     found = run_part(Part([FAULTS], ranks), Limits(math.inf, patience=6), workers=1)
     assert [verdict.outcome for verdict in found] == ["passed", "failed", "crashed", "skipped", "hung", "passed"]
@@ -49,7 +50,7 @@ def test_a_report_lists_failures_first_and_can_be_resumed_from(tmp_path):
 
 def test_no_gpu_is_an_error_and_not_a_run_of_skipped_tests(tmp_path):
     no_gpu = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}
-    result = run_python("tests/run_on_gpu.py", "--results", tmp_path, env=no_gpu)
+    result = run_python("tests/gpu/run_on_gpu.py", "--results", tmp_path, env=no_gpu)
     assert result.returncode == 1 and "nothing was run" in result.stderr
 
 

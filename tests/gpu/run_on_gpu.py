@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for `support`, when this is run as a script
+
 from support.launching import ROOT, run_python
 from support.supervising import GOOD, Limits, Verdict, collect, verdicts
 

@@ -1,6 +1,6 @@
 """Kill a job at random moments of saving, and require that the old or the new checkpoint loads whole each time.
 
-    python tests/kill_while_saving.py 200
+    python tests/training/kill_while_saving.py 200
 
 Each job checks what the one before it left, on another number of ranks, and then does nothing but save.
 """
@@ -17,6 +17,9 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for `support`, when this is run as a script
+
 from support.launching import started
 
 import shardwise as sw

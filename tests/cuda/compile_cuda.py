@@ -1,6 +1,6 @@
 """Compile CUDA kernels to PTX, with no GPU and no driver, since the simulator accepts code that cannot compile.
 
-    python tests/compile_cuda.py [SHARE OF]
+    python tests/cuda/compile_cuda.py [SHARE OF]
 
 Each op's kernels are called on its samples in each dtype, with buffers on the host, and every launch is noted instead
 of being run. Meanwhile each call that would go to CuPy is checked against CuPy's own signature. Then the given share of
@@ -98,7 +98,7 @@ sys.modules[f"{devices.__name__}.gpu"] = simulated
 simulated.call = call_as_in_cupy
 simulated.empty = lambda shape, dtype: simulated.SimulatedArray(np.zeros(shape, dtype))
 
-for folder in (Path(__file__).parents[1] / "examples" / "plugins").iterdir():
+for folder in (Path(__file__).parents[2] / "examples" / "plugins").iterdir():
     sys.path.append(str(folder))
     sw.register(__import__(f"shardwise_{folder.name}"))
 np.seterr(all="ignore")
