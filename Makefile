@@ -11,12 +11,19 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Most of what the extras install is never imported, so Python is left to compile the rest, and to keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow test-models test-gpu gpu-kit lint bench docs wheel clean
+.PHONY: train finetune test test-slow test-models test-gpu gpu-kit lint bench docs wheel clean
 
 # The text is short enough to learn in one run. Any other ARGS replace both flags.
 train: ARGS ?= --data examples/rhyme.txt --prompt 'This is the dog'
 train: .venv/installed
 	$(BIN)/mpiexec -n $(RANKS) $(BIN)/python examples/train_moe.py $(ARGS)
+
+# Teaches a pretrained model a manner, and asks it something new. It downloads the model; ARGS go to the training.
+finetune: MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+finetune: .venv/with-models
+	$(BIN)/shardwise finetune $(MODEL) --data examples/data/pirate.jsonl --output build/pirate --overwrite \
+		--epochs 2 --batch-size 2 --lr 1e-3 --validation 0.1 -n $(RANKS) $(ARGS)
+	$(BIN)/shardwise generate build/pirate --prompt 'Why is the sea salty?' --max-new-tokens 100 -n $(RANKS)
 
 test: .venv/with-dev .venv/with-models .venv/with-cuda-compiler
 	$(PYTEST) -m 'not slow and not models' $(ARGS)

@@ -9,6 +9,7 @@ nav:
   - Start:
       - index.md
       - tutorial.md
+      - finetuning.md
       - concepts.md
       - migrating.md
   - Guides:

@@ -40,6 +40,12 @@ def synchronize() -> None:
     cupy.cuda.get_current_stream().synchronize()
 
 
+def free_memory() -> tuple[str, int]:
+    """A name for this rank's GPU, the same for all ranks that share it, and its free bytes."""
+    device = cupy.cuda.Device()
+    return device.pci_bus_id, device.mem_info[0]
+
+
 def owns(array: Any) -> bool:
     """Whether the memory is from the pool, and not another library's."""
     return isinstance(array.data.mem, cupy.cuda.memory.PooledMemory)

@@ -162,5 +162,9 @@ def synchronize() -> None:
     """Nothing is asynchronous here. Whatever would wait on a GPU calls this, so that tests can count it."""
 
 
+def free_memory() -> tuple[str, int]:
+    return "simulator", sys.maxsize
+
+
 def owns(array: SimulatedArray) -> bool:
     return array._host.flags.owndata and sys.getrefcount(array._host) == 2

@@ -1,6 +1,7 @@
 """`shardwise plan`, beside real runs of the same script."""
 
 import json
+import runpy
 import sys
 
 import pytest
@@ -133,10 +134,12 @@ def test_bad_options(options):
 def test_a_dry_run_neither_uses_nor_leaves_plans_and_counts_only_its_own_memory(tmp_path):
     (script := tmp_path / "product.py").write_text("import shardwise as sw\nx = sw.ones((7, 300))\nx @ x.T")
     sw.ops.matmul.forget_plans()
-    first = dry_run([str(script)], ranks=1, rank=0)
+    first = dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0)
     assert not sw.ops.matmul.plans
     x = sw.ones((7, 300))
     assert (x @ x.T).tolist() == [[300] * 7] * 7
-    assert dry_run([str(script)], ranks=1, rank=0).flops == first.flops == 2 * 7 * 300 * 7
+    assert dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).flops == first.flops == 2 * 7 * 300 * 7
     script.write_text("import shardwise as sw\nsw.ones(3)")
-    assert dry_run([str(script)], ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
+    assert (
+        dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
+    )

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import math
 import os
 import select
 import signal
@@ -13,10 +12,11 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from shardwise._cli import catalogue
+from shardwise import scripting
+from shardwise._cli import catalogue, flags, pretrained
 from shardwise._cli.doctor import doctor
 from shardwise._debug.compare import compare
-from shardwise._debug.scripts import launcher
+from shardwise._debug.scripts import launcher, run_script
 from shardwise._estimate.dry_run import dry_run
 from shardwise._estimate.estimate import OTHER_AXES, estimate, report
 from shardwise._training.checkpoint.export import export
@@ -26,13 +26,12 @@ from shardwise.dist.runtime.world import get_world_size
 
 __all__ = ["main"]
 
-_MOST_RANKS = 2**16
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
-            arguments = _parser().parse_args(argv)
+            words = sys.argv[1:] if argv is None else argv
+            arguments = _parser().parse_args(words, Namespace(argv=words))
             return arguments.run(arguments, arguments.parser)
         finally:
             print(end="", flush=True)  # at exit, it would be too late to catch the error
@@ -55,14 +54,18 @@ def _discard_unread_output() -> bool:
 
 
 def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="shardwise", description="Inspect, check and plan Shardwise jobs.")
+    parser = scripting.ArgumentParser(
+        prog="shardwise", description="Fine-tune and run pretrained models; inspect, check and plan Shardwise jobs."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, run: Callable[[Namespace, ArgumentParser], int], purpose: str) -> ArgumentParser:
-        command = commands.add_parser(name, help=purpose, description=purpose)
+        command = commands.add_parser(name, help=purpose, description=purpose, formatter_class=argparse.HelpFormatter)
         command.set_defaults(run=run, parser=command)
         return command
 
+    pretrained.add_finetune_flags(add("finetune", pretrained.finetune, "train a pretrained model on your own data"))
+    pretrained.add_generate_flags(add("generate", pretrained.generate, "print a pretrained or tuned model's answer"))
     doctoring = add("doctor", _doctor, "show what is installed, and test that it works")
     comparing = add("compare", _compare, "name the first op of a script that differs between one rank and N")
     planning = add("plan", _plan, "estimate the memory, traffic and time of a script's training step on N ranks")
@@ -73,32 +76,40 @@ def _parser() -> ArgumentParser:
     for command in (doctoring, comparing):
         command.add_argument("--launcher", metavar="COMMAND", help="what takes -n and starts a job (default: mpiexec)")
     for command in (comparing, planning):
-        command.add_argument("-n", dest="ranks", type=_ranks, required=True, metavar="N", help="the number of ranks")
-        command.add_argument("script", type=_script, help="a Python file")
+        command.add_argument(
+            "-n", dest="ranks", type=flags.ranks, required=True, metavar="N", help="the number of ranks"
+        )
+        command.add_argument("script", type=flags.script, help="a Python file")
         command.add_argument("options", nargs=argparse.REMAINDER, help="for the script").required = False
     comparing.add_argument(
         "--tolerance",
-        type=_amount,
+        type=flags.amount,
         help="as a share of a value's largest magnitude (default: 1e-3 in float32, 1e-8 in float64, 0.05 in 16 bits)",
     )
     comparing.add_argument(
-        "--most-mib", type=_positive, default=1024, metavar="MIB", help="stop after this much in values (default: 1024)"
+        "--most-mib",
+        type=flags.positive,
+        default=1024,
+        metavar="MIB",
+        help="stop after this much in values (default: 1024)",
     )
     planning.add_argument(
         "--rank", type=int, default=0, help="the rank to plan for (default: 0, whose shards are largest)"
     )
     planning.add_argument(
-        "--tflops", type=_positive, default=0.1, help="a rank's rate in matrix products (default: 0.1)"
+        "--tflops", type=flags.positive, default=0.1, help="a rank's rate in matrix products (default: 0.1)"
     )
     planning.add_argument(
         "--bandwidth",
-        type=_bandwidth,
+        type=flags.bandwidth,
         action="append",
         default=[],
         metavar="[AXIS=]GB/S",
         help="at which a rank sends, along one mesh axis or along all others; may be repeated (default: 10)",
     )
-    planning.add_argument("--latency", type=_amount, default=20, metavar="US", help="of a collective (default: 20)")
+    planning.add_argument(
+        "--latency", type=flags.amount, default=20, metavar="US", help="of a collective (default: 20)"
+    )
     planning.add_argument("--json", action="store_true", help="print the figures as JSON")
     for command in (listing, checking):
         command.add_argument("names", nargs="*", metavar="OP", help="by default, all")
@@ -130,7 +141,7 @@ def _plan(arguments: Namespace, parser: ArgumentParser) -> int:
     if not 0 <= arguments.rank < arguments.ranks:
         parser.error(f"--rank must be from 0 to {arguments.ranks - 1}")
     with contextlib.redirect_stdout(sys.stderr):  # what the script prints is no part of the plan
-        step = dry_run([arguments.script, *arguments.options], arguments.ranks, arguments.rank)
+        step = dry_run(lambda: run_script(arguments.script, arguments.options), arguments.ranks, arguments.rank)
     bandwidths = {OTHER_AXES: 10.0} | dict(arguments.bandwidth)
     if unused := bandwidths.keys() - {OTHER_AXES, *(axis for entry in step.collectives for axis in entry.axes)}:
         print(f"shardwise plan: nothing is sent along {sorted(unused)}, which --bandwidth names", file=sys.stderr)
@@ -178,33 +189,3 @@ def _inspect(arguments: Namespace, parser: ArgumentParser) -> int:
 def _require_alone(parser: ArgumentParser) -> None:
     if get_world_size() > 1:
         parser.error("run it as one process, without mpiexec")
-
-
-def _ranks(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= _MOST_RANKS):
-        raise argparse.ArgumentTypeError(f"it must be from 1 to {_MOST_RANKS}, got {text!r}")
-    return int(text)
-
-
-def _script(text: str) -> str:
-    if not Path(text).is_file():
-        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
-    return text
-
-
-def _amount(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"it must be a number that is not negative, got {text!r}")
-
-
-def _positive(text: str) -> float:
-    if not _amount(text):
-        raise argparse.ArgumentTypeError("it must be above 0")
-    return float(text)
-
-
-def _bandwidth(text: str) -> tuple[str, float]:
-    axis, _, rate = text.rpartition("=")
-    return axis, _positive(rate)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._debug.scripts import run_script
 from shardwise._debug.trace import trace
 from shardwise._estimate.meta_arrays import NEEDS_VALUES, Memory, MetaArray, current_memory, meta_array
 from shardwise.core.autograd._tape import regrouped
@@ -68,7 +67,7 @@ class _Enough(BaseException):
     """Ends the script, past its own `except Exception`."""
 
 
-def dry_run(script: Sequence[str], ranks: int, rank: int) -> DryRun:
+def dry_run(script: Callable[[], object], ranks: int, rank: int) -> DryRun:
     """The step is from the end of an optimizer's first `step` to the end of its second, when all state exists."""
     steps: list[DryRun] = [DryRun()]
     stepped: list[Any] = []
@@ -99,7 +98,7 @@ def dry_run(script: Sequence[str], ranks: int, rank: int) -> DryRun:
         trace() as traced,
     ):
         try:
-            run_script(script[0], script[1:])
+            script()
         except _Enough:
             return steps[1]
         except SystemExit as parting:

@@ -8,6 +8,7 @@ from shardwise.models._loading import from_config, from_pretrained
 from shardwise.models._lora import add_lora, merge_lora
 from shardwise.models._model import CausalLM, Output
 from shardwise.models._peft import load_lora, save_lora
+from shardwise.models._tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "CausalLM",
@@ -18,12 +19,14 @@ __all__ = [
     "Output",
     "RopeConfig",
     "Settings",
+    "Tokenizer",
     "add_lora",
     "families",
     "fetch",
     "from_config",
     "from_pretrained",
     "load_lora",
+    "load_tokenizer",
     "merge_lora",
     "read_config",
     "save_lora",

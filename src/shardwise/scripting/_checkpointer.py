@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from shardwise._functions.random import default_generator
@@ -61,7 +63,7 @@ class Checkpointer:
             fail(f"--checkpoint: cannot write to {str(folder)!r}; name a folder that you may make or write to")
         elif resume:
             with fail_on(OSError, KeyError, TypeError, ValueError, prefix="--resume: "):
-                load_state_dict(self, folder)
+                self._resume(folder)
         elif os.path.exists(os.path.join(folder, manifest.NAME)):
             fail(f"{str(folder)!r} holds a checkpoint; add --resume, or choose another folder")
 
@@ -99,15 +101,29 @@ class Checkpointer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The tensors and objects in `state` have been loaded already."""
-        for name, value in self._settings.items():
-            if (saved := state["settings"].get(name)) != value:
-                flag = f"--{name.replace('_', '-')}"
-                change = "its contents differ" if name in self._checksums else f"{saved!r} then, and {value!r} now"
-                raise ValueError(f"the checkpoint is of a run with another {flag}: {change}")
+        self._require_same(state["settings"])
         self.steps_done = state["step"]
         for key, value in self._state.items():
             if key in state and not hasattr(value, "state_dict"):
                 self._state[key] = state[key]
+
+    def _resume(self, folder: StrPath) -> None:
+        try:
+            load_state_dict(self, folder)
+        except (KeyError, ValueError):  # tensors may not fit because of a setting, which is then the thing to name
+            saved: dict[str, Any] = {"settings": None}
+            with suppress(KeyError, ValueError), warnings.catch_warnings(action="ignore"):
+                load_state_dict(saved, folder)
+            if saved["settings"] is not None:
+                self._require_same(saved["settings"])
+            raise
+
+    def _require_same(self, settings: Mapping[str, Any]) -> None:
+        for name, value in self._settings.items():
+            if (saved := settings.get(name)) != value:
+                flag = f"--{name.replace('_', '-')}"
+                change = "its contents differ" if name in self._checksums else f"{saved!r} then, and {value!r} now"
+                raise ValueError(f"the checkpoint is of a run with another {flag}: {change}")
 
     def _save(self) -> None:
         assert self._folder is not None
