@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import bits, contiguous, rows
+from shardwise.kernels.runtime.shapes import bits, contiguous, filled, rows
 
 
 def slots_of(ids: Array, counts: Array) -> Array:
@@ -25,6 +25,14 @@ def positions_of(slots: Array, count: int) -> Array:
     positions = np.empty((count, 1), np.int64, like=slots)
     to_slots(np.arange(slots.size, like=slots).reshape(-1, 1, 1), slots.reshape(-1, 1), positions)
     return positions.ravel()
+
+
+def tokens_of(slots: Array, count: int) -> Array:
+    """For each of `count` slots, the token that has it, or 0 if none has. `slots` is [tokens, k]."""
+    tokens = filled((count, 1), 0, np.int64, slots)
+    if not is_meta(slots):
+        to_slots(np.arange(len(slots), like=slots).reshape(-1, 1, 1), slots, tokens)
+    return tokens.reshape(count)
 
 
 def to_slots(x: Array, slots: Array, out: Array) -> None:

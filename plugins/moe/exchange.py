@@ -59,10 +59,9 @@ def _routed(piece: Piece, route: Route) -> Piece:
     box = tiling.box_of(get_rank())
     if piece.array is None or box is None:
         return Piece(None, tiling, piece.dtype)
-    travels = len(messages.group) > 1
-    rows = np.empty((messages.rows_sent, width) if travels else box.shape, piece.dtype, like=piece.array)
+    rows = np.empty((messages.rows_sent, width) if route.travels else box.shape, piece.dtype, like=piece.array)
     routing.to_slots(piece.array, route.slots, rows)
-    if travels:
+    if route.travels:
         rows = messages.exchange(rows, piece, spare=route.slots.size - len(rows))
     elif len(rows) > messages.rows_sent:
         rows[messages.rows_sent :] = 0

@@ -10,11 +10,10 @@ import numpy as np
 from shardwise.core import (
     HALVES,
     Tensor,
-    arithmetic_dtype,
     common_mesh,
     composite,
     from_piece,
-    is_float,
+    is_grad_enabled,
     ops,
     piece_of,
     piece_on,
@@ -22,7 +21,9 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Piece, Tiling, get_rank
+from shardwise.plugins.moe.direct import decode_swiglu, frozen_swiglu
 from shardwise.plugins.moe.exchange import combine, combine_sums, dispatch, dispatch_copies
+from shardwise.plugins.moe.operands import check_operands
 from shardwise.plugins.moe.route import Route, plan_route
 
 Activation = Literal["gelu_tanh", "gelu", "relu", "swiglu"]
@@ -31,6 +32,7 @@ Expert = Callable[[int, Tensor, Tensor, list[Tensor]], Tensor]
 # ("gate", "up" or "down", that product's rows, the product of rows with any stack) -> what to add to it, or None
 Adapter = Callable[[str, Tensor, Callable[[Tensor, Tensor], Tensor]], Tensor | None]
 
+_MOST_DECODED = 128  # choices; for more, a route costs less than sorting them in Python
 _CHOICES = np.array([[[0, 3], [3, 0], [1, 0]], [[3, 1], [0, 1], [0, 3]]])
 _UP, _DOWN = (5, 4, 3), (5, 3, 4)
 _SAMPLE = ((2, 3, 4), _CHOICES, (2, 3, 2))
@@ -54,29 +56,43 @@ def _mix_experts(
     tokens: Tensor | None = None,
     spared: Tensor | None = None,
     adapter: Adapter | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    counted: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Each token's weighted sum over its chosen experts, split like `x`; and each expert's choices, made and served.
 
     The sum may be partial. `parameters` are stacked by expert; for built-in experts they and the `biases` are those of
     up, down and gate. `tokens` counts those that are no padding, and `spared` marks the choices that random routing
-    lets through.
+    lets through. Unless `counted`, None may come in place of the counts.
     """
-    _check(x, choices, weights, parameters, biases, experts)
+    is_direct = experts == "swiglu" and biases is None and adapter is None and x.dtype not in HALVES
+    if is_direct and capacity_factor is None and spared is None and _is_decoding(x, choices):
+        y = decode_swiglu(x, choices, weights, *parameters)
+        demand = ops.number_count(choices, len(parameters[0])) if counted else None
+        return y, demand, demand
+    check_operands(x, choices, weights, parameters, biases, experts)
     mesh = common_mesh([tiling_of(tensor).layout for tensor in (x, choices, weights, *parameters, *(biases or ()))])
     capacity = _capacity(capacity_factor, choices, tokens, len(parameters[0]))
     # Along an axis that splits both the tokens and the experts' hidden width, the smaller of the two is gathered.
     few_tokens = isinstance(experts, str) and x.size < parameters[0].size
     gathered = tiling_of(parameters[0]).layout.splits[-1] if few_tokens else ()
     route = plan_route(mesh, x, choices, parameters[0], capacity, spared, gathered)
-    rows = dispatch_copies(x, route)
     if not isinstance(experts, str):
-        y = _weighted_sums(_each(rows, route, parameters, experts), weights, route)
+        y = _weighted_sums(_each(dispatch_copies(x, route), route, parameters, experts), weights, route)
+    elif is_direct and not route.travels and not (is_grad_enabled() and any(p.requires_grad for p in parameters)):
+        y = frozen_swiglu(x, _by_row(weights, route), route, *parameters)
     else:
-        y = _mlps(rows, weights, route, parameters, biases, experts, adapter)
+        y = _mlps(x, weights, route, parameters, biases, experts, adapter)
     layout = tiling_of(x).layout
     if tiling_of(y).layout.splits != layout.splits:
         y = ops.reshard_to(y, Tiling.of(mesh, y.shape, layout.splits, offsets=tiling_of(x).offsets))
     return y, route.demand, route.served
+
+
+def _is_decoding(x: Tensor, choices: Tensor) -> bool:
+    """Whether there are a few tokens, which every rank has on its CPU, and no gradient is wanted."""
+    if is_grad_enabled() or choices.size > _MOST_DECODED or x.device != "cpu":
+        return False
+    return not (tiling_of(x).layout.split_axes or tiling_of(choices).layout.split_axes)
 
 
 def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, experts: int) -> int | None:
@@ -89,7 +105,7 @@ def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, expe
 
 
 def _mlps(
-    rows: Tensor,
+    x: Tensor,
     weights: Tensor,
     route: Route,
     matrices: list[Tensor],
@@ -106,6 +122,7 @@ def _mlps(
         update = None if adapter is None else adapter(name, rows, linear)
         return product if update is None else product + update.astype(product.dtype)
 
+    rows = dispatch_copies(x, route)
     up = project("up", rows)
     gate = project("gate", rows) if activation == "swiglu" else None
     del rows
@@ -176,36 +193,6 @@ def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
         return parameter
     whole = Tiling.of(owners.layout.mesh, parameter.shape)
     return ops.reshard_to(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
-
-
-def _check(
-    x: Tensor,
-    choices: Tensor,
-    weights: Tensor,
-    parameters: list[Tensor],
-    biases: list[Tensor] | None,
-    experts: Activation | Expert,
-) -> None:
-    if x.ndim < 2 or choices.shape[:-1] != x.shape[:-1] or weights.shape != choices.shape or choices.dtype.kind != "i":
-        raise ValueError("x must be [tokens..., width], and weights and the integer choices [tokens..., k]")
-    dtypes = {x.dtype}
-    if isinstance(experts, str):
-        count, _, hidden = (*parameters[0].shape, 0, 0, 0)[:3]
-        up, down = (count, x.shape[-1], hidden), (count, hidden, x.shape[-1])
-        shapes = [up, down, up] if experts == "swiglu" else [up, down]
-        if [p.shape for p in parameters] != shapes or (
-            biases and [b.shape for b in biases] != [s[::2] for s in shapes]
-        ):
-            raise ValueError(
-                "the experts' parameters must be [E, width, hidden], [E, hidden], [E, hidden, width], [E, width]"
-            )
-        dtypes = {p.dtype for p in [*parameters, *(biases or ())]}
-    alike = weights.dtype == arithmetic_dtype(x.dtype) or weights.dtype == x.dtype
-    if not is_float(x.dtype) or not alike or dtypes.difference([x.dtype], HALVES if x.dtype == np.float32 else ()):
-        raise TypeError(
-            "the input and the parameters must have one float dtype, or be float32 and 16-bit; "
-            "convert with astype() or to()"
-        )
 
 
 OPS = [_mix_experts]

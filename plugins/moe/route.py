@@ -31,7 +31,8 @@ from shardwise.plugins.moe.messages import Messages
 
 @dataclass(repr=False, eq=False)
 class Route:
-    choices: Tiling  # [..., k], split along every axis that splits the experts, unless that is in `partial`
+    chosen: Piece  # [..., k], split along every axis that splits the experts, unless that is in `partial`
+    travels: bool  # whether ranks exchange rows
     partial: Axes  # the experts' axes, if the ranks along them hold the same tokens and each serves its own experts
     rows: Tiling  # [tokens * k], the routed side
     counts: Tensor  # [replicas, experts]: the rows of each expert in each replica, on their ranks' hosts
@@ -39,6 +40,10 @@ class Route:
     served: Tensor  # the same, after dropping
     slots: Array  # [local tokens, k]: each choice's row once this rank's are sorted by expert, or -1
     messages: Messages
+
+    @property
+    def choices(self) -> Tiling:
+        return self.chosen.tiling
 
 
 class _Sides(NamedTuple):
@@ -101,7 +106,8 @@ def plan_route(
 
     offsets = (0, *itertools.accumulate(heights[:-1]), math.prod(choices.shape))
     return Route(
-        choices=sides.choices,
+        chosen=chosen,
+        travels=len(owners) > 2 and not sides.partial,
         partial=sides.partial,
         rows=_row_tiling(sides.choices, sides.row_axes, offsets),
         counts=tensor(own, sides.counts, "cpu"),

@@ -112,6 +112,58 @@ def test_routers(options, experts, batch):
     assert layer.balance_bias is None or (layer.balance_bias.numpy() == BIAS).all()
 
 
+@pytest.mark.parametrize("top_k", [1, 5])
+@pytest.mark.parametrize(
+    ("experts", "batch"),
+    [
+        ({"experts.*": [R, S0]}, [S0, S1]),
+        ({"experts.*": [S0, R]}, [R, S1]),
+        ({"experts.*": [S0, S0]}, [R, R]),
+        ({"experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [R, R]),
+        ({"experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [S1, S0]),
+        ({"experts.down_weight": [R, S2], "experts.up_weight": [S0, S1], "experts.*": [S2, S0]}, [R, R]),
+    ],
+)
+def test_frozen_experts_and_decoding(top_k, experts, batch, monkeypatch):
+    monkeypatch.setattr("shardwise.kernels.ops.experts._BUFFER_ELEMENTS", {True: 4 * WIDTH})
+    layer, x = sw.shard_layer(gated(top_k), grid(), experts), place(TOKENS, grid(), batch, True)
+    trained, stats = layer(x)
+    (slope,) = sw.grad(trained.square().sum(), x, create_graph=True)
+    (curvature,) = sw.grad(slope.square().sum(), x)
+    layer.experts.requires_grad_(False)
+    check(layer, x)
+    (slope,) = sw.grad(layer(x)[0].square().sum(), x, create_graph=True)
+    assert_close(sw.grad(slope.square().sum(), x)[0], curvature)
+    with sw.no_grad():
+        decoded, figures = layer(x)
+    for found, wanted in zip([decoded, *figures], [trained, *stats], strict=True):
+        assert_close(found, wanted)
+        assert found.placements == wanted.placements
+
+
+class FixedGate(nn.Module):
+    choices = np.array([[7, 0, 1, 2, 3], [-1] * 5, [4, -1, 4, 5, 6]])
+
+    def forward(self, x):
+        return sw.ones(self.choices.shape) / 2, self.choices
+
+
+def test_choices_that_are_missing_repeated_or_out_of_range():
+    layer, x = sw.shard_layer(gated(gate=FixedGate()), line(), BY_EXPERT), place(TOKENS[0, :3], line(), [R])
+    trained, _ = layer(x)
+    assert not trained.numpy()[1].any()
+    assert_close(layer.requires_grad_(False)(x)[0], trained)
+    with sw.no_grad():
+        assert_close(layer(x)[0], trained)
+        layer.gate.choices = FixedGate.choices + 1
+        with pytest.raises(IndexError, match=r"MoE\(x=.*out of range"):  # on every rank
+            layer(x)
+        with pytest.raises(TypeError, match=r"MoE\(x=.*one float dtype"):
+            layer(x.astype("float32"))
+    with pytest.raises(ValueError, match="need a gate that returns logits"):
+        gated(gate=FixedGate(), score="sigmoid")(x)
+
+
 class LowRank(nn.Module):
     """Gate and up share their A."""
 
@@ -148,15 +200,16 @@ def test_an_adapter_on_frozen_experts(top_k, experts, batch):
 
 
 @pytest.mark.parametrize("top_k", [2, 5])
-@pytest.mark.parametrize("batch", [S0, S1, R])
-def test_capacity_and_padding_leave_the_one_process_answer(top_k, batch):
+@pytest.mark.parametrize(("batch", "trains"), [(S0, True), (S1, False), (R, True), (R, False)])
+def test_capacity_and_padding_leave_the_one_process_answer(top_k, batch, trains):
     def outcome(placed):
         sw.manual_seed(0)
         layer = gated(top_k, capacity_factor=0.8, shared=nn.Linear(WIDTH, WIDTH), input_jitter=0.2)
+        layer.experts.requires_grad_(trains or not placed)
         x = place(padded, line(), [batch], True) if placed else sw.tensor(padded, requires_grad=True)
         y, stats = (sw.shard_layer(layer, line(), BY_EXPERT) if placed else layer)(x, mask)
         assert stats.dropped.item() and not y.numpy()[~mask].any()
-        return y, *stats, *sw.grad(y.square().sum() + stats.balance_loss, [x, *layer.parameters()])
+        return y, *stats, *sw.grad(y.square().sum() + stats.balance_loss, [x, layer.gate.weight, layer.shared.bias])
 
     mask = np.arange(4) < np.array([[4], [2]])
     padded = np.where(mask[..., None], TOKENS, np.nan)
@@ -258,6 +311,10 @@ def test_a_16_bit_layer(experts, batch):
 
     layer = sw.shard_layer(gated(5, dtype="bfloat16"), line(), experts)
     rounded, mixed = outcome("bfloat16"), outcome("float32")
+    layer.requires_grad_(False)
+    assert_close(outcome("float32")[1], mixed[1], 1e-6)
+    with sw.no_grad():
+        assert_close(layer(place(TOKENS, line(), [batch]).astype("bfloat16").astype("float32"))[0], mixed[0], 1e-6)
     layer.to("float32")
     for narrow, found, wanted in zip(rounded, mixed, outcome("float32"), strict=True):
         assert_close(found, wanted, 1e-6)

@@ -44,7 +44,7 @@ class _Decision(NamedTuple):
     weights: Tensor  # [..., k]
     choices: Tensor
     logits: Tensor | None = None  # [..., experts], if the gate gives them
-    scores: Tensor | None = None
+    noisy: Tensor | None = None  # the logits that made the choices
 
 
 class MoE(Module):
@@ -193,6 +193,7 @@ class MoE(Module):
             counted,
             spared,
             None if own else self.experts.adapter,
+            stats or is_grad_enabled(),
         )
         if self.shared is not None:  # before `y` is reduced, so that two partial sums share one all-reduce
             y = y + _unpadded(self._shared_output(self.shared, x), real)
@@ -213,16 +214,16 @@ class MoE(Module):
     def _stats(
         self, decision: _Decision, demand: Tensor, served: Tensor, real: Tensor | None, counted: Tensor | None
     ) -> MoEStats:
-        weights, choices, logits, scores = decision
+        weights, choices, logits, noisy = decision
         dtype, top_k = weights.dtype, choices.shape[-1]
         # The means of an empty batch are 0.
         tokens = max(choices.size // top_k, 1) if counted is None else ops.maximum(counted, 1).astype(dtype)
         shares = demand.astype(dtype) * (self._count / top_k / tokens / tokens)
-        if logits is None or scores is None:
+        if logits is None or noisy is None:
             balance_loss = _unpadded(weights * shares[choices], real).sum()
             z_loss = zeros_like(balance_loss)
         else:
-            balance_loss = (_unpadded(self._routing.probabilities(scores), real) * shares).sum()
+            balance_loss = (_unpadded(self._routing.probabilities(noisy), real) * shares).sum()
             z_loss = _unpadded(logits.logsumexp(-1, keepdims=True), real).square().sum() / tokens
         return MoEStats(balance_loss, served, (demand - served).sum(), z_loss)
 
@@ -245,8 +246,7 @@ class MoE(Module):
         noisy = logits = logits if logits.dtype == dtype else logits.astype(dtype)
         if self._rule == "switch" and self.training and self.jitter:
             noisy = _jittered(logits, self.jitter)
-        weights, choices, scores = self._routing.choose(noisy, self.top_k, self.balance_bias)
-        return _Decision(weights, choices, logits, scores)
+        return _Decision(*self._routing.choose(noisy, self.top_k, self.balance_bias), logits, noisy)
 
     def _gate_output(self, x: Tensor) -> Any:
         """In 16 bits close logits would round to a tie, so the gate gets float32 copies of its input and parameters.

@@ -36,24 +36,33 @@ class Routing(NamedTuple):
                 f"{self.top_groups} of {self.groups} groups hold fewer than top_k experts; raise top_groups"
             )
 
-    def choose(self, logits: Tensor, top_k: int, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The weights [..., k] before `scale`, the choices [..., k] and the scores [..., experts]."""
-        scores = F.softmax(logits) if self.score == "softmax" else logits.sigmoid()
-        ranked = scores.detach() if bias is None else scores.detach() + bias
-        if self.top_groups < self.groups:
-            ranked = self._within_best_groups(ranked)
-        _, choices = ranked.topk(top_k)
+    def choose(self, logits: Tensor, top_k: int, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The weights before `scale`, and the choices, each [..., k]."""
         normalizes = top_k > 1 if self.normalize is None else self.normalize
-        if normalizes and self.score == "softmax":  # from the logits, since all the chosen scores may have underflowed
-            return F.softmax(ops.take_along_axis(logits, choices)), choices, scores
-        weights = ops.take_along_axis(scores, choices)
-        return _normalized(weights) if normalizes else weights, choices, scores
+        # The softmax of the chosen logits is the same as their normalised scores, which may all have underflowed.
+        from_logits = normalizes and self.score == "softmax"
+        if bias is None and self.top_groups == self.groups:
+            chosen, choices = ops.topk(logits if from_logits else self._scores(logits), top_k)
+        else:
+            scores = self._scores(logits)
+            ranked = scores.detach() if bias is None else scores.detach() + bias
+            _, choices = ops.topk(self._within_best_groups(ranked), top_k)
+            chosen = ops.take_along_axis(logits if from_logits else scores, choices)
+        if from_logits:
+            return ops.softmax(chosen), choices
+        return _normalized(chosen) if normalizes else chosen, choices
 
-    def probabilities(self, scores: Tensor) -> Tensor:
+    def probabilities(self, logits: Tensor) -> Tensor:
+        scores = self._scores(logits)
         return scores if self.score == "softmax" else _normalized(scores)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return ops.softmax(logits) if self.score == "softmax" else logits.sigmoid()
 
     def _within_best_groups(self, ranked: Tensor) -> Tensor:
         """With minus infinity for the experts of the other groups."""
+        if self.top_groups == self.groups:
+            return ranked
         size = ranked.shape[-1] // self.groups
         grouped = ranked.reshape(*ranked.shape[:-1], self.groups, size)
         _, best = grouped.topk(min(size, 2))[0].sum(-1).topk(self.top_groups)
