@@ -63,7 +63,7 @@ def _batches(offsets: list[int], x: Array) -> tuple[list[Batch], Array]:
 def decode_swiglu(
     x: Array, choices: Array, weights: Array, up: Array, down: Array, gate: Array, out: Array, boxes: Any
 ) -> None:
-    """Each token's weighted sum over those of its experts that this rank holds, on the CPU. Python sorts the choices."""
+    """Each token's weighted sum over those of its experts that this rank holds. Python sorts the few choices."""
     ids, first = choices.ravel().tolist(), boxes.up.start[0]
     if ids and not -1 <= min(ids) <= max(ids) < (count := boxes.up.global_shape[0]):
         raise IndexError(f"an expert's id is out of range; each must be below {count}, and -1 or more")
