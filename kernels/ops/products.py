@@ -37,7 +37,7 @@ def contract(x: Array, y: Array, x_labels: str, y_labels: str, labels: str, out:
 
 def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     """Group g is the next `counts[g]` rows, and is multiplied by `weight[g]`. Rows after the last are zero."""
-    offsets = _offsets(counts, len(weight), len(x))
+    offsets = group_offsets(counts, len(weight), len(x))
     if (end := offsets[-1]) < len(x):
         out[end:] = 0
         x, out = x[:end], out[:end]
@@ -46,16 +46,16 @@ def grouped_linear(counts: Array, x: Array, weight: Array, bias: Array | None, o
 
 def grouped_outer_sum(counts: Array, x: Array, y: Array, out: Array) -> None:
     matmul = backend(out).products.matmul
-    for group, (start, stop) in enumerate(itertools.pairwise(_offsets(counts, len(out), len(x)))):
+    for group, (start, stop) in enumerate(itertools.pairwise(group_offsets(counts, len(out), len(x)))):
         matmul(x[start:stop].T, y[start:stop], out[group])
 
 
 def grouped_sum(counts: Array, x: Array, out: Array) -> None:
-    for group, (start, stop) in enumerate(itertools.pairwise(_offsets(counts, len(out), len(x)))):
+    for group, (start, stop) in enumerate(itertools.pairwise(group_offsets(counts, len(out), len(x)))):
         reduce.total(x[start:stop], (0,), out[group])
 
 
-def _offsets(counts: Array, groups: int, height: int) -> list[int]:
+def group_offsets(counts: Array, groups: int, height: int) -> list[int]:
     """Where each group's rows start, and where the last one's end."""
     lengths = counts.ravel().tolist()
     if len(lengths) != groups or min(lengths, default=0) < 0 or sum(lengths) > height:

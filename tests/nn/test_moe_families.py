@@ -284,7 +284,7 @@ def test_frozen_experts_keep_two_hidden_rows_for_each_choice(top_k):
     layer, kept = sw.shard_layer(gated(top_k).requires_grad_(False), line(), BY_EXPERT), Kept()
     with setting(saved_tensors_hook, kept):
         layer(place(TOKENS, line(), [S0], True), stats=False)
-    assert sorted(t.shape[1] for t in set(kept) if t.shape[0] == 8 * top_k) == [1, HIDDEN, HIDDEN]
+    assert sorted(t.shape[1] for t in set(kept) if t.ndim == 2 and len(t) == 8 * top_k) == [1, HIDDEN, HIDDEN]
     assert not any(t.shape[-1] == WIDTH for t in kept if not isinstance(t, nn.Parameter))
 
 
