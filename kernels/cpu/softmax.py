@@ -89,3 +89,22 @@ def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, pro
             line[labels[i]] -= 1
             for k in range(line.size):
                 line[k] *= scale
+
+
+@threaded("logits", "largest", "totals", "sums", weight=4)
+@compiled
+def exponentiate(logits: Array, largest: Array, totals: Array, sums: Array) -> None:
+    """One block of a running softmax: `logits` become `exp(logits - largest)`, and are added to each row's total.
+
+    Where `largest` must grow for that, the row's total and its `sums` so far shrink to match.
+    """
+    for i in range(logits.shape[0]):
+        line = logits[i]
+        shift = max(largest[i], line_max(line))
+        for k in range(line.size):
+            line[k] = flushed_exp(line[k] - shift)
+        shrink = flushed_exp(largest[i] - shift)
+        largest[i], totals[i] = shift, totals[i] * shrink + line_sum(line)
+        if shrink != 1:
+            for k in range(sums.shape[1]):
+                sums[i, k] *= shrink

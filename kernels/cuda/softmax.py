@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from shardwise.kernels.cuda.blocks import line_dot, shift_and_sum
@@ -28,6 +29,15 @@ def token_losses(logits: Array, labels: Array, weight: Array, ignored: int, loss
 
 def subtract_labels(grad: Array, labels: Array, weight: Array, ignored: int, probabilities: Array) -> None:
     _subtract_labels.each(probabilities.size, grad, labels, weight, int(ignored), probabilities)
+
+
+def exponentiate(logits: Array, largest: Array, totals: Array, sums: Array) -> None:
+    shift = np.maximum(largest, logits.max(axis=1))
+    logits -= shift[:, None]
+    np.exp(logits, logits)
+    shrink = np.exp(largest - shift)
+    largest[...], totals[...] = shift, totals * shrink + logits.sum(axis=1)
+    sums *= shrink[:, None]
 
 
 @CudaKernel

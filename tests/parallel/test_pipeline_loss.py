@@ -65,6 +65,12 @@ LOSSES = {
     "a list of weights": (lambda o, y: F.cross_entropy(o, y, [0.1, 5, 9], label_smoothing=0.1), X, PADDED),
     "another ignored label": (lambda o, y: F.cross_entropy(o, y, ignore_index=0), SEQUENCES, TOKENS),
     "nll": (lambda o, y: F.nll_loss(F.log_softmax(o), y, CLASS_WEIGHTS, 2), X, LABELS),
+    "a fused projection": (
+        lambda o, y: 3 * F.linear_cross_entropy(o[:, :-1], Y.T, y[:, 1:], logit_scale=0.5, ignore_index=0),
+        SEQUENCES,
+        TOKENS,
+    ),
+    "a fused sum": (lambda o, y: F.linear_cross_entropy(o, Y.T, y, reduction="sum"), X, PADDED),
     "a sum": (lambda o, y: F.cross_entropy(o, y, reduction="sum"), X, PADDED),
     "a sum over a length": (lambda o, y: F.l1_loss(o, y, reduction="sum") / len(y), X, Y),
     "batchmean": (lambda o, y: F.kl_div(F.log_softmax(o), F.softmax(y), reduction="batchmean"), X, Y),
@@ -113,6 +119,19 @@ class Learned(nn.Module):
 
 def test_a_loss_with_parameters():
     check(Learned(), X, PADDED)
+
+
+class Head(nn.Linear):
+    def forward(self, output, y):
+        """The second term trains only the head."""
+        terms = (
+            F.linear_cross_entropy(x, self.weight, y, bias=self.bias, ignore_index=0) for x in (output, output.detach())
+        )
+        return sum(terms)
+
+
+def test_a_fused_projection_with_parameters():
+    check(Head(3, 5), SEQUENCES, TOKENS)
 
 
 class WithNone(nn.Linear):

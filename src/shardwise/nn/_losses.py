@@ -36,7 +36,11 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """`cross_entropy(linear(x, weight, bias) * logit_scale, targets)`, for a `weight` of shape [n_in, classes]."""
+    """`cross_entropy(linear(x, weight, bias) * logit_scale, targets)`, for a `weight` of shape [n_in, classes].
+
+    It holds one small block of the logits at a time, and skips the tokens that are labelled `ignore_index`. The tokens
+    and the classes may be split, and `weight` may be of 16-bit floats. It has no second derivative.
+    """
     return ops.linear_cross_entropy(
         x, weight, targets, bias=bias, logit_scale=logit_scale, ignore_index=ignore_index, reduction=reduction
     )
