@@ -6,11 +6,11 @@ from numba import cuda
 
 from shardwise.kernels.cuda.jit import CudaKernel
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import contiguous
 
 
-def rotate(x: Array, table: Array, out: Array, step: int, gap: int, sign: Any) -> None:
-    _rotate.each(x.size // 2, x, contiguous(table), out, step, gap, sign)
+def rotate(x: Array, table: Array, out: Array, interleaved: bool, sign: Any) -> None:
+    step, gap = (2, 1) if interleaved else (1, x.shape[-1] // 2)
+    _rotate.each(x.size // 2, x, table, out, step, gap, sign)
 
 
 @CudaKernel

@@ -49,7 +49,7 @@ def _rotate(x: Meta, table: Meta, interleaved: bool, backwards: bool = False) ->
     return x
 
 
-_rotate.kernel("cpu cuda", dtypes=FLOATS, strided=True)(rotary.rotate)
+_rotate.kernel("cpu cuda", dtypes=FLOATS)(rotary.rotate)
 _rotate.grad(lambda grad, table, interleaved, backwards: _rotate(grad, table, interleaved, not backwards))
 
 OPS = [rotary_embedding, _rotation_table, _rotate]

@@ -153,3 +153,18 @@ def test_attention_over_several_blocks(monkeypatch, is_causal):
         y.square().sum().backward()
         results.append(np.append(y.numpy(), x.grad.numpy()))
     np.testing.assert_allclose(*results, atol=1e-12)
+
+
+def test_windows_and_padding_over_several_blocks_and_with_a_cache(monkeypatch):
+    monkeypatch.setattr("shardwise.kernels.cuda.attention.BLOCK", 2)
+    results, ids = [], np.array([[-1, 0, 0, 0, 1]])
+    for device in ("cuda", "cpu"):
+        sw.manual_seed(0)
+        layer = sw.nn.GroupedQueryAttention(2, 2, 1, 2, window=2, rope=sw.nn.RotaryEmbedding(2)).to(device)
+        x, cache = sw.randn((1, 5, 2), device=device, requires_grad=True), sw.nn.KVCache(4)
+        y = layer(x, segment_ids=ids)
+        y.square().sum().backward()
+        with sw.no_grad():
+            parts = [layer(x[:, part], segment_ids=ids[:, part], cache=cache) for part in (np.s_[:4], np.s_[4:])]
+        results.append([value.numpy() for value in (y, x.grad, sw.concat(parts, 1))])
+    np.testing.assert_allclose(*results, atol=1e-6)

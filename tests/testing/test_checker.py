@@ -21,7 +21,7 @@ NO_GRADIENT = {
     *("full_like", "sgd_", "momentum_", "adagrad_", "adam_", "adamw_", "adamax_", "merged_adam_", "dgc_"),
     *("dgc_momentum_", "check_finite_and_unscale_", "number_count", "assign_pos", "limit_by_capacity"),
     *("prune_gate_by_capacity", "random_routing", "_best_index", "_checked_labels", "_label_total"),
-    *("_normal", "_uniform", "_write_"),
+    *("_normal", "_uniform", "_write_", "_rotation_table"),
     # Fused gradients, in whose place a backward that is itself recorded uses ordinary ops.
     *(
         "_attention_grad",
