@@ -17,6 +17,7 @@ A *tile* is a register of 16 lines of 64 bytes. The unit takes the depth in *ste
 
 import ctypes
 import functools
+import itertools
 import sys
 from typing import Any
 
@@ -29,8 +30,8 @@ from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 
 _LINES, _STEP, _SIDE, _TERMS = 16, 32, 32, 3
 _TILE = _LINES * 16  # buffers count in float32, and so in pairs of bfloat16
-# A packed block of `b` stays in the second-level cache while all the rows pass by.
-_BLOCK_DEPTH, _BLOCK_WIDTH = 512, 512
+# The side of a packed block of `b`, which stays in the second-level cache while all the rows pass by.
+_BLOCK = 512
 
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 # Palette 1, and then the bytes in a line and the lines of each of the eight tiles.
@@ -48,34 +49,38 @@ def is_usable() -> bool:
 @inlined
 def buffers(like: Array) -> tuple[Array, Array, Array]:
     """Scratch space for `multiply`: a block of `b`, the terms of 32 rows, and their sums."""
-    steps = _BLOCK_DEPTH // _STEP
-    packed = aligned(
-        _BLOCK_WIDTH // _SIDE, steps * 2 * _TILE + 16, like
-    )  # a line more, to spread over the cache's sets
+    steps = _BLOCK // _STEP
+    packed = aligned(_BLOCK // _SIDE, steps * 2 * _TILE + 16, like)  # a line more, to spread over the cache's sets
     return packed, aligned(steps, _TERMS * 2 * _TILE, like), aligned(_SIDE, _SIDE, like)
 
 
 @register_jitable(**EXACT, _nrt=False)
-def multiply(a: Array, b: Array, start: Array, out: Array, scratch: tuple[Array, Array, Array]) -> bool:
+def multiply(a: Array, b: Array, start: Array, out: Array, following: Array, scratch: tuple[Array, ...]) -> bool:
     """`out = start + a @ b`, where `start` is one row. Returns whether the result is free of NaN, and so right.
 
-    `b` holds the bits of bfloat16, in contiguous rows or columns. The others have contiguous rows.
+    `b` holds the bits of bfloat16, in contiguous rows or columns. The others have contiguous rows. `following` is the
+    next call's `b`, whose first block is prefetched.
     """
     packed, terms, sums = scratch
-    has_nan = False
+    has_nan, by_columns, (depth, width) = False, b.strides[0] == b.itemsize, b.shape
     _configure(sums)
-    for left in range(0, out.shape[1], _BLOCK_WIDTH):
-        columns = slice(left, left + _BLOCK_WIDTH)
-        for first in range(0, max(len(b), 1), _BLOCK_DEPTH):
-            block = b[first : first + _BLOCK_DEPTH, columns]
-            if b.strides[0] == b.itemsize:
-                _pack_columns(block, packed)
+    for left in range(0, width, _BLOCK):
+        for first in range(0, max(depth, 1), _BLOCK):
+            steps, columns = slice(first, first + _BLOCK), slice(left, left + _BLOCK)
+            if by_columns:
+                _pack_columns(b[steps, columns], packed)
             else:
-                _pack_rows(block, packed)
+                _pack_rows(b[steps, columns], packed)
+            later = b[steps.stop :, left:] if steps.stop < depth else b[:, columns.stop :]
+            later = (later if later.size else following)[:_BLOCK, :_BLOCK]
+            later = later.T if by_columns else later
             for top in range(0, len(a), _SIDE):
-                rows, result = a[top : top + _SIDE, first : first + _BLOCK_DEPTH], out[top : top + _SIDE, columns]
+                rows, result = a[top : top + _SIDE, steps], out[top : top + _SIDE, columns]
                 _split(rows, terms)
-                has_nan |= _multiply_packed(rows, terms, packed, sums, result if first else start[:, columns], result)
+                earlier = result if first else start[:, columns]
+                has_nan |= _multiply_packed(
+                    rows, terms, packed, sums, earlier, result, later[2 * top : 2 * (top + _SIDE)]
+                )
     _release(sums)
     return not has_nan
 
@@ -164,8 +169,6 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
                 right: code.first_lanes(build.sub(a.width, build.add(k, index(right)))) for right in (0, code.lanes)
             }
             rest = [a.load(row, k, 0, right, mask) for right, mask in masks.items()]
-            for right in masks:
-                code.prefetch(a.at(row, k, 2, right), level=2)
             for term in range(_TERMS):
                 bits = code.shuffle(*(build.bitcast(x, halves) for x in rest), list(range(1, 2 * _STEP, 2)))
                 address = terms.at(step, build.mul(row, index(code.lanes)), 0, term * 2 * _TILE)
@@ -176,19 +179,26 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
 
 
 @intrinsic
-def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, start: Any, out: Any) -> Any:
-    """For up to 32 rows. Returns whether a result is NaN."""
+def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, start: Any, out: Any, later: Any) -> Any:
+    """For up to 32 rows, and meanwhile prefetch 64 rows of `later`. Returns whether a result is NaN."""
 
-    def emit(
-        code: Emitter, a: Matrix, terms: Matrix, packed: Matrix, sums: Matrix, start: Matrix, out: Matrix
-    ) -> Value:
-        build = code.builder
-        has_nan = code.variable(ir.IntType(code.lanes)(0))
+    def emit(code: Emitter, *matrices: Matrix) -> Value:
+        (a, terms, packed, sums, start, out, later), build = matrices, code.builder
+        lanes = ir.IntType(code.lanes)
+        has_nan = code.variable(lanes(0))
         with code.loop(index(0), out.width, _SIDE) as column:
             with build.if_else(build.icmp_signed("<=", out.height, index(_LINES))) as branches:
                 for height, branch in enumerate(branches, 1):
                     with branch:
-                        _emit_sums(code, terms, packed, sums, out, column, _steps(code, a.width), height)
+                        for tile in range(2 * height):
+                            _instruction(code, "tilezero", tile)
+                        with code.loop(index(0), _steps(code, a.width)) as step:
+                            _emit_step(
+                                code, terms, packed, column, step, height, _upcoming(code, a, out, later, column, step)
+                            )
+                        for tile in range(2 * height):
+                            address = sums.at(index(0), index(0), tile // 2 * _LINES, tile % 2 * code.lanes)
+                            _instruction(code, "tilestored64", tile, address, index(_SIDE * code.itemsize))
             is_shared = build.icmp_signed("==", start.height, index(1))
             with code.loop(index(0), out.height) as row:
                 for right in (0, code.lanes):
@@ -196,37 +206,45 @@ def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, st
                     earlier = start.load(build.select(is_shared, index(0), row), column, 0, right, mask)
                     result = build.fadd(sums.load(row, index(0), 0, right, mask), earlier)
                     code.store(result, out.at(row, column, 0, right), mask)
-                    found = build.bitcast(build.fcmp_unordered("uno", result, result), has_nan.type.pointee)
+                    found = build.bitcast(build.fcmp_unordered("uno", result, result), lanes)
                     build.store(build.or_(build.load(has_nan), found), has_nan)
-        return build.icmp_unsigned("!=", build.load(has_nan), has_nan.type.pointee(0))
+        return build.icmp_unsigned("!=", build.load(has_nan), lanes(0))
 
-    return generated(emit, a, terms, packed, sums, start, out, result=types.boolean)
+    return generated(emit, a, terms, packed, sums, start, out, later, result=types.boolean)
 
 
-def _emit_sums(
-    code: Emitter, terms: Matrix, packed: Matrix, sums: Matrix, out: Matrix, column: Value, steps: Value, height: int
+def _upcoming(code: Emitter, a: Matrix, out: Matrix, later: Matrix, column: Value, step: Value) -> list[Value]:
+    """An address to prefetch beside each product of a step. The unit is so fast that any wait for memory would show.
+
+    The 16 steps of these columns cover their part of `out`. With those of the block's other columns they cover the
+    next 32 rows of `a`, and 64 rows of `later`.
+    """
+    build, k = code.builder, code.builder.mul(step, index(_STEP))
+    of_a, of_later, last = (
+        build.udiv(column, index(16)),
+        build.udiv(column, index(8)),
+        build.sub(later.height, index(1)),
+    )
+    pairs = list(itertools.product((0, 1), (0, code.lanes)))
+    return [
+        *(out.at(build.mul(step, index(2)), column, down, right) for down, right in pairs),
+        *(a.at(of_a, k, _SIDE + down, right) for down, right in pairs),
+        *(later.at(code.smaller(build.add(of_later, index(down)), last), k) for down in range(4)),
+    ]
+
+
+def _emit_step(
+    code: Emitter, terms: Matrix, packed: Matrix, column: Value, step: Value, height: int, upcoming: list[Value]
 ) -> None:
-    """`height` tiles by two."""
+    """For `height` tiles by two. A load comes as late as it can, since it waits for the products that read its tile."""
     build, line = code.builder, index(VECTOR_BYTES)
-    tiles = {(down, right): 2 * down + right for down in range(height) for right in (0, 1)}
-    for tile in tiles.values():
-        _instruction(code, "tilezero", tile)
-    with code.loop(index(0), steps) as step:
-        weights = build.udiv(column, index(_SIDE)), build.mul(step, index(2 * _TILE))
-        for term in range(_TERMS):
-            for (down, right), tile in tiles.items():
-                # Each load comes as late as it can, since it waits for the products that still read that tile.
-                if not right:
-                    _instruction(
-                        code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line
-                    )
-                if not term and not down:
-                    _instruction(code, "tileloaddt164", 6 + right, packed.at(*weights, 0, right * _TILE), line)
-                _instruction(code, "tdpbf16ps", tile, 4 + down, 6 + right)
-        n = max(1, _SIDE * _STEP // _BLOCK_DEPTH)
-        for down in range(n):
-            for right in (0, code.lanes):
-                code.prefetch(out.at(build.mul(step, index(n)), column, down, right), level=2)
-    for (down, right), tile in tiles.items():
-        address = sums.at(index(0), index(0), down * _LINES, right * code.lanes)
-        _instruction(code, "tilestored64", tile, address, index(_SIDE * code.itemsize))
+    weights = build.udiv(column, index(_SIDE)), build.mul(step, index(2 * _TILE))
+    for (term, down, right), address in zip(
+        itertools.product(range(_TERMS), range(height), (0, 1)), upcoming, strict=False
+    ):
+        if not right:
+            _instruction(code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line)
+        if not term and not down:
+            _instruction(code, "tileloaddt164", 6 + right, packed.at(*weights, 0, right * _TILE), line)
+        _instruction(code, "tdpbf16ps", 2 * down + right, 4 + down, 6 + right)
+        code.prefetch(address, level=2)

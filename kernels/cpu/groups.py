@@ -89,7 +89,8 @@ def _amx(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top
     for group in range(len(weights)):
         first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
         if is_right and first < last and offsets[group + 1] - offsets[group] > gemv.MOST_ROWS:
-            is_right = amx.multiply(x[first:last], weights[group], start[own : own + 1], out[first:last], scratch)
+            weight, following = weights[group], weights[min(group + 1, len(weights) - 1)]
+            is_right = amx.multiply(x[first:last], weight, start[own : own + 1], out[first:last], following, scratch)
     return is_right
 
 
