@@ -12,13 +12,14 @@ from numba import types
 from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, register_jitable
 
-from shardwise.kernels.cpu.vectors import VECTOR_BYTES, Emitter, Matrix, Value, aligned, generated, index
+from shardwise.kernels.cpu.vectors import CACHE_LINE, VECTOR_BYTES, Emitter, Matrix, Value, aligned, generated, index
 from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 
 # A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
 _TILE_HEIGHTS = (6, 4, 2, 1)
 _BLOCK_VECTORS = 4 if VECTOR_BYTES == 64 else 2
-_BLOCK_DEPTH = 256
+_BLOCK_DEPTH = 512 if VECTOR_BYTES == 64 else 256
+_SMALLEST_PREFETCHED = 2**17  # elements; a smaller `b` is likely to be in a cache
 
 
 @inlined
@@ -58,11 +59,15 @@ def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> No
             while width > max(out.shape[1] - column, lanes):
                 width //= 2
             end = min(column + width, out.shape[1])
+            later = b[first:last, end:] if end < out.shape[1] else b[last : last + _BLOCK_DEPTH]
+            later = later[:, : packed.shape[1] * (b.size >= _SMALLEST_PREFETCHED)]
             if b.strides[1] == b.itemsize or b.shape[1] == 1:
                 _pack_rows(b[first:last, column:end], packed)
             else:
                 _pack_columns(b[first:last, column:end], packed)
-            _multiply_packed(a[:, first:last], packed, (out if first else start)[:, column:end], out[:, column:end])
+                later = later.T
+            earlier = (out if first else start)[:, column:end]
+            _multiply_packed(a[:, first:last], packed, earlier, out[:, column:end], later)
             column = end
 
 
@@ -92,11 +97,17 @@ def _pack_columns(typing: Any, b: Any, packed: Any) -> Any:
 
 
 @intrinsic
-def _multiply_packed(typing: Any, a: Any, packed: Any, start: Any, out: Any) -> Any:
-    """The width of `out` is a power of two of whole vectors, or at most one vector."""
+def _multiply_packed(typing: Any, a: Any, packed: Any, start: Any, out: Any, later: Any) -> Any:
+    """The width of `out` is a power of two of whole vectors, or at most one vector.
 
-    def emit(code: Emitter, a: Matrix, packed: Matrix, start: Matrix, out: Matrix) -> None:
+    `later` is the next block to be packed, in contiguous rows. Each of the largest tiles prefetches a few rows.
+    """
+
+    def emit(code: Emitter, a: Matrix, packed: Matrix, start: Matrix, out: Matrix, later: Matrix) -> None:
         build = code.builder
+        tiles = build.udiv(out.height, index(_TILE_HEIGHTS[0]))
+        share = build.udiv(build.add(later.height, tiles), build.add(tiles, index(1)))
+        share = build.select(build.icmp_signed(">", later.width, index(0)), share, index(0))
         for vectors in (2**power for power in range(_BLOCK_VECTORS.bit_length())):
             with build.if_then(
                 build.icmp_signed("==" if vectors > 1 else "<=", out.width, index(vectors * code.lanes))
@@ -105,10 +116,18 @@ def _multiply_packed(typing: Any, a: Any, packed: Any, start: Any, out: Any) -> 
                 for height in _TILE_HEIGHTS:
                     end = build.sub(out.height, build.urem(build.sub(out.height, done), index(height)))
                     with code.loop(done, end, height) as row:
+                        if (height, vectors) == (_TILE_HEIGHTS[0], _BLOCK_VECTORS):
+                            _emit_prefetches(code, later, build.mul(build.udiv(row, index(height)), share), share)
                         _emit_tile(code, a, packed, start, out, row, height, vectors, mask)
                     done = end
 
-    return generated(emit, a, packed, start, out)
+    return generated(emit, a, packed, start, out, later)
+
+
+def _emit_prefetches(code: Emitter, matrix: Matrix, first: Value, count: Value) -> None:
+    stop = code.smaller(code.builder.add(first, count), matrix.height)
+    with code.loop(first, stop) as row, code.loop(index(0), matrix.width, CACHE_LINE // matrix.itemsize) as column:
+        code.prefetch(matrix.at(row, column), level=2)
 
 
 def _emit_tile(
