@@ -3,6 +3,7 @@
 import collections
 import collections.abc
 import enum
+import functools
 import inspect
 import types
 import typing
@@ -198,7 +199,7 @@ def _acceptor(annotation: Any) -> Callable[[Any], bool]:
     """A test of whether a value fits an annotation, as far as that is made of classes, literals and sequences."""
     if len(options := _alternatives(annotation)) > 1:
         tests = [_acceptor(option) for option in options]
-        return lambda value: any([test(value) for test in tests])  # noqa: C419  (a list is faster)
+        return functools.reduce(lambda first, second: lambda value: first(value) or second(value), tests)
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
         return arguments.__contains__

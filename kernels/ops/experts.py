@@ -15,7 +15,7 @@ from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 from shardwise.kernels.runtime.shapes import bits, contiguous, rows
 
-_BUFFER_ELEMENTS = {True: 2**18, False: 2**26}  # on the CPU, and on a GPU, where each launch costs more than a copy
+_BUFFER_ELEMENTS = {True: 2**17, False: 2**26}  # on the CPU, and on a GPU, where each launch costs more than a copy
 
 Batch = tuple[slice, slice, list[int]]  # some experts, their rows, and the offsets of those rows counted from 0
 

@@ -5,7 +5,7 @@ import numpy as np
 from shardwise.kernels.ops.gather import take_lines
 from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import contiguous, rows_along, writing_rows_along
+from shardwise.kernels.runtime.shapes import bits, contiguous, rows, rows_along, writing_rows_along
 
 
 def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
@@ -20,6 +20,12 @@ def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:
 
 
 def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:
+    loops = backend(x)
+    if axis % x.ndim == x.ndim - 1 and indices.shape[-1] <= loops.select.MOST_SELECTED:  # as a router's, at each token
+        lines, best = rows(x), rows(indices)
+        loops.select.best_indices(lines, True, best)
+        loops.gather.take_lines(bits(lines)[..., None], best[..., None], bits(rows(values))[..., None])
+        return
     best_indices(x, axis, True, indices)
     take_lines(x, indices, axis, values)
 

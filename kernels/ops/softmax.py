@@ -6,6 +6,9 @@ from shardwise.kernels.runtime.shapes import filled, rows, rows_along, writing_r
 
 
 def softmax(x: Array, axis: int, out: Array) -> None:
+    if axis == -1 and x.flags.c_contiguous:
+        backend(x).softmax.softmax_rows(rows(x), rows(out))
+        return
     with writing_rows_along(out, axis) as result:
         backend(x).softmax.softmax_rows(rows_along(x, axis), result)
 

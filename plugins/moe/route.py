@@ -23,7 +23,7 @@ import numpy as np
 
 from shardwise.core import Tensor, from_piece, piece_of, piece_on, tiling_of
 from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, get_rank, group_along, ways
-from shardwise.kernels import rows
+from shardwise.kernels import is_meta, rows
 from shardwise.kernels.ops import routing
 from shardwise.plugins.moe.capacity import count_choices
 from shardwise.plugins.moe.messages import Messages
@@ -79,7 +79,7 @@ def plan_route(
     """
     rank, count = get_rank(), experts.shape[0]
     sides = _sides(mesh, tiling_of(x), choices.shape, tiling_of(experts), gathered, rank)
-    chosen, owners, replicas = piece_of(choices, sides.choices), sides.owners, sides.counts.shape[0]
+    chosen, owners, replicas = _laid_out(choices, sides.choices), sides.owners, sides.counts.shape[0]
 
     demand = served = own = None
     if chosen.array is None:  # a rank outside the mesh moves no rows, and any offsets serve it
@@ -116,6 +116,15 @@ def plan_route(
         slots=slots,
         messages=messages,
     )
+
+
+def _laid_out(choices: Tensor, tiling: Tiling) -> Piece:
+    """In a dry run, gathered integers come as real zeros, which would send every token to the first expert."""
+    given: Any = piece_of(choices).array
+    piece = piece_of(choices, tiling)
+    if piece.array is not None and is_meta(given) and not is_meta(piece.array):
+        return piece._replace(array=np.empty_like(given, shape=piece.array.shape))
+    return piece
 
 
 def _sorted(ids: Array, sent: Array, sides: _Sides, rank: int) -> tuple[Array, Messages]:

@@ -137,3 +137,16 @@ def test_a_pipeline_with_recomputation_and_own_experts():
         return [sw.reshard(x, line(), [sw.Replicate()]) for x in (norm, *pipeline.parameters())]
 
     same_on_both_devices(run, 1e-5)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_swiglu_experts_without_biases(trains):
+    def run(device):
+        options = {"score": "sigmoid", "groups": 2, "top_groups": 1, "balance_rate": 0.1, "capacity_factor": 1.0}
+        layer = nn.MoE(2, 2, 8, 4, activation="swiglu", bias=False, **options)
+        sw.shard_layer(layer, line(), {"experts.*": [Shard(0)]}).to(device).experts.requires_grad_(trains)
+        x = sw.randn((3, 2), mesh=line(), placements=[Shard(0)]).to(device).requires_grad_()
+        y, _ = layer(x)
+        return [y, layer.balance_bias, *sw.grad(y.square().sum(), [x, layer.gate.weight])]
+
+    same_on_both_devices(run, 1e-5)

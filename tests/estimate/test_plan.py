@@ -94,6 +94,18 @@ def test_other_routing(options):
     assert plan(6, "examples/train_moe.py", *options)["axes"]["ep"]["bytes"] > 10**6
 
 
+def test_frozen_experts_cost_six_products():
+    def script():
+        mesh = sw.init_mesh(ep=-1)
+        layer = sw.nn.MoE(64, 32, 16, 8, activation="swiglu", bias=False, dtype="bfloat16")
+        sw.shard_layer(layer, mesh, {"experts.*": [sw.Shard(0)]}).experts.requires_grad_(False)
+        x = sw.randn((4096, 64), mesh=mesh, placements=[sw.Shard(0)]).requires_grad_()
+        layer(x, stats=False)[0].sum().backward()
+
+    experts, gate = 6 * 2 * (4096 * 8) * 64 * 32, 3 * 2 * 4096 * 64 * 16
+    assert dry_run(script, 2, 0).flops == (experts + gate) // 2
+
+
 def test_a_checkpoint_is_left_alone(tmp_path):
     (script := tmp_path / "save.py").write_text(
         "import shardwise as sw\n"

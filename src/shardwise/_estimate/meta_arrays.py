@@ -59,7 +59,7 @@ class MetaArray(np.ndarray):
         if function in (np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero):
             raise ValueError(NEEDS_VALUES)
         if function is np.empty_like:
-            return self.copy()
+            return meta_array(kwargs.get("shape", self.shape), self.dtype)
         if function is np.concatenate:
             return _concatenated(*args, **kwargs)
         if function is np.where and len(args) == 3:
