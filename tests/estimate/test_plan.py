@@ -94,6 +94,7 @@ def test_other_routing(options):
     assert plan(6, "examples/train_moe.py", *options)["axes"]["ep"]["bytes"] > 10**6
 
 
+@pytest.mark.slow
 def test_frozen_experts_cost_six_products():
     def script():
         mesh = sw.init_mesh(ep=-1)

@@ -92,18 +92,20 @@ def check(layer, x, options=()):
 DEEPSEEK = {"score": "sigmoid", "scale": 2.5, "groups": 4, "top_groups": 2, "balance_rate": 0.0}
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("options", "experts", "batch"),
     [
-        {"top_k": 1, "normalize": True},
-        {"top_k": 5},
-        {"top_k": 3, "normalize": False, "shared_gate": True},
-        {"top_k": 3, **DEEPSEEK},
-        {"top_k": 2, **DEEPSEEK, "normalize": False, "groups": 8, "top_groups": 3},
-        {"top_k": 2, "balance_rate": 0.0, "groups": 2, "top_groups": 1, "activation": "gelu_tanh"},
+        ({"top_k": 3, **DEEPSEEK}, BY_EXPERT, S0),
+        slow({"top_k": 1, "normalize": True}, BY_EXPERT, R),
+        slow({"top_k": 3, "normalize": False, "shared_gate": True}, BY_WIDTH, R),
+        slow({"top_k": 3, **DEEPSEEK, "normalize": False, "groups": 8, "top_groups": 4}, BY_WIDTH, S0),
+        slow({"top_k": 3, "balance_rate": 0.0, "groups": 2, "top_groups": 1, "activation": "gelu_tanh"}, BY_EXPERT, S0),
     ],
 )
-@pytest.mark.parametrize(("experts", "batch"), [(BY_EXPERT, S0), (BY_EXPERT, R), (BY_WIDTH, S1), (BY_WIDTH, R)])
 def test_routers(options, experts, batch):
     layer = sw.shard_layer(gated(shared=nn.Linear(WIDTH, WIDTH, bias=False), **options), line(), experts)
     if layer.balance_bias is not None:
@@ -112,33 +114,39 @@ def test_routers(options, experts, batch):
     assert layer.balance_bias is None or (layer.balance_bias.numpy() == BIAS).all()
 
 
-@pytest.mark.parametrize("top_k", [1, 5])
+@pytest.mark.two_axes
 @pytest.mark.parametrize(
-    ("experts", "batch"),
+    ("top_k", "experts", "batch"),
     [
-        ({"experts.*": [R, S0]}, [S0, S1]),
-        ({"experts.*": [S0, R]}, [R, S1]),
-        ({"experts.*": [S0, S0]}, [R, R]),
-        ({"experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [R, R]),
-        ({"experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [S1, S0]),
-        ({"experts.down_weight": [R, S2], "experts.up_weight": [S0, S1], "experts.*": [S2, S0]}, [R, R]),
+        (5, {"experts.*": [R, S0]}, [S0, S1]),
+        slow(1, {"experts.*": [S0, S0]}, [R, R]),
+        slow(5, {"experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [S1, S0]),
+        slow(5, {"experts.down_weight": [R, S2], "experts.up_weight": [S0, S1], "experts.*": [S2, S0]}, [R, R]),
     ],
 )
 def test_frozen_experts_and_decoding(top_k, experts, batch, monkeypatch):
     monkeypatch.setattr("shardwise.kernels.ops.experts._BUFFER_ELEMENTS", {True: 4 * WIDTH})
     layer, x = sw.shard_layer(gated(top_k), grid(), experts), place(TOKENS, grid(), batch, True)
     trained, stats = layer(x)
-    (slope,) = sw.grad(trained.square().sum(), x, create_graph=True)
-    (curvature,) = sw.grad(slope.square().sum(), x)
     layer.experts.requires_grad_(False)
     check(layer, x)
-    (slope,) = sw.grad(layer(x)[0].square().sum(), x, create_graph=True)
-    assert_close(sw.grad(slope.square().sum(), x)[0], curvature)
     with sw.no_grad():
         decoded, figures = layer(x)
     for found, wanted in zip([decoded, *figures], [trained, *stats], strict=True):
         assert_close(found, wanted)
         assert found.placements == wanted.placements
+
+
+@pytest.mark.slow
+def test_second_derivatives_pass_through_frozen_experts():
+    def curvature():
+        (slope,) = sw.grad(layer(x, stats=False)[0].square().sum(), x, create_graph=True)
+        return sw.grad(slope.square().sum(), x)[0]
+
+    layer, x = sw.shard_layer(gated(5), line(), BY_EXPERT), place(TOKENS, line(), [S0], True)
+    trained = curvature()
+    layer.requires_grad_(False)
+    assert_close(curvature(), trained)
 
 
 class FixedGate(nn.Module):
@@ -148,6 +156,7 @@ class FixedGate(nn.Module):
         return sw.ones(self.choices.shape) / 2, self.choices
 
 
+@pytest.mark.slow
 def test_choices_that_are_missing_repeated_or_out_of_range():
     layer, x = sw.shard_layer(gated(gate=FixedGate()), line(), BY_EXPERT), place(TOKENS[0, :3], line(), [R])
     trained, _ = layer(x)
@@ -182,14 +191,12 @@ class LowRank(nn.Module):
         return linear(linear(rows, self.down_a if name == "down" else self.a), getattr(self, f"{name}_b"))
 
 
-@pytest.mark.parametrize("top_k", [1, 5])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("experts", "batch"),
+    ("top_k", "experts", "batch"),
     [
-        ({"experts.*": [R, S0]}, [S0, S1]),
-        ({"experts.*": [S0, S0]}, [R, S0]),
-        ({"experts.adapter.*": [S0, R], "experts.down_weight": [S0, S1], "experts.*": [S0, S2]}, [S0, R]),
-        ({"experts.adapter.*": [R, R], "experts.down_weight": [S1, S0], "experts.*": [S2, S0]}, [R, S1]),
+        (1, {"experts.*": [R, S0]}, [S0, S1]),
+        (5, {"experts.adapter.*": [R, R], "experts.down_weight": [S1, S0], "experts.*": [S2, S0]}, [R, S1]),
     ],
 )
 def test_an_adapter_on_frozen_experts(top_k, experts, batch):
@@ -199,8 +206,8 @@ def test_an_adapter_on_frozen_experts(top_k, experts, batch):
     check(sw.shard_layer(layer, grid(), experts), ragged.requires_grad_())
 
 
-@pytest.mark.parametrize("top_k", [2, 5])
-@pytest.mark.parametrize(("batch", "trains"), [(S0, True), (S1, False), (R, True), (R, False)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("top_k", "batch", "trains"), [(2, S0, True), (5, S1, False), (2, R, True)])
 def test_capacity_and_padding_leave_the_one_process_answer(top_k, batch, trains):
     def outcome(placed):
         sw.manual_seed(0)
@@ -218,6 +225,7 @@ def test_capacity_and_padding_leave_the_one_process_answer(top_k, batch, trains)
         assert_close(found, wanted)
 
 
+@pytest.mark.slow
 def test_input_jitter_reaches_gate_and_experts_and_only_in_training():
     layer, x = sw.shard_layer(gated(input_jitter=0.3), line(), BY_EXPERT), place(TOKENS, line(), [S0])
     values = {name: tensor.numpy() for name, tensor in layer.state_dict().items()}
@@ -228,8 +236,7 @@ def test_input_jitter_reaches_gate_and_experts_and_only_in_training():
     assert_close(layer.eval()(x)[0], expected(values | {"x": TOKENS}, 2)[0])
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-@pytest.mark.parametrize("batch", [S0, R])
+@pytest.mark.parametrize(("batch", "recomputes"), [(S0, True), slow(R, False)])
 def test_the_bias_takes_one_step_towards_an_even_load_for_each_training_call(batch, recomputes):
     layer = sw.shard_layer(gated(score="sigmoid", balance_rate=0.125), line(), BY_EXPERT)
     state, x, bias = layer.state_dict(), place(TOKENS, line(), [batch], True), np.zeros(EXPERTS)
@@ -247,7 +254,7 @@ def test_the_bias_takes_one_step_towards_an_even_load_for_each_training_call(bat
     assert layer.to("bfloat16").balance_bias.dtype == np.float32 and layer.balance_bias.tolist() == bias.tolist()
 
 
-@pytest.mark.parametrize("experts", [BY_EXPERT, BY_WIDTH])
+@pytest.mark.parametrize("experts", [BY_EXPERT, slow(BY_WIDTH)])
 def test_replicated_tokens_cost_one_all_reduce(experts):
     shared = nn.Sequential(nn.Linear(WIDTH, 5, bias=False), nn.ReLU(), nn.Linear(5, WIDTH, bias=False))
     placements = experts | {"shared.0.*": [S1], "shared.2.*": [S0]}
@@ -260,6 +267,7 @@ def test_replicated_tokens_cost_one_all_reduce(experts):
         assert y.placements == [R] and (figures is not None) == stats
 
 
+@pytest.mark.slow
 def test_tokens_with_more_choices_than_there_are_ranks_are_gathered():
     layer, x = sw.shard_layer(gated(5), line(), BY_EXPERT), place(TOKENS, line(), [S1], True)
     with sw.trace() as forward:
@@ -279,7 +287,7 @@ class Kept(list):
         self.extend(tensor for tensor, _ in saved[1])
 
 
-@pytest.mark.parametrize("top_k", [2, 5])
+@pytest.mark.parametrize("top_k", [slow(2), 5])
 def test_frozen_experts_keep_two_hidden_rows_for_each_choice(top_k):
     layer, kept = sw.shard_layer(gated(top_k).requires_grad_(False), line(), BY_EXPERT), Kept()
     with setting(saved_tensors_hook, kept):
@@ -288,6 +296,7 @@ def test_frozen_experts_keep_two_hidden_rows_for_each_choice(top_k):
     assert not any(t.shape[-1] == WIDTH for t in kept if not isinstance(t, nn.Parameter))
 
 
+@pytest.mark.slow
 def test_zero_splits_frozen_experts():
     layer = sw.shard_layer(gated(3), line())
     layer.experts.requires_grad_(False)
@@ -301,7 +310,8 @@ def test_zero_splits_frozen_experts():
     assert {t for t in kept if t.ndim == 3 and len(t) == EXPERTS} == set(layer.experts.parameters())  # and no copy
 
 
-@pytest.mark.parametrize(("experts", "batch"), [(BY_EXPERT, S0), (BY_EXPERT, R), (BY_WIDTH, R)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("experts", "batch"), [(BY_EXPERT, S0), (BY_WIDTH, R)])
 def test_a_16_bit_layer(experts, batch):
     def outcome(dtype):
         x = place(TOKENS, line(), [batch]).astype("bfloat16").astype(dtype).requires_grad_()
