@@ -333,7 +333,10 @@ cdef class BackwardPass:
             if wanted & <uint64_t>mask:
                 arguments = [self.argument(node, source, totals) for source in sources]
                 if needs_float32(node, of):
-                    arguments = widened(arguments, node.op.schema.result_type)
+                    arguments = [
+                        value if is_read_in_place(node.op, source, of) else widened(value, node.op.schema.result_type)
+                        for value, source in zip(arguments, sources)
+                    ]
                 if modes is None:
                     gradients = wanted_gradients(node.op, function, arguments, of, wanted)
                 else:
@@ -491,6 +494,13 @@ cdef bint needs_float32(Node node, tuple positions) except -1:
                 kernels = getattr(node.op, "kernels", None)
                 return not kernels or any([key.dtype == FLOATS[0] for key in kernels])
     return False
+
+
+cdef bint is_read_in_place(op, source, tuple of) except -1:
+    """Whether a gradient function's argument is an operand that it differentiates, of an op that needs no copy."""
+    if source.is_gradient or source.form is not None or source.position not in of:
+        return False
+    return any([kernel.widens for kernel in getattr(op, "kernels", {}).values()])
 
 
 cdef widened(value, result_type):

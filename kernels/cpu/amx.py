@@ -18,6 +18,7 @@ A *tile* is a register of 16 lines of 64 bytes. The unit takes the depth in *ste
 import ctypes
 import functools
 import itertools
+import os
 import sys
 from typing import Any
 
@@ -33,6 +34,7 @@ _TILE = _LINES * 16  # buffers count in float32, and so in pairs of bfloat16
 # The side of a packed block of `b`, which stays in the second-level cache while all the rows pass by.
 _BLOCK = 512
 
+_NEEDED = {"amx-tile", "amx-bf16", "avx512bw"}
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 # Palette 1, and then the bytes in a line and the lines of each of the eight tiles.
 _CONFIGURATION = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_LINES] * 8, *[0] * 8])
@@ -41,7 +43,9 @@ _CONFIGURATION = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_LINES] * 8, *[
 @functools.cache
 def is_usable() -> bool:
     """Linux lets a process use the unit once it has asked."""
-    if sys.platform != "linux" or VECTOR_BYTES != 64 or not {"amx-tile", "amx-bf16", "avx512bw"} <= FEATURES:
+    if (setting := os.environ.get("SHARDWISE_AMX") or "1") not in ("0", "1"):
+        raise ValueError(f"SHARDWISE_AMX must be 0 or 1; got {setting!r}")
+    if setting == "0" or sys.platform != "linux" or VECTOR_BYTES != 64 or not _NEEDED <= FEATURES:
         return False
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))) == 0)
 

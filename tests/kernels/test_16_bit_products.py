@@ -98,6 +98,14 @@ def each_unit(request, monkeypatch):
         pytest.skip("this processor has no AMX")
 
 
+def test_amx_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_AMX", "0")
+    assert not amx.is_usable.__wrapped__()
+    monkeypatch.setenv("SHARDWISE_AMX", "no")
+    with pytest.raises(ValueError, match="must be 0 or 1"):
+        amx.is_usable.__wrapped__()
+
+
 def test_no_bit_of_an_activation_is_lost(each_unit):
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((40, 70)) * 10.0 ** rng.integers(-20, 38, (40, 70))).astype(np.float32)

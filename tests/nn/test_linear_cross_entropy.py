@@ -156,6 +156,18 @@ def test_neither_the_logits_nor_a_copy_of_the_weight_is_held():
         tracemalloc.stop()
 
 
+def test_a_16_bit_weight_that_trains_is_not_copied_either():
+    x, weight = sw.ones((4, 128)), sw.ones((128, 40000), dtype=bfloat16, requires_grad=True)
+    F.linear_cross_entropy(x, weight, np.arange(4)).backward()
+    weight.grad = None
+    tracemalloc.start()
+    try:
+        F.linear_cross_entropy(x, weight, np.arange(4)).backward()
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * weight.size * 4  # its gradient takes 1
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
