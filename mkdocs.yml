@@ -13,6 +13,7 @@ nav:
       - concepts.md
       - migrating.md
   - Guides:
+      - models.md
       - parallelism.md
       - attention.md
       - moe.md
@@ -35,6 +36,7 @@ nav:
       - api/nn.md
       - api/functional.md
       - api/optim.md
+      - api/models.md
       - api/scripting.md
       - api/testing.md
       - api/core.md

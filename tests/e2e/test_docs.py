@@ -18,7 +18,7 @@ import pytest
 from support.launching import ROOT, run_python, succeeds
 
 import shardwise as sw
-from shardwise import kernels, scripting
+from shardwise import kernels, models, scripting
 
 # One job runs every page's script, since starting the ranks costs more than most examples do.
 RUN_SCRIPTS = """
@@ -150,7 +150,7 @@ def test_the_ops_page_names_every_function():
 def test_the_built_reference_has_every_public_name(tmp_path):
     succeeds("-m", "mkdocs", "build", "--no-strict", "--site-dir", tmp_path)
     pages = "".join(page.read_text() for page in tmp_path.glob("api/*.html"))
-    modules = (sw, sw.nn, sw.nn.functional, sw.optim, sw.testing, sw.core, sw.dist, kernels, scripting)
+    modules = (sw, sw.nn, sw.nn.functional, sw.optim, sw.testing, sw.core, sw.dist, kernels, models, scripting)
     names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     names |= {f"shardwise.Tensor.{name}" for name in dir(sw.Tensor) if name[0] != "_" and name != "data"}
     names -= {module.__name__ for module in modules} | {"shardwise.core.Tensor"}  # each has a page of its own

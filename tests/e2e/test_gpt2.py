@@ -49,7 +49,7 @@ def folder(tmp_path):
     config = {"vocab_size": len(WORDS), "n_positions": POSITIONS, "n_embd": WIDTH, "n_head": HEADS, "n_layer": LAYERS}
     words = {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(WORDS)}, "unk_token": "k"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **config}))
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     save_file({f"transformer.{name}": array for name, array in WEIGHTS.items()}, tmp_path / "model.safetensors")
     return tmp_path
@@ -94,6 +94,15 @@ def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, run):
     assert all(len(losses) == 25 and losses[-1] < losses[0] / 3 for losses in alone)
 
 
+@pytest.mark.slow
+def test_the_saved_model_continues_as_the_tuned_one_did(folder, run):
+    (folder / "text.txt").write_text("b a d c a f e g " * 20)
+    tuning = ["--finetune", folder / "text.txt", "--steps", 5, "--lr", 0.01, "--output", folder / "tuned"]
+    before, tuned, opened = (log[-1] for _, log in run(2, [], tuning, ["--model", folder / "tuned"]))
+    assert opened["greedy_ids"] == tuned["greedy_ids"] and tuned["prompt_loss"] < before["prompt_loss"] - 0.1
+    np.testing.assert_allclose(opened["top5_logits"], tuned["top5_logits"], atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("damage", "options", "message"),
     [
@@ -102,7 +111,11 @@ def test_fine_tuning_learns_the_same_on_one_rank_and_on_three(folder, run):
         (None, ["--finetune", "missing.txt"], "No such file"),
         (None, ["--finetune", "{}/model.safetensors"], "is not UTF-8"),
         (None, ["--log", "{}/config.json", "--tokens", 1], "would overwrite"),
-        (None, ["--model", "./missing"], "has no config.json"),
+        (None, ["--model", "./missing"], "there is no folder"),
+        (None, ["--model", "./examples"], "has no config.json"),
+        (None, ["--output", "{}"], "exists already"),
+        (None, ["--output", "{}/missing/tuned"], "cannot write"),
+        (None, ["--output", "{}/tuned", "--experts", 2], "no place for experts"),
         ("config.json", [], "cannot load"),
         ("model.safetensors", [], "cannot load"),
     ],

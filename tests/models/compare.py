@@ -1,6 +1,8 @@
 """Compares Shardwise with what oracle.py has written, on the ranks that run this. It imports no PyTorch.
 
-compare.py FOLDER LAYOUT...    prints, as JSON, what failed for each layout, family and check
+    python -m models.compare FOLDER LAYOUT:CHECK,CHECK ...
+
+It prints, as JSON, how each check failed for each family, or null.
 """
 
 import json

@@ -1,7 +1,7 @@
 """All that transformers and PEFT do for these tests, in two runs, since importing them is slow.
 
-oracle.py make FOLDER    tiny random models and adapters, each with what it computes
-oracle.py open FOLDER    the logits of every model and adapter that Shardwise has saved
+python -m models.oracle make FOLDER    tiny random models and adapters, each with what it computes
+python -m models.oracle open FOLDER    the logits of every model and adapter that Shardwise has saved
 """
 
 import copy
