@@ -11,8 +11,6 @@ from support.helpers import RANK, on_rank_0
 
 from shardwise import models
 
-pytestmark = pytest.mark.ranks
-
 COMMIT = "c0ffee" + "0" * 34
 
 
@@ -47,6 +45,7 @@ def hub(tiny, shared_folder, monkeypatch):
     return hub
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("is_mirror", [False, True])
 def test_one_rank_downloads_and_then_the_cache_is_enough(hub, is_mirror):
     hub.is_mirror = is_mirror
@@ -69,6 +68,7 @@ def test_a_cached_model_without_a_tokenizer_opens_offline(hub):
     assert models.from_pretrained("org/tiny").folder == folder
 
 
+@pytest.mark.ranks
 def test_a_failed_download_is_an_error_on_every_rank(hub):
     hub.is_online = False
     with pytest.raises(OSError, match=r"config\.json is not in the cache.*no connection"):

@@ -34,7 +34,6 @@ def randomized(model):
     return model
 
 
-@pytest.mark.ranks
 def test_the_default_placements_follow_the_axes_names():
     def placements(name, overrides=None, **axes):
         model = models.from_config(tiny_config("qwen2_moe"), mesh=sw.init_mesh(**axes), placements=overrides)
@@ -54,6 +53,7 @@ def test_the_default_placements_follow_the_axes_names():
     assert placements("layers.0.mlp.gate.weight", tp=-1) == [Replicate()]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_lora_training_is_that_of_one_process_and_survives_saving_and_merging(tiny, shared_folder):
     tiny(dtype="bfloat16").save_pretrained(base := shared_folder / "base")
@@ -167,6 +167,7 @@ def test_draws_follow_the_truncated_softmax(tiny, top_k, top_p, kept):
     assert (np.abs(found - expected) <= 5 * np.sqrt(expected * (1 - expected) / count)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_sampling_is_the_same_on_any_layout(tiny):
     def sampled(mesh):

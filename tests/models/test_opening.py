@@ -148,6 +148,7 @@ def test_a_file_that_is_overwritten_in_place_is_not_read(folder):
         model(IDS)
 
 
+@pytest.mark.slow
 def test_a_plugin_adds_a_family(tmp_path):
     script = f"""
 import dataclasses

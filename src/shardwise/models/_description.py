@@ -26,7 +26,7 @@ class Description(NamedTuple):
 def families() -> dict[str, Family]:
     """The built-in families and those of plugins, by `model_type`. A plugin's replaces a built-in one."""
     registry.load()
-    found = {}
+    found: dict[str, Family] = {}
     for hooks in [discovery.hooks_of(_families, __name__), *(plugin.hooks for plugin in registry.plugins)]:
         for provided in hooks.register_families():
             if not isinstance(provided, list | tuple) or not all(isinstance(family, Family) for family in provided):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,18 @@ Scores = NDArray[np.floating]
 # From new tokens, their positions and their segment ids to the logits [batch, vocabulary] of what follows them.
 Step = Callable[[Ids, Ids, Ids | None], Scores]
 
+_NUMBER = (int, float, np.number)
+
 
 class Request:
     """The arguments of `generate`, checked."""
+
+    count: int
+    ends: list[int] | None  # None stands for the model's own
+    _temperature: float
+    _top_k: int | None
+    _top_p: float | None
+    _rng: np.random.Generator | None
 
     def __init__(
         self,
@@ -38,13 +46,13 @@ class Request:
         self.real = np.ones(prompt.shape, bool) if mask is None else np.asarray(mask) != 0
         if self.real.shape != prompt.shape or not self.real[:, -1].all():
             raise ValueError("attention_mask must be shaped like ids, and every row end in a token; pad on the left")
-        if not isinstance(count, Integral) or count < 0:
+        if not isinstance(count, int | np.integer) or count < 0:
             raise ValueError(f"max_new_tokens must be an integer that is not negative, got {count!r}")
-        if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, got {temperature!r}")
-        if top_k is not None and (not isinstance(top_k, Integral) or top_k < 1):
+        if top_k is not None and (not isinstance(top_k, int | np.integer) or top_k < 1):
             raise ValueError(f"top_k must be a positive integer or None, got {top_k!r}")
-        if top_p is not None and (not isinstance(top_p, Real) or not 0 < float(top_p) <= 1):
+        if top_p is not None and (not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1):
             raise ValueError(f"top_p must be above 0 and at most 1, or None; got {top_p!r}")
         self.ends = None if ends is ... else np.ravel([] if ends is None else ends).tolist()
         if not all(type(token) is int for token in self.ends or ()):

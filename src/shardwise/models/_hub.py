@@ -5,7 +5,6 @@ import os
 import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -117,12 +116,15 @@ class _Repository:
         if config is None:
             raise FileNotFoundError(f"there is no such folder, and on the hub no such model with a {CONFIG}")
         self._revision, self._is_adapter = config.parent.name, config.name == ADAPTER_CONFIG
-        if not self._cached(COMPANIONS[-1]):
-            # A model whose weights are cached opens offline, even without a tokenizer.
-            has_weights = any(map(self._cached, (WEIGHTS, INDEX, ADAPTER_WEIGHTS)))
-            with suppress(*[ConnectionError] * has_weights):
-                for name in COMPANIONS:
-                    self._first(name)
+        # The cache does not always record that a file does not exist, so a complete model must not ask for any.
+        has_tokenizer = bool(self._cached(COMPANIONS[-1]))
+        has_weights = any(map(self._cached, (WEIGHTS, INDEX, ADAPTER_WEIGHTS)))
+        try:
+            for name in () if has_tokenizer and has_weights else COMPANIONS:
+                self._first(name)
+        except ConnectionError:
+            if not (has_tokenizer or has_weights):  # either is of use offline
+                raise
         return str(config.parent)
 
     def shards(self) -> list[str]:

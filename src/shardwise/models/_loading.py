@@ -109,9 +109,9 @@ def _model_for(description: Description, tensors: dict[str, FileTensor]) -> Caus
     if head.equals(embedding):
         del tensors[HEAD]
         return model
-    config, untied = description.config, {"tie_word_embeddings": False}
-    description = description._replace(config=replace(config, **untied), settings=description.settings | untied)
-    return _model_for(description, tensors)
+    config = replace(description.config, tie_word_embeddings=False)
+    settings = description.settings | {"tie_word_embeddings": False}
+    return _model_for(description._replace(config=config, settings=settings), tensors)
 
 
 def _read_lazily(model: CausalLM, tensors: Mapping[str, FileTensor], dtype: DType | None) -> None:

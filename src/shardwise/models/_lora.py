@@ -209,7 +209,7 @@ def _chosen(candidates: list[Target], wanted: str | Sequence[str] | None) -> lis
     ends = [wanted] if isinstance(wanted, str) else list(wanted) if isinstance(wanted, Iterable) else []
     if not ends or not all(isinstance(end, str) for end in ends):
         raise TypeError("targets must be a list of module names")
-    chosen, used = [], set()
+    chosen, used = [], set[str]()
     for target in candidates:
         stored = [name.replace(".{expert}", "") for name in target.stored_names]
         whole = [target.name, *[target.name.rpartition(".")[0]] * (len(target.shape) == 3)]

@@ -180,8 +180,8 @@ class CausalLM(nn.Module):
     ) -> tuple[Tensor, list[nn.MoEStats]]:
         """The residual stream after the last layer."""
         x, table, routing = self._embed(ids, positions), self.rope(positions) if self.rope else None, []
-        for layer, cache in zip(self.layers, caches or [None] * len(self.layers), strict=True):
-            arguments = x, table, segment_ids, real, cache
+        for number, layer in enumerate(self.layers):
+            arguments = x, table, segment_ids, real, caches[number] if caches else None
             x, stats = recompute(layer, *arguments) if self.recompute else layer(*arguments)
             routing += [] if stats is None else [stats]
         return x, routing
