@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from support.helpers import WORLD, assert_close, grid, if_parallel, kinds, line, randomly_placed
+from support.helpers import WORLD, assert_close, grid, if_parallel, kinds, line, randomly_placed, slow
 
 import shardwise as sw
 from shardwise import Replicate, Shard, nn
 from shardwise.core.dispatch._dispatch import plan_misses
 from shardwise.nn import functional as F
-
-pytestmark = pytest.mark.ranks
 
 BY_HEAD = {"[qkv]_proj.weight": [Shard(1)], "o_proj.weight": [Shard(0)]}
 
@@ -69,22 +67,34 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (4, 1), (2, 2)])
 @pytest.mark.parametrize("case", CASES)
-def test_what_a_query_sees(case, heads, kv_heads):
-    (queries, keys, options), rng = CASES[case], np.random.default_rng(heads)
+def test_what_a_query_sees(case):
+    compare_with_numpy(case, 4, 2, lambda x, rng: sw.tensor(x))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("kv_heads", [3, *slow(1)])
+@pytest.mark.parametrize("case", ["all at once", *slow("window both ways", "packed both ways", "one token")])
+def test_nine_heads_on_any_layout(case, kv_heads):
+    for mesh in (line(), grid()):
+        compare_with_numpy(case, 9, kv_heads, lambda x, rng, mesh=mesh: randomly_placed(x, mesh, rng))
+
+
+def compare_with_numpy(case, heads, kv_heads, placed):
+    (queries, keys, options), rng = CASES[case], np.random.default_rng(len(case) + kv_heads)
     shapes = (heads, queries, 5), (kv_heads, keys, 5), (kv_heads, keys, 3), (heads, queries, 3)
     *arrays, upstream = (rng.standard_normal((2, *shape)) for shape in shapes)
     expected = attention(*arrays, visible(queries, keys, **options), 0.3, upstream)
     # A mask takes the formula in place of the kernel.
-    for mesh, mask in ((line(), None), (grid(), None), (line(), np.ones(keys, bool))):
-        q, k, v = (randomly_placed(x, mesh, rng).requires_grad_() for x in arrays)
+    for mask in (None, np.ones(keys, bool)):
+        q, k, v = (placed(x, rng).requires_grad_() for x in arrays)
         out = F.scaled_dot_product_attention(q, k, v, scale=0.3, attn_mask=mask, **options)
         out.backward(upstream)
         for found, wanted in zip((out, q.grad, k.grad, v.grad), expected, strict=True):
             assert_close(found, wanted)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("kv_heads", [WORLD, 1])
 def test_split_heads_stay_split_and_need_no_communication(kv_heads):
     q = sw.randn((2, 2 * WORLD, 5, 4), mesh=line(), placements=[Shard(1)])
@@ -120,13 +130,14 @@ def placed_layer(heads, kv_heads, split, **options):
     return sw.shard_layer(layer, line(), BY_HEAD if split == "heads" else {})
 
 
-@pytest.mark.parametrize("split", ["heads", "batch"])
+@pytest.mark.ranks
+@pytest.mark.parametrize("split", ["heads", *slow("batch")])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "options"),
     [
         (9, 3, {"bias": True, "output_bias": False, "window": 5}),
-        (4, 2, {"qk_norm": "all", "clip": 0.8}),
-        (2, 1, {"qk_norm": "head", "scale": 0.2}),
+        pytest.param(4, 2, {"qk_norm": "all", "clip": 0.8}, marks=pytest.mark.slow),
+        pytest.param(2, 1, {"qk_norm": "head", "scale": 0.2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_layer_with_and_without_a_cache(heads, kv_heads, options, split):
@@ -149,6 +160,7 @@ def test_the_layer_with_and_without_a_cache(heads, kv_heads, options, split):
     assert_close(np.concatenate(parts, 1), expected)
 
 
+@pytest.mark.ranks
 def test_decoding_makes_no_plans_and_copies_no_history():
     layer, cache = placed_layer(2 * WORLD, WORLD, "heads"), nn.KVCache(capacity=20)
     x = np.random.default_rng(0).standard_normal((1, 20, 6))

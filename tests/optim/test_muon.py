@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.helpers import all_placements, assert_close, grid, kinds, line
+from support.helpers import all_placements, assert_close, grid, kinds, line, slow
 
 import shardwise as sw
 from shardwise import Shard, nn, optim
@@ -37,7 +37,7 @@ def drawn(shape):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("shape", [(7, 2), (2, 4, 5)])
+@pytest.mark.parametrize("shape", [(7, 2), *slow((2, 4, 5))])
 def test_on_any_layout(shape):
     weight, grads = drawn(shape)
     for placements in all_placements(grid(), len(shape), partial=False):
@@ -47,18 +47,18 @@ def test_on_any_layout(shape):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(("saving", "loading"), [*zip(STAGES, STAGES[1:] + STAGES[:1], strict=True)])
-def test_with_zero_and_a_checkpoint(saving, loading, shared_folder):
+@pytest.mark.parametrize("saving", [1, *slow(0, 2, 3)])
+def test_with_zero_and_a_checkpoint(saving, shared_folder):
     def made(stage, **options):
         layer = sw.shard_layer(nn.Linear(4, 7, bias=False, dtype="float64"), line())
         optimizer = sw.shard_optimizer(optim.Muon(layer.parameters(), **options), stage and stage("x"))
         return layer.weight, optimizer, {"model": layer, "optimizer": optimizer}
 
-    (weight, grads), (parameter, optimizer, state) = drawn((4, 7)), made(saving, lr=0.1)
+    (weight, grads), (parameter, optimizer, state) = drawn((4, 7)), made(STAGES[saving], lr=0.1)
     parameter.assign(weight)
     trained(parameter, optimizer, grads[:2])
     sw.save_state_dict(state, shared_folder / "run")
-    parameter, optimizer, state = made(loading, ns_steps=1, adjust_lr_fn="match_rms_adamw")
+    parameter, optimizer, state = made(STAGES[saving - 2], ns_steps=1, adjust_lr_fn="match_rms_adamw")
     sw.load_state_dict(state, shared_folder / "run")
     assert_close(trained(parameter, optimizer, grads[2:]), by_singular_values(weight, grads))
 
