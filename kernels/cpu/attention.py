@@ -70,7 +70,7 @@ def _spans(ids: Array, key_ids: Array, band: Band, queries: int, keys: int) -> t
         first, last = block * _BLOCK, min(block * _BLOCK + _BLOCK, queries) - 1
         start, stop = min(max(low + first * step, 0), keys), min(max(high + last * step, 0), keys)
         if len(ids):
-            least, most = np.iinfo(np.int64).max, -1
+            least, most = 2**63 - 1, -1
             for segment in ids[first : last + 1]:
                 if segment >= 0:
                     least, most = min(least, segment), max(most, segment)
