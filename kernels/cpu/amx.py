@@ -134,7 +134,7 @@ def _pack_rows(typing: Any, b: Any, packed: Any) -> Any:
                 for half in (0, 1):
                     picks = [half * code.lanes + lane // 2 + lane % 2 * _SIDE for lane in range(_SIDE)]
                     address = packed.at(build.udiv(column, index(_SIDE)), place, 0, half * _TILE)
-                    code.store(build.bitcast(code.shuffle(*pair, picks), code.vector), address)
+                    code.store(build.bitcast(code.shuffle(pair[0], pair[1], picks), code.vector), address)
 
     return generated(emit, b, packed)
 
@@ -174,7 +174,8 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
             }
             rest = [a.load(row, k, 0, right, mask) for right, mask in masks.items()]
             for term in range(_TERMS):
-                bits = code.shuffle(*(build.bitcast(x, halves) for x in rest), list(range(1, 2 * _STEP, 2)))
+                first, second = (build.bitcast(x, halves) for x in rest)
+                bits = code.shuffle(first, second, list(range(1, 2 * _STEP, 2)))
                 address = terms.at(step, build.mul(row, index(code.lanes)), 0, term * 2 * _TILE)
                 code.store(build.bitcast(bits, code.vector), address)
                 rest = [build.fsub(x, build.bitcast(build.and_(build.bitcast(x, words), upper), x.type)) for x in rest]
