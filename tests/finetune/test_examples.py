@@ -58,6 +58,11 @@ def test_files_as_windows_saves_and_joins_them(read, tokenizer, name):
     assert tokenizer.decode(targets(examples)) == "red cat</s>" * 2
 
 
+def test_a_system_prompt_beside_the_chat_is_its_first_message(read, tokenizer):
+    (example,) = read([{"system": "c", "messages": chat("a", "b")}])
+    assert tokenizer.decode(example.sequences[0][0]) == "<s><system>c<end>\n<user>a<end>\n<assistant>b<end>\n"
+
+
 def test_plain_text_is_one_document(read, tokenizer):
     assert tokenizer.decode(targets(read("\ufeff{one}\r\n\r\ntwo\r\n", "a.txt"))) == "{one}\n\ntwo\n</s>"
 
@@ -79,6 +84,8 @@ def test_plain_text_is_one_document(read, tokenizer):
         ({"messages": chat(None, "b")}, 'message 1 .* needs text as its "content", got null'),
         ({"messages": chat([{"type": "image"}], "b")}, "message 1 .* needs text"),
         ({"messages": [{"role": "Bot", "content": "a"}]}, 'the role "Bot"'),
+        ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}]}, 'has a "weight"'),
+        ({"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{}]}]}, 'leaves out "tool_calls"'),
         ({"messages": ["a"]}, "must be an object"),
         ({"messages": chat("a", "b"), "tools": "[]"}, '"tools" must be a list'),
     ],

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shardwise.models._tokenizer import IGNORED, Labelled, Tokenizer
-from shardwise.scripting import read_text
+from shardwise.scripting import Progress, read_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".arrow")
 _FORMS = 'a line needs "messages", or "prompt" and "completion", or "text"'
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_RESERVED = {"self", "messages", "prompt", "add_generation_prompt"}  # the tokenizer's own arguments
 _FAULTS_SHOWN = 10
 
 
@@ -32,7 +33,7 @@ def read_examples(paths: Iterable[Path], tokenizer: Tokenizer, vocabulary: int) 
     examples = []
     for path in paths:
         faults = {}
-        for number, line in _entries(path):
+        for number, line in Progress(_entries(path), f"checking {path.name}", unit="line", delay=2, leave=False):
             place = f"{str(path)!r}, line {number}" if number else repr(str(path))
             try:
                 examples.append(_example(place, _parsed(line) if number else {"text": line}, tokenizer, vocabulary))
@@ -117,7 +118,13 @@ def _tokenized(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, Any, 
         return "text", record["text"], [tokenizer.label_text(_string(record, "text"))]
     else:
         raise ValueError(f"{_FORMS}; this has {', '.join(map(json.dumps, record)) or 'no fields'}")
-    variables = _template_variables(record)
+    if record.get("system") and [*prompt, *answer][0]["role"] != "system":
+        prompt = [_message({"role": "system", "content": record["system"]}, '"system"'), *prompt]
+    variables, whole = _template_variables(record), [*prompt, *answer]
+    if any(message.get("tool_calls") for message in answer):
+        without = [{name: value for name, value in message.items() if name != "tool_calls"} for message in whole]
+        if tokenizer.render_chat(whole, **variables) == tokenizer.render_chat(without, **variables):
+            raise ValueError('the model\'s chat template leaves out "tool_calls"; write the calls in the "content"')
     return "chat", [prompt, answer, variables], tokenizer.label_chat(answer, prompt, **variables)
 
 
@@ -152,12 +159,14 @@ def _message(given: Any, which: str) -> dict[str, Any]:
         raise ValueError(f'{which} needs text as its "content", got {_shown(content)}')
     if role == "assistant" and not content.strip() and not message.get("tool_calls"):
         raise ValueError(f"{which} is an empty answer")
+    if message.get("weight", 1) != 1:
+        raise ValueError(f'{which} has a "weight"; to leave a turn out of the loss, put it in a "prompt"')
     return message | {"content": content}
 
 
 def _template_variables(record: dict[str, Any]) -> dict[str, Any]:
     variables = record.get("chat_template_kwargs", {})
-    if not isinstance(variables, dict) or variables.keys() & {"self", "messages", "prompt"}:
+    if not isinstance(variables, dict) or variables.keys() & _RESERVED:
         raise ValueError(f'"chat_template_kwargs" must be an object of template variables, got {_shown(variables)}')
     for name in ("tools", "documents"):
         if not isinstance(record.get(name, []), list):
