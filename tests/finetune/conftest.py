@@ -1,6 +1,8 @@
 import contextlib
+import importlib
 import io
 import json
+import os
 import signal
 import sys
 from types import SimpleNamespace
@@ -67,6 +69,13 @@ def shardwise():
         return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    sys.modules["kernels"] = None  # or it would take the repository's folder for Hugging Face's package of that name
+    os.environ["USE_HUB_KERNELS"] = "0"
+    return importlib.import_module("transformers")
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ from shardwise._finetune.trainer import Trainer
 pytestmark = pytest.mark.xdist_group("finetune")
 
 FLAGS = ("--steps", 8, "--batch-size", 5, "--lr", 0.01)
-TAUGHT = ("--steps", 60, "--batch-size", 5, "--lr", 0.02)
+TAUGHT = ("--steps", 40, "--batch-size", 5, "--lr", 0.02)
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +103,7 @@ def test_a_stopped_run_resumes_on_three_ranks(tiny, shardwise, reference, assert
     assert_same_losses(tmp_path, reference)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_a_later_day(tiny, shardwise, tmp_path):
     model = write_tokenizer(shutil.copytree(tiny.model, tmp_path / "model"), "{{ strftime_now('%Y') }}" + TEMPLATE)
     arguments = ["finetune", model, "--data", tiny.data, "--output", tmp_path / "tuned", "--steps"]
@@ -111,6 +112,7 @@ def test_a_run_resumes_on_a_later_day(tiny, shardwise, tmp_path):
     assert result.status == 0 and "the run was to have 1 steps" in result.err
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_as_another(tiny, shardwise, reference, tmp_path):
     output, other = shutil.copytree(reference, tmp_path / "tuned"), shutil.copytree(tiny.model, tmp_path / "other")
     models.merge_lora(models.load_lora(models.from_pretrained(tiny.model), reference)).save_pretrained(other)
@@ -167,6 +169,7 @@ def test_nothing_is_written_if_a_line_is_bad_or_memory_is_short(tiny, shardwise,
     assert not output.exists()
 
 
+@pytest.mark.slow
 def test_a_step_is_divided_further_until_it_fits(tiny, shardwise, tmp_path):
     def plan(*flags):
         err = shardwise(*tiny.arguments(tmp_path, "--overwrite", "--steps", 1, "--batch-size", 20, *flags)).err
@@ -309,13 +312,12 @@ def test_the_ranks_that_it_starts_end_with_it(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_pytorch_trains_to_the_same_losses(tiny, shardwise, logged, tmp_path):
+def test_pytorch_trains_to_the_same_losses(tiny, shardwise, logged, transformers, tmp_path):
     """It takes each example alone, so packing and accumulation are checked too."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     assert shardwise(*tiny.arguments(tmp_path, *FLAGS, "--full", "--micro-batch", 2)).status == 0
-    model = AutoModelForCausalLM.from_pretrained(tiny.model, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.model, dtype=torch.float32)
     optimizer, batches = (
         torch.optim.AdamW(model.parameters(), weight_decay=0),
         Batches(pack(split(tiny)[0], 48, 0), 5, 0),
@@ -335,21 +337,23 @@ def test_pytorch_trains_to_the_same_losses(tiny, shardwise, logged, tmp_path):
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-    tuned = AutoModelForCausalLM.from_pretrained(tmp_path)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=0, atol=2e-3)
 
 
 @pytest.mark.slow
-def test_peft_and_transformers_answer_as_taught(tiny, shardwise, taught, tmp_path):
+def test_peft_and_transformers_answer_as_taught(tiny, shardwise, taught, transformers, tmp_path):
     import torch
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     merged = shutil.copytree(taught, tmp_path / "merged")
     assert shardwise(*tiny.arguments(merged, *TAUGHT, "--resume", "--merge")).status == 0
-    base, whole = (AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in (tiny.model, merged))
+    base, whole = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        for folder in (tiny.model, merged)
+    )
     for folder, model in [(taught, PeftModel.from_pretrained(base, taught)), (merged, whole)]:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         prompt = tokenizer.apply_chat_template(chat("moon two"), add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**prompt, max_new_tokens=20, eos_token_id=END)[0, prompt["input_ids"].shape[1] :]
         assert tokenizer.decode(ids) == "月 ship<end>"

@@ -127,11 +127,11 @@ def test_a_missing_or_damaged_file_is_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("finetune")  # so that one worker imports transformers
 @pytest.mark.parametrize("template", [TEMPLATE, MARKED, FORGETFUL, WITH_TOOLS], ids=range(4))
-def test_transformers_gives_the_same(tmp_path, template):
-    from transformers import AutoTokenizer
-
-    ours, theirs = models.load_tokenizer(write_tokenizer(tmp_path, template)), AutoTokenizer.from_pretrained(tmp_path)
+def test_transformers_gives_the_same(transformers, tmp_path, template):
+    ours = models.load_tokenizer(write_tokenizer(tmp_path, template))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for options in ({}, {"add_generation_prompt": True, "tools": TOOLS}):
         assert ours.render_chat(TURNS, **options) == theirs.apply_chat_template(TURNS, tokenize=False, **options)
         assert ours.encode_chat(TURNS, **options) == theirs.apply_chat_template(TURNS, **options)["input_ids"]

@@ -1,5 +1,6 @@
 """Downloads, from a stand-in for the hub that serves a folder. No test here uses the network."""
 
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 from support.helpers import RANK, on_rank_0
+from support.launching import succeeds
 
 from shardwise import models
 
@@ -60,6 +62,23 @@ def test_one_rank_downloads_and_then_the_cache_is_enough(hub, is_mirror):
     assert model.source == "org/tiny" and bool(hub.requests) == (RANK == 0)
     hub.requests.clear()
     assert models.from_pretrained("org/tiny").folder == model.folder and not hub.requests
+
+
+def test_an_adapter_names_the_revision_of_its_base(hub, tmp_path):
+    for revision in (None, COMMIT):
+        models.save_lora(models.add_lora(models.from_pretrained("org/tiny", revision=revision)), tmp_path)
+        assert json.loads((tmp_path / "adapter_config.json").read_text())["revision"] == revision
+
+
+@pytest.mark.slow
+def test_a_download_may_take_longer_than_the_guard_waits():
+    script = """
+import time
+from shardwise.models import _hub
+_hub._Repository.small_files = lambda self: time.sleep(12) or "folder"
+_hub.fetch("org/tiny", weights=False)
+"""
+    assert not succeeds("-c", script, ranks=2, env={"SHARDWISE_TIMEOUT": "9"}).stderr
 
 
 def test_a_cached_model_without_a_tokenizer_opens_offline(hub):

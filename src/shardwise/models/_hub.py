@@ -4,7 +4,9 @@ import json
 import os
 import re
 import socket
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,15 +58,33 @@ def fetch(source: StrPath, *, revision: str | None = None, weights: bool = True)
     leader = hosts.index(hosts[get_rank()])
 
     def by_leaders(work: Callable[[], Any]) -> list[Any]:
-        return phases.run(work if get_rank() == leader else lambda: None)
+        return phases.run(_patiently(work if get_rank() == leader else lambda: None).result)
 
     folders = by_leaders(repository.small_files)
     if len(commits := {Path(folder).name for folder in folders if folder}) > 1:
         raise ValueError(f"the machines have cached different revisions of {source!r}; name one of {sorted(commits)}")
-    # A step for each file, so that the guard's time limit is for one file and not for all.
     for name in by_leaders(repository.shards)[leader] if weights else ():
         by_leaders(partial(repository.require, name))
     return Path(folders[leader])
+
+
+def _patiently(work: Callable[[], Any]) -> Future[Any]:
+    """The outcome of `work`, once it has ended on all ranks.
+
+    They meet every second meanwhile, or the guard would take a long download for a rank that hangs.
+    """
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # a pool's thread would hold up the exit after Ctrl-C
+    while not all(all_gather_json(bool(wait([outcome], timeout=1).done), "in fetch")):
+        pass
+    return outcome
 
 
 def is_local(source: StrPath) -> bool:

@@ -54,6 +54,7 @@ class CausalLM(nn.Module):
     Attributes:
         config: Its sizes and features, as a `Config`.
         source: The hub id or the absolute folder that it was opened from, if any.
+        revision: The commit on the hub that it was opened from, if a revision was asked for.
         folder: The local folder that has its tokenizer's files, if any.
         recompute: Set it to True to keep only each layer's input, and run the layer again in backward.
     """
@@ -61,6 +62,7 @@ class CausalLM(nn.Module):
     def __init__(self, description: Description) -> None:
         self.config = config = description.config
         self.source: str | None = None
+        self.revision: str | None = None
         self.folder: Path | None = description.folder
         self.recompute = False
         self.rope = rotary(config)

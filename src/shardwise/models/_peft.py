@@ -104,6 +104,7 @@ def _settings(model: CausalLM, parts: list[Adapted]) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model.source,
+        "revision": model.source and model.revision,
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": parts[0].loras[0].dropout,
