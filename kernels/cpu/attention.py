@@ -94,7 +94,7 @@ def _weigh(scores: Array, ids: Array, key_ids: Array, band: Band, first: int, st
         for j in range(keys):
             scaled = scores[i, j] * scale
             scores[i, j] = scaled if (begin <= np.int32(j)) & (np.int32(j) < end) else hidden
-        seen = np.int64(end - begin)
+        seen = int(end - begin)
         if len(ids):
             own, seen = ids[first + i], 0
             line, others = scores[i, begin:end], segments[begin:end]
@@ -102,7 +102,7 @@ def _weigh(scores: Array, ids: Array, key_ids: Array, band: Band, first: int, st
                 is_visible = (others[j] == own) & (own >= 0)
                 line[j] = line[j] if is_visible else hidden
                 seen += is_visible
-        blind |= np.int64(seen == 0) << i
+        blind |= int(seen == 0) << i
     softmax_lines(scores, scores)
     for i in range(queries):
         if blind >> i & 1:

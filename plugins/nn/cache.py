@@ -24,7 +24,7 @@ def _write_(buffer: Meta, values: Meta, offset: Meta, axis: int) -> None:
 @_write_.kernel("cpu cuda", dtypes=ALL_DTYPES + HALVES, strided=True)
 def _(buffer: Array, values: Array, offset: Array, axis: int) -> None:
     start = int(offset)
-    buffer[..., start : start + values.shape[axis], *[slice(None)] * (-1 - axis)] = values
+    buffer[(slice(None),) * (buffer.ndim + axis) + (slice(start, start + values.shape[axis]),)] = values
 
 
 OPS = [_write_]

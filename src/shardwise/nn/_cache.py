@@ -28,7 +28,8 @@ class KVCache:
     def __init__(self, capacity: int = 0) -> None:
         if not isinstance(capacity, Integral) or capacity < 0:
             raise ValueError(f"KVCache: capacity must be a number of tokens, got {capacity!r}")
-        self.length, self._capacity = 0, int(capacity)
+        self.length: int = 0
+        self._capacity: int = int(capacity)
         self._keys: Tensor | None = None
         self._values: Tensor | None = None
         self.segment_ids: Tensor | None = None

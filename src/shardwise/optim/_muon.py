@@ -81,7 +81,7 @@ class Muon(Optimizer):
         fresh = densified(grad, parameter._tiling) * (1 - momentum)
         mean.assign(mean * momentum + fresh)
         update = _orthogonalized(mean * momentum + fresh if group["nesterov"] else mean, group)
-        update = ops.reshard_to(update, mean._tiling) * _adjustment(*parameter.shape[-2:], group["adjust_lr_fn"])
+        update = ops.reshard_to(update, mean._tiling) * _adjustment(parameter.shape, group["adjust_lr_fn"])
         if group["weight_decay"]:
             update = update + state.get("master_param", parameter.detach()) * float(group["weight_decay"])
         ops.sgd_(parameter, grad=update, **common)
@@ -103,5 +103,6 @@ def _orthogonalized(matrices: Tensor, group: Group) -> Tensor:
     return x.mT if is_tall else x
 
 
-def _adjustment(n_in: int, n_out: int, kind: str | None) -> float:
+def _adjustment(shape: tuple[int, ...], kind: str | None) -> float:
+    n_in, n_out = shape[-2:]
     return 0.2 * math.sqrt(max(n_in, n_out)) if kind == "match_rms_adamw" else math.sqrt(max(1, n_out / max(n_in, 1)))
