@@ -18,14 +18,17 @@ from shardwise.kernels.runtime.jit import EXACT, Array, inlined
 # A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
 _TILE_HEIGHTS = (6, 4, 2, 1)
 _BLOCK_VECTORS = 4 if VECTOR_BYTES == 64 else 2
-_BLOCK_DEPTH = 512 if VECTOR_BYTES == 64 else 256
+_BLOCK_DEPTH = 512
+# Narrow blocks are packed several at a time, as a *panel*. A *band* of rows stays in the cache while it meets them all.
+_PANEL_BLOCKS, _BAND_ROWS = 1 if VECTOR_BYTES == 64 else 8, 24
+_UNROLLED = 4
 _SMALLEST_PREFETCHED = 2**17  # elements; a smaller `b` is likely to be in a cache
 
 
 @inlined
 def packing_buffer(like: Array) -> Array:
     """Scratch space for `multiply`."""
-    return aligned(_BLOCK_DEPTH, _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize, like)
+    return aligned(_PANEL_BLOCKS * _BLOCK_DEPTH, _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize, like)
 
 
 @inlined
@@ -51,24 +54,40 @@ def _loosened(typing: Any, array: Any) -> Any:
 
 @register_jitable(**EXACT, _nrt=False)  # each slice would otherwise count a reference, atomically
 def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
-    lanes, depth = VECTOR_BYTES // out.itemsize, a.shape[1]
+    (height, width), depth, by_rows = out.shape, a.shape[1], b.strides[1] == b.itemsize or b.shape[1] == 1
+    panel, band = _PANEL_BLOCKS * packed.shape[1], _BAND_ROWS if _PANEL_BLOCKS > 1 else max(height, 1)
     for first in range(0, max(depth, 1), _BLOCK_DEPTH):
-        last, column = min(first + _BLOCK_DEPTH, depth), 0
-        while column < out.shape[1]:
-            width = packed.shape[1]
-            while width > max(out.shape[1] - column, lanes):
-                width //= 2
-            end = min(column + width, out.shape[1])
-            later = b[first:last, end:] if end < out.shape[1] else b[last : last + _BLOCK_DEPTH]
-            later = later[:, : packed.shape[1] * (b.size >= _SMALLEST_PREFETCHED)]
-            if b.strides[1] == b.itemsize or b.shape[1] == 1:
-                _pack_rows(b[first:last, column:end], packed)
-            else:
-                _pack_columns(b[first:last, column:end], packed)
-                later = later.T
-            earlier = (out if first else start)[:, column:end]
-            _multiply_packed(a[:, first:last], packed, earlier, out[:, column:end], later)
-            column = end
+        last, left = min(first + _BLOCK_DEPTH, depth), 0
+        while left < width:
+            for top in range(0, max(height, 1), band):
+                rows, right = slice(top, top + band), left
+                earlier = out[rows] if first else start if len(start) == 1 else start[rows]
+                for block in range(_PANEL_BLOCKS):
+                    if right == width:
+                        break
+                    columns, own = slice(right, _block_end(right, out, packed)), packed[block * _BLOCK_DEPTH :]
+                    if not top and by_rows:
+                        _pack_rows(b[first:last, columns], own)
+                    elif not top:
+                        _pack_columns(b[first:last, columns], own)
+                    # This block's place in the next panel. Each band prefetches a part of it.
+                    later = b[first:last, right + panel :] if left + panel < width else b[last:, right - left :]
+                    later = later[:_BLOCK_DEPTH, : packed.shape[1] * (b.size >= _SMALLEST_PREFETCHED)]
+                    later = later if by_rows else later.T
+                    if band < height:
+                        later = later[len(later) * top // height : len(later) * rows.stop // height]
+                    _multiply_packed(a[rows, first:last], own, earlier[:, columns], out[rows, columns], later)
+                    right = columns.stop
+            left = right
+
+
+@register_jitable(**EXACT, _nrt=False)
+def _block_end(column: int, out: Array, packed: Array) -> int:
+    """The widest block that fits: a power of two of whole vectors, or what is left of the last one."""
+    width, rest = packed.shape[1], out.shape[1] - column
+    while width > max(rest, VECTOR_BYTES // out.itemsize):
+        width //= 2
+    return int(column + min(width, rest))
 
 
 @intrinsic
@@ -146,12 +165,24 @@ def _emit_tile(
     sums = {(down, right): code.variable(code.zeros) for down in range(height) for right in offsets}
     for place in sums:
         code.prefetch(out.at(row, left, *place))
-    with code.loop(index(0), a.width) as k:
-        line = {right: code.load(packed.at(k, left, 0, right)) for right in offsets}
+
+    def add(k: Value, step: int) -> None:
+        line = {
+            right: code.load(packed.at(k, left, 0, step * _BLOCK_VECTORS * code.lanes + right)) for right in offsets
+        }
         for down in range(height):
-            factor = code.load_repeated(a.at(row, k, down))
+            factor = code.load_repeated(a.at(row, k, down, step))
             for right in offsets:
                 build.store(code.multiply_add(factor, line[right], build.load(sums[down, right])), sums[down, right])
+
+    unrolled = index(0)
+    if (height, vectors) == (_TILE_HEIGHTS[0], _BLOCK_VECTORS):  # constant offsets save the arithmetic on addresses
+        unrolled = build.select(a.has_contiguous_rows(), build.and_(a.width, index(-_UNROLLED)), index(0))
+        with code.loop(index(0), unrolled, _UNROLLED) as k:
+            for step in range(_UNROLLED):
+                add(k, step)
+    with code.loop(unrolled, a.width) as k:
+        add(k, 0)
     is_shared = build.icmp_signed("==", start.height, index(1))
     for (down, right), total in sums.items():
         own = build.select(is_shared, index(0), build.add(row, index(down)))

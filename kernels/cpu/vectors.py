@@ -194,6 +194,9 @@ class Matrix:
         self.height, self.width = cgutils.unpack_tuple(self._builder, array.shape)
         self._strides = cgutils.unpack_tuple(self._builder, array.strides)
 
+    def has_contiguous_rows(self) -> Value:
+        return self._builder.icmp_signed("==", self._strides[1], index(self.itemsize))
+
     def at(self, row: Value, column: Value, down: int = 0, right: int = 0) -> Value:
         """The address of an element. To go `right` of it, the row must be contiguous."""
         build = self._builder

@@ -47,7 +47,7 @@ def in_float64(counts, x, weights):
 
 
 def check_edges(dtype):
-    for k, n in [*itertools.product((0, 1, 17, 64, 1061), (0, 1, 3, 31, 64, 121)), (45, 1100)]:
+    for k, n in [*itertools.product((0, 1, 17, 64, 1061), (0, 1, 3, 31, 64, 121)), (45, 1100), (600, 250)]:
         x, weights, bias = integers((sum(ROWS), k)), integers((len(ROWS), k, n), dtype), integers((len(ROWS), n), dtype)
         expected = in_float64(ROWS, x, weights) + np.repeat(bias.astype(float), ROWS, 0)
         for form, given in zip(forms(weights), forms(x[None]), strict=True):
