@@ -50,7 +50,7 @@ lint: .venv/with-dev .venv/with-models
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: .venv/with-bench
+bench: .venv/with-bench .venv/with-models .venv/with-pytorch
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 ifndef ARGS
 	$(BIN)/python benchmarks/breakdown.py

@@ -37,6 +37,18 @@ def reshard_rows() -> Iterator[Row]:
 
 
 EACH_PEER = [Row("step_ms", "torch"), Row("step_ms", "jax"), Row("step_ms", "torch jax", least=1.4)]
+# A contender's name may end in settings. The LoRA target is for float32 arithmetic.
+EXPERT_KERNELS = ("eager", "grouped_mm")
+TUNERS = " ".join(f"transformers:float32:{kind}" for kind in EXPERT_KERNELS)
+GENERATORS = " ".join(f"transformers:{dtype}:{kind}" for dtype in ("bfloat16", "float32") for kind in EXPERT_KERNELS)
+PRETRAINED = {
+    "lora": [Row("token_ms", TUNERS, least=1.3), Row("token_ms", "bare"), Row("peak_mib", TUNERS, most=0.5)],
+    "generate": [
+        Row("token_ms", GENERATORS, least=2),
+        Row("peak_mib", GENERATORS),
+        Row("rank_peak_mib", "shardwise", most=1, theirs="allowed_mib"),
+    ],
+}
 ROWS = {
     "dispatch": [
         Row("add_us", "torch", least=1, theirs="plain_add_us"),
@@ -49,23 +61,28 @@ ROWS = {
     "tp_mlp": [Row("step_ms", "torch"), Row("step_ms", "jax", least=1.4)],
     "moe_small": [*EACH_PEER, Row("step_ms", "bare")],
     "moe_medium": [*EACH_PEER, Row("step_ms", "bare", least=0.7), Row("peak_mib", "torch", most=0.6)],
+    **PRETRAINED,
 }
-WORKLOADS = [*ROWS, "startup"]
+WORKLOADS = [*ROWS, "startup", "first_token"]
 
 
 def run(contender: str, workload: str) -> Figures:
-    script = str(Path(__file__).with_name(f"run_{contender}.py"))
-    return output_of([script, workload], RANKS if contender in ("shardwise", "bare") else None)
+    name, *settings = contender.split(":")
+    script = "run_pretrained.py" if name == "shardwise" and workload in PRETRAINED else f"run_{name}.py"
+    ranks = RANKS if name in ("shardwise", "bare") else None
+    return output_of([str(Path(__file__).with_name(script)), workload, *settings], ranks)
 
 
 def compare(workload: str, turns: int) -> None:
     wanted = dict.fromkeys(name for row in ROWS[workload] for name in row.against.split())
-    present = [name for name in wanted if name == "bare" or importlib.util.find_spec(name)]
+    present = [name for name in wanted if name == "bare" or importlib.util.find_spec(name.partition(":")[0])]
     for missing in sorted({*wanted} - {*present}):
-        print(f"{missing} is not installed, and is left out; it comes with the `bench` extra")
+        print(f"{missing} is not installed, and is left out; `make bench` installs it")
     run("shardwise", workload)  # the compiler's memory is no part of the peak
-    results = [{name: run(name, workload) for name in ("shardwise", *present)} for _ in range(turns)]
-    print(f"\n{workload:<18}{'shardwise':>10}  {'against':<20}{'':>9}{'ratio':>8}  {'range':<14}target")
+    results = [{name: run(name, workload) for name in dict.fromkeys(["shardwise", *present])} for _ in range(turns)]
+    print(
+        f"\n{workload:<18}{'shardwise':>10}  {'against the best of':<34}{'':>9}{'ratio':>8}  {'range':<14}target"
+    )
     for row in ROWS[workload]:
         if {*row.against.split()} <= {*present}:
             print(line(row, results), flush=True)
@@ -80,8 +97,9 @@ def line(row: Row, results: list[Turn]) -> str:
         target = f"at least {row.least}: {'met' if ratio >= row.least else 'MISSED'}"
     elif row.most:
         target = f"at most {row.most}: {'met' if ratio <= row.most else 'MISSED'}"
-    against, spread = f"{row.against.replace(' ', ' or ')} {row.theirs}", f"{min(ratios):.2f}-{max(ratios):.2f}"
-    figures = f"{statistics.median(ours):>10.2f}  {against:<20}{statistics.median(theirs):>9.2f}"
+    best = min(row.against.split(), key=lambda name: sum(turn[name][row.theirs or row.figure] for turn in results))
+    against, spread = f"{best} {row.theirs}", f"{min(ratios):.2f}-{max(ratios):.2f}"
+    figures = f"{statistics.median(ours):>10.2f}  {against:<34}{statistics.median(theirs):>9.2f}"
     return f"{row.figure:<18}{figures}{ratio:>8.2f}  {spread:<14}{target}".rstrip()
 
 
@@ -96,6 +114,8 @@ def main() -> None:
     for workload in arguments.workloads or WORKLOADS:
         if workload == "startup":
             startup.report(arguments.turns)
+        elif workload == "first_token":
+            startup.report_first_token(arguments.turns)
         else:
             compare(workload, arguments.turns)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +27,9 @@ MOE_STEPS_PER_ROUND = {"small": 5, "medium": 1}
 TP_WIDTH, TP_HIDDEN, TP_BATCH, TP_BLOCKS = 256, 1024, 32, 4
 MOVES = ("s_to_r", "p_to_r", "p_to_s", "s0_to_s1")
 RESHARD_CALLS = {32: 100, 512: 20, 2048: 3}  # by the side of the square tensor
+MODEL, MODEL_VOCABULARY = "ibm-granite/granite-3.1-1b-a400m-instruct", 49155
+LORA_RANK, LORA_BATCH, LORA_FLOPS_PER_TOKEN = 16, (4, 256), 1.75e9
+PROMPT_TOKENS = NEW_TOKENS = 32
 
 Figures = dict[str, float]
 
@@ -47,6 +52,12 @@ def median_seconds(
     return statistics.median(times[1:])
 
 
+def per_token(work: Callable[[], object], tokens: int) -> Figures:
+    """For work that takes seconds: the median of three calls, after one to warm up."""
+    times = timeit.repeat(work, setup=gc.enable, number=1, repeat=4)
+    return {"token_ms": 1e3 * statistics.median(times[1:]) / tokens}
+
+
 def peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
@@ -65,13 +76,15 @@ def weight_count(width: int, hidden: int, layers: int, context: int, experts: in
 
 
 def chosen(*workloads: Callable[..., Figures]) -> Callable[..., Figures]:
-    """The one that the command line names. `moe` takes its size as the first argument."""
+    """The one that the command line names, with any settings that follow. `moe` takes its size first."""
     by_name = {work.__name__: work for work in workloads}
-    moe = by_name.pop("moe")
-    by_name |= {f"moe_{size}": functools.partial(moe, size) for size in MOE_SIZES}
+    if moe := by_name.pop("moe", None):
+        by_name |= {f"moe_{size}": functools.partial(moe, size) for size in MOE_SIZES}
     parser = argparse.ArgumentParser()
     parser.add_argument("workload", choices=by_name)
-    return by_name[parser.parse_args().workload]
+    parser.add_argument("settings", nargs="*")
+    arguments = parser.parse_args()
+    return functools.partial(by_name[arguments.workload], *arguments.settings)
 
 
 def emit(figures: Figures) -> None:

@@ -26,14 +26,21 @@ def collectives(side: int) -> Figures:
 
 
 def moe(size: str) -> Figures:
-    """The ceiling: a step that is nothing but its matrix products, at the rate of large ones on all ranks at once."""
+    return {"step_ms": 1e3 * measure.matmul_flops(**measure.MOE_SIZES[size]) / matmul_rate()}
+
+
+def lora() -> Figures:
+    return {"token_ms": 1e3 * measure.LORA_FLOPS_PER_TOKEN / matmul_rate()}
+
+
+def matmul_rate() -> float:
+    """Of large products on all ranks at once. The ceiling is a step that is nothing but its products, at this rate."""
     a, b, c = rng.standard_normal((3, 512, 512), np.float32)
-    rate = world.allreduce(2 * 512**3 / median_seconds(lambda: np.matmul(a, b, c), 20, world.Barrier))
-    return {"step_ms": 1e3 * measure.matmul_flops(**measure.MOE_SIZES[size]) / rate}
+    return world.allreduce(2 * 512**3 / median_seconds(lambda: np.matmul(a, b, c), 20, world.Barrier))
 
 
 if __name__ == "__main__":
     threadpool_limits(1)
-    figures = measure.chosen(reshard, moe)()
+    figures = measure.chosen(reshard, moe, lora)()
     if world.rank == 0:
         measure.emit(figures)
