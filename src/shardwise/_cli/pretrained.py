@@ -4,7 +4,7 @@ import importlib.util
 import os
 import signal
 import sys
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from datetime import date
 from pathlib import Path
@@ -69,7 +69,7 @@ def add_generate_flags(command: ArgumentParser) -> None:
     _add_shared_flags(command, mesh="ep=1,tp=-1")
 
 
-def _add_shared_flags(command: ArgumentParser, mesh: str) -> Callable[..., object]:
+def _add_shared_flags(command: ArgumentParser, mesh: str) -> Callable[..., Action]:
     command.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     command.add_argument(
         "--date", type=date.fromisoformat, metavar="YYYY-MM-DD", help="for a chat template that prints today's"

@@ -55,7 +55,8 @@ def row_length(examples: Sequence[Example], limit: int) -> int:
 
 def fit(examples: Sequence[Example], length: int) -> tuple[list[Example], list[str]]:
     """Examples of at most `length` tokens, and a notice for each way in which some had to be changed."""
-    fitted, split, cut, dropped, lost = [], [], [], [], 0
+    fitted, split, cut, dropped = (list[Example]() for _ in range(4))
+    lost = 0
     for example in examples:
         if all(len(ids) <= length for ids, _ in example.sequences):
             fitted.append(example)
