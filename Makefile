@@ -22,7 +22,7 @@ train: .venv/installed
 finetune: MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 finetune: .venv/with-models
 	$(BIN)/shardwise finetune $(MODEL) --data examples/data/pirate.jsonl --output build/pirate --overwrite \
-		--epochs 2 --batch-size 2 --lr 1e-3 --validation 0.1 -n $(RANKS) $(ARGS)
+		--epochs 2 --batch-size 2 --max-length 320 --lr 1e-3 --validation 0.1 -n $(RANKS) $(ARGS)
 	$(BIN)/shardwise generate build/pirate --prompt 'Why is the sea salty?' --max-new-tokens 100 -n $(RANKS)
 
 test: .venv/with-dev .venv/with-models .venv/with-cuda-compiler

@@ -84,6 +84,7 @@ def test_the_validation_loss_is_that_of_each_example_alone_and_falls(tiny, refer
     assert after == pytest.approx(loss_of(model), rel=1e-5) and after < before - 0.5
 
 
+@pytest.mark.slow
 def test_micro_batches_change_no_loss(tiny, shardwise, reference, assert_same_losses, tmp_path):
     result = shardwise(*tiny.arguments(tmp_path, *FLAGS, "--micro-batch", 2, "--recompute"))
     assert re.search(r"with 2 row\(s\) at once on a rank, recomputed", result.err)
@@ -179,6 +180,19 @@ def test_a_step_is_divided_further_until_it_fits(tiny, shardwise, tmp_path):
     assert int(rows) > 1 and plan("--memory", (float(need) - 0.2) / 1024)[1] == "1"
 
 
+@pytest.mark.slow
+def test_the_estimate_of_memory_is_near_the_real_peak(tiny, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4}
+    settings = json.loads((tiny.model / "config.json").read_text()) | sizes
+    models.from_config(settings, dtype="bfloat16").save_pretrained(write_tokenizer(tmp_path / "model"))
+    script = "from shardwise._cli.main import main; main(); print(open('/proc/self/status').read())"
+    arguments = ["finetune", tmp_path / "model", *tiny.arguments(tmp_path / "tuned", "--full", "--steps", 2)[2:]]
+    result = succeeds("-c", script, *arguments)
+    amount, unit = re.search(r"memory: about ([\d.]+) (.)iB", result.stderr).groups()
+    estimate, peak = float(amount) * {"M": 2**10, "G": 2**20}[unit], int(re.search(r"VmHWM:\s*(\d+)", result.stdout)[1])
+    assert 0.9 * peak < estimate < 1.7 * peak
+
+
 def test_free_memory_is_within_the_limit_of_any_enclosing_cgroup(tmp_path):
     files = {"proc/meminfo": "MemTotal: 90 kB\nMemAvailable: 80 kB\n", "proc/self/cgroup": "0::/job/step\n"}
     for group, limit in [("job", 5000), ("job/step", "max")]:
@@ -197,7 +211,6 @@ def test_the_tuned_model_answers_as_taught_and_so_does_its_merged_form(tiny, sha
     assert (
         shardwise("generate", taught, *question).out == "月 ship\n" != shardwise("generate", tiny.model, *question).out
     )
-    assert succeeds("-m", "shardwise", "generate", taught, *question, ranks=3, warm=True).stdout == "月 ship\n"
     merged = shutil.copytree(taught, tmp_path / "merged")
     assert "wrote the model" in shardwise(*tiny.arguments(merged, *TAUGHT, "--resume", "--merge")).out
     assert (logged(merged) == logged(taught)).all() and not (merged / "adapter_config.json").exists()
@@ -272,6 +285,11 @@ def test_any_layout_gives_the_same_losses(tiny, shardwise, assert_same_losses, t
 
 
 @pytest.mark.slow
+def test_three_ranks_give_one_answer(taught):
+    assert succeeds("-m", "shardwise", "generate", taught, "--prompt", "moon two", "-n", 3).stdout == "月 ship\n"
+
+
+@pytest.mark.slow
 def test_a_mistake_on_several_ranks_is_told_once(tiny, tmp_path):
     for flags, message in [(["--memory", 0.3], "--zero 3"), (["-n", 2], "leave -n out")]:
         result = run_python("-m", "shardwise", *tiny.arguments(tmp_path, *flags), ranks=3, warm=True)
@@ -316,6 +334,7 @@ def test_pytorch_trains_to_the_same_losses(tiny, shardwise, logged, transformers
     """It takes each example alone, so packing and accumulation are checked too."""
     import torch
 
+    torch.set_num_threads(1)
     assert shardwise(*tiny.arguments(tmp_path, *FLAGS, "--full", "--micro-batch", 2)).status == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny.model, dtype=torch.float32)
     optimizer, batches = (

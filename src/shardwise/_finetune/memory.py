@@ -18,7 +18,9 @@ from shardwise.dist.devices import CUDA, cuda
 from shardwise.dist.runtime.world import get_rank, get_world_size
 
 # What a dry run does not see: the allocator's gaps, uneven loads of experts, compiled kernels and their scratch space.
-_MARGIN, _OVERHEAD = 1.1, 250 * 2**20
+_MARGIN, _OVERHEAD = 1.1, 300 * 2**20
+# A load holds the weights and both moments twice: 24 bytes for a weight, where the end of a step holds 16.
+_RESUMING = 24 / 16
 # For cgroups v2 and v1: the mount, the files of the limit and the usage, and the usage's part that can be reclaimed.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -51,7 +53,7 @@ def first_that_fits(
     place, free = cuda().free_memory() if device == CUDA else ("", free_memory())
     places = all_gather_json([socket.gethostname() + place, free if limit is None else limit], "in the memory check")
     for recipe in recipes:
-        peak, resting = _step_bytes(open_model, recipe, batch)
+        peak, resting = _rank_bytes(open_model, recipe, batch)
         totals: dict[str, Need] = {}
         for (name, available), own in zip(places, all_gather_json([peak, resting], "in the memory check"), strict=True):
             others = totals.get(name, Need(0, 0, math.inf))
@@ -60,20 +62,26 @@ def first_that_fits(
         if need.peak <= need.available:
             return recipe, need
     raise MemoryError(
-        f"not enough memory: a step needs {need} on one {'GPU' if device == CUDA else 'machine'}, "
+        f"not enough memory: the run needs {need} on one {'GPU' if device == CUDA else 'machine'}, "
         f"and {size(need.resting)} of that stays between steps. To need less, {', or '.join(_remedies(recipe, need))}. "
         "If you know that there is more, say how much with --memory"
     )
 
 
-def _step_bytes(open_model: OpenModel, recipe: Recipe, batch: Rows) -> tuple[int, int]:
+def _rank_bytes(open_model: OpenModel, recipe: Recipe, batch: Rows) -> tuple[int, int]:
+    """This rank's peak, be it in a step, in resuming or in writing the result; and what it holds between steps."""
+    sizes = []
+
     def two_steps() -> None:
         trainer = Trainer(open_model(), recipe)
+        sizes.extend(weight.size * weight.dtype.itemsize for weight in trainer.model.parameters())
         for rows in (1, 2 * trainer.rows_at_once):  # the second has the optimizer's state, and gradients to add to
             trainer.step(batch.take(slice(rows)))
 
     step = dry_run(two_steps, get_world_size(), get_rank())
-    return int(_MARGIN * step.peak_bytes) + _OVERHEAD, step.resting_bytes + _OVERHEAD
+    resuming = step.resting_bytes * (_RESUMING if recipe.lora is None else 1)
+    writing = step.resting_bytes + 2 * max(sizes) * (get_rank() == 0)  # it gathers one tensor at a time, and turns it
+    return int(_MARGIN * max(step.peak_bytes, resuming, writing)) + _OVERHEAD, step.resting_bytes + _OVERHEAD
 
 
 def _remedies(recipe: Recipe, need: Need) -> Iterator[str]:
