@@ -70,7 +70,7 @@ def first_that_fits(
 
 def _rank_bytes(open_model: OpenModel, recipe: Recipe, batch: Rows) -> tuple[int, int]:
     """This rank's peak, be it in a step, in resuming or in writing the result; and what it holds between steps."""
-    sizes = []
+    sizes: list[int] = []
 
     def two_steps() -> None:
         trainer = Trainer(open_model(), recipe)
