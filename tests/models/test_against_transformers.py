@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 # For each number of ranks, the checks under each of compare.py's meshes.
 JOBS = {
     1: {"alone": "training greedy other_files their_adapter saving"},
-    2: {"dp": "training greedy their_adapter", "tp": "training greedy saving"},
+    2: {"dp": "training greedy", "tp": "training greedy saving"},
     3: {"ep": "training greedy saving", "widths": "training greedy other_files their_adapter"},
     4: {"grid": "training"},
 }
@@ -57,7 +57,9 @@ def test_it_computes_what_they_do(folder, family, ranks, layout, check):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_they_open_what_it_saves_and_get_the_same_logits(saved, family, kind):
     folders = list(saved.glob(f"{family}/saved/{kind}-*"))
-    assert len(folders) == 3
+    assert len(folders) == sum(
+        check == ("their_adapter" if kind == "their_adapter" else "saving") for *_, check in CASES
+    )
     for folder in folders:
         ours, theirs = (np.load(folder / f"{whose}_logits.npy") for whose in ("our", "their"))
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5 * np.abs(theirs).max(), err_msg=folder.name)

@@ -74,7 +74,7 @@ def test_it_answers_learns_and_saves_as_transformers_would(source, axis, tmp_pat
     print(report)
     assert "Paris" in report["answer"] and report["losses"][-1] < report["losses"][0] - 0.5
     assert report["peak"] < 1.2 * report["share"] + 400 * 2**20
-    succeeds("-c", THEIRS, tmp_path, timeout=3600)
+    succeeds("-c", THEIRS, tmp_path, timeout=3600, cwd=tmp_path)  # in the root, transformers would import kernels/
     with np.load(tmp_path / "ours.npz") as ours, np.load(tmp_path / "theirs.npz") as theirs:
         for name in ("logits", "tuned", "merged"):
             np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=2e-3, err_msg=name)
