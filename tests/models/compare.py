@@ -22,7 +22,6 @@ MESHES = {
     "tp": {"tp": -1},
     "ep": {"ep": -1},
     "widths": {"ep": 1, "tp": -1},  # of the experts
-    "grid": {"ep": 2, "tp": -1},
 }
 TARGETS = {
     "gpt2": ["c_attn", "mlp.c_proj"],

@@ -14,8 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 JOBS = {
     1: {"alone": "training greedy other_files their_adapter saving"},
     2: {"dp": "training greedy", "tp": "training greedy saving"},
-    3: {"ep": "training greedy saving", "widths": "training greedy other_files their_adapter"},
-    4: {"grid": "training"},
+    3: {"ep": "training greedy their_adapter", "widths": "training greedy other_files"},
 }
 CASES = [
     (ranks, layout, check) for ranks, job in JOBS.items() for layout, names in job.items() for check in names.split()

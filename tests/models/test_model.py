@@ -73,7 +73,7 @@ def test_lora_training_is_that_of_one_process_and_survives_saving_and_merging(ti
             losses.append(loss.item())
         return model, losses
 
-    (alone, expected), (model, losses) = train(None), train(sw.init_mesh(dp=-1))
+    (alone, expected), (model, losses) = train(None), train(sw.init_mesh(dp=-1, tp=2 if WORLD == 4 else 1))
     assert {p.dtype.name for p in trainable(model)} == {"float32"} and losses[-1] < losses[0] - 0.01
     assert_close(losses, expected, 1e-5)
     models.save_lora(model, shared_folder / "adapter")
