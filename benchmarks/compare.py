@@ -80,9 +80,7 @@ def compare(workload: str, turns: int) -> None:
         print(f"{missing} is not installed, and is left out; `make bench` installs it")
     run("shardwise", workload)  # the compiler's memory is no part of the peak
     results = [{name: run(name, workload) for name in dict.fromkeys(["shardwise", *present])} for _ in range(turns)]
-    print(
-        f"\n{workload:<18}{'shardwise':>10}  {'against the best of':<34}{'':>9}{'ratio':>8}  {'range':<14}target"
-    )
+    print(f"\n{workload:<18}{'shardwise':>10}  {'against the best of':<34}{'':>9}{'ratio':>8}  {'range':<14}target")
     for row in ROWS[workload]:
         if {*row.against.split()} <= {*present}:
             print(line(row, results), flush=True)
