@@ -10,7 +10,7 @@ from datetime import date
 import numpy as np
 import pytest
 from support.launching import ROOT, run_python, started, succeeds
-from support.tiny_chat import END, TEMPLATE, VOCABULARY, chat, write_jsonl, write_tokenizer
+from support.tiny_chat import END, EOS, TEMPLATE, VOCABULARY, chat, write_jsonl, write_tokenizer
 
 from shardwise import models
 from shardwise._finetune import finetune
@@ -154,11 +154,83 @@ def test_its_own_folder_is_replaced_only_on_request(tiny, shardwise, reference, 
         patch.setattr(Trainer, "step", lambda self, batch: (float("nan"), 1.0))
         assert "try a lower --lr" in shardwise(*tiny.arguments(output, "--overwrite")).status
     assert (output / "adapter_model.safetensors").read_bytes() == adapter
+    question = ("generate", output, "--prompt", "red", "--max-new-tokens", 1)
+    assert "an earlier run's result" in shardwise(*question).err
+    assert "add --resume or --overwrite" in shardwise(*tiny.arguments(output)).status
+    assert shardwise(*tiny.arguments(output, "--resume", "--steps", 1)).status == 0
+    assert "earlier" not in shardwise(*question).err
+    shutil.rmtree(output / "checkpoint")
     assert "no checkpoint to resume from" in shardwise(*tiny.arguments(output, "--resume")).status
 
     assert shardwise(*tiny.arguments(output, "--overwrite", "--full", "--steps", 1)).status == 0
     assert not [*output.glob("adapter*")] and (output / "notes.txt").read_text() == "mine" and len(logged(output)) == 1
     assert "which it reads" in shardwise("finetune", output, *tiny.arguments(output, "--overwrite")[2:]).status
+
+
+@pytest.mark.parametrize("name", ["config.json", "chat_template.jinja", "adapter", "adapter/tokenizer.json"])
+def test_a_users_file_in_the_way_of_the_result_is_refused(tiny, shardwise, reference, tmp_path, name):
+    output = shutil.copytree(reference, tmp_path / "tuned")
+    (output / name).parent.mkdir(exist_ok=True)
+    (output / name).write_text("mine")
+    before = contents(output)
+    for flag in ("--resume", "--overwrite"):
+        assert f"did not write '{name}'" in shardwise(*tiny.arguments(output, *FLAGS, flag, "--merge")).status
+    assert contents(output) == before
+
+
+def test_a_merged_model_loses_nothing_unless_asked_to(tiny, shardwise, reference, tmp_path, monkeypatch):
+    def logits(model):
+        return model(np.arange(48)[None]).logits.numpy()
+
+    def adapted(adapter):
+        return models.load_lora(models.from_pretrained(tiny.model), adapter)
+
+    def saved(name):
+        return json.loads((output / name).read_text())
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    output, expected = shutil.copytree(reference, tmp_path / "tuned"), logits(adapted(reference))
+    arguments = tiny.arguments("~/tuned", *FLAGS, "--resume")
+    assert "round" not in shardwise(*arguments, "--merge").out and saved("config.json")["dtype"] == "float32"
+    for model in (models.from_pretrained(output), adapted(output / "adapter"), models.merge_lora(adapted(reference))):
+        np.testing.assert_allclose(logits(model), expected, atol=1e-4)
+    assert saved("generation_config.json")["eos_token_id"] == [EOS, END]
+
+    assert "rounding to bfloat16" in shardwise(*arguments, "--merge", "--dtype", "bfloat16").out
+    rounded = logits(models.from_pretrained(output))
+    assert saved("config.json")["dtype"] == "bfloat16" and np.abs(rounded - expected).max() > 1e-3
+    np.testing.assert_allclose(logits(models.merge_lora(adapted(reference), dtype="bfloat16")), rounded, atol=1e-4)
+
+    (output / "adapter/notes.txt").write_text("mine")
+    assert shardwise(*arguments).status == 0 and [*(output / "adapter").iterdir()] == [output / "adapter/notes.txt"]
+
+
+def test_a_models_checksum_covers_its_config_and_shards_of_any_name(tiny, tmp_path):
+    model = shutil.copytree(tiny.model, tmp_path / "model")
+    shard = (model / "model.safetensors").rename(model / "part.safetensors")
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard.name}}))
+    settings = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(settings | {"transformers_version": "9"}))
+    checksums = [finetune._checksum(model)]
+    (model / "config.json").write_text(json.dumps(settings | {"rope_theta": 5}))
+    checksums.append(finetune._checksum(model))
+    shard.write_bytes(shard.read_bytes()[::-1])
+    assert len({*checksums, finetune._checksum(model)}) == 3 and checksums[0] == finetune._checksum(tiny.model)
+
+
+def test_a_signal_cuts_a_validation_short(
+    tiny, shardwise, reference, assert_same_losses, logged, tmp_path, monkeypatch
+):
+    arguments, validate = tiny.arguments(tmp_path, *FLAGS, "--resume"), Trainer.validate
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "validate", lambda *given: signal.raise_signal(signal.SIGTERM) or validate(*given))
+        assert "stopped before it took a step" in shardwise(*arguments).out and not len(logged(tmp_path, "val_loss"))
+    signal_at_step(monkeypatch, 8, signal.SIGTERM)
+    assert "saved after step 8" in shardwise(*arguments).out and logged(tmp_path, "val_loss")[-1, 0] < 8
+    for _ in range(2):
+        assert shardwise(*arguments).status == 0
+        assert_same_losses(tmp_path, reference)
 
 
 def test_nothing_is_written_if_a_line_is_bad_or_memory_is_short(tiny, shardwise, tmp_path):
@@ -252,6 +324,7 @@ def test_mistakes_get_one_line(tiny, shardwise, reference, tmp_path):
         ([*new, "--validation", 10], "must be below 1"),
         ([*new, "--lora-targets", "nothing"], "nothing"),
         ([*new, "--full", "--lora-rank", 4], "trains no adapter"),
+        ([*new, "--dtype", "bfloat16"], "add --merge or --full"),
         ([*new, "--mesh", "dp=2"], "do not fit the job's 1 rank"),
         ([*new, "-n", 2, "--launcher", "no-such-launcher"], "there is no 'no-such-launcher'"),
     ]:
@@ -275,13 +348,17 @@ def test_the_manuals_lines_and_flags_and_the_bundled_data_are_real(tiny, shardwi
     [
         (3, ["--full"], ["--micro-batch", 1]),
         (4, ["--full"], ["--mesh", "ep=2,tp=2", "--zero", 2]),
-        (2, ["--lora-targets", "v_proj", "input_linear", "output_linear"], ["--zero", 3, "--recompute"]),
+        (2, ["--lora-targets", "v_proj", "input_linear", "output_linear", "--merge"], ["--zero", 3, "--recompute"]),
     ],
 )
 def test_any_layout_gives_the_same_losses(tiny, shardwise, assert_same_losses, tmp_path, ranks, what, how):
     assert shardwise(*tiny.arguments(tmp_path / "alone", *FLAGS, *what)).status == 0
     succeeds("-m", "shardwise", *tiny.arguments(tmp_path / "split", *FLAGS, *what, *how), ranks=ranks, warm=True)
     assert_same_losses(tmp_path / "split", tmp_path / "alone")
+    if "--merge" in what:
+        ours, expected = (models.from_pretrained(tmp_path / name).state_dict() for name in ("split", "alone"))
+        for name, weight in expected.items():
+            np.testing.assert_allclose(ours[name].numpy().astype(float), weight.numpy().astype(float), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -367,10 +444,10 @@ def test_peft_and_transformers_answer_as_taught(tiny, shardwise, taught, transfo
 
     merged = shutil.copytree(taught, tmp_path / "merged")
     assert shardwise(*tiny.arguments(merged, *TAUGHT, "--resume", "--merge")).status == 0
-    base, whole = (
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        for folder in (tiny.model, merged)
-    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny.model, dtype=torch.float32)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(merged)
+    assert {weight.dtype for weight in whole.parameters()} == {torch.float32}
+    assert whole.generation_config.eos_token_id == [EOS, END]
     for folder, model in [(taught, PeftModel.from_pretrained(base, taught)), (merged, whole)]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         prompt = tokenizer.apply_chat_template(chat("moon two"), add_generation_prompt=True, return_tensors="pt")

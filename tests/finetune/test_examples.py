@@ -12,6 +12,7 @@ from shardwise._finetune.batches import Batches, fit, hold_out, pack, row_length
 from shardwise._finetune.examples import read_examples
 
 GOOD = json.dumps({"text": "red cat"})
+ANSWER = {"role": "assistant", "content": "b"}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,7 @@ def targets(examples):
     [
         ({"text": "a\u2028b", "id": 7, "messages": None}, "a\u2028b</s>"),
         ({"prompt": "a", "completion": " b"}, " b</s>"),
+        ({"prompt": "a", "messages": chat("a", "b"), "system": "", "tools": []}, "b<end>\n"),
         ({"messages": chat("a", "b", "c", "d")}, "b<end>\nd<end>\n"),
         ({"prompt": chat("a", "b", "c"), "completion": [{"role": "assistant", "content": "d"}]}, "d<end>\n"),
         ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, "b<end>\n"),
@@ -61,6 +63,24 @@ def test_files_as_windows_saves_and_joins_them(read, tokenizer, name):
 def test_a_system_prompt_beside_the_chat_is_its_first_message(read, tokenizer):
     (example,) = read([{"system": "c", "messages": chat("a", "b")}])
     assert tokenizer.decode(example.sequences[0][0]) == "<s><system>c<end>\n<user>a<end>\n<assistant>b<end>\n"
+
+
+def test_jsonl_is_known_by_its_contents_and_other_fields_are_listed(read):
+    examples = read('{ "prompt": "a", "completion": "b", "id": 1 }\n' * 2, "a.txt")
+    assert [(example.form, example.ignored) for example in examples] == [("completion", ("id",))] * 2
+
+
+def test_a_chat_is_refused_only_for_what_its_template_leaves_out(tmp_path):
+    template = (
+        "{{ tools or '' }}{% for m in messages if m.role != 'developer' %}<{{ m.role }}>"
+        "{{ m.reasoning_content if loop.last }}{{ m.content | tojson if m.role == 'tool' else m.content | trim }}<end>"
+        "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    tokenizer = models.load_tokenizer(write_tokenizer(tmp_path, template))
+    turns = [*chat(" a "), ANSWER | {"reasoning_content": "c"}, {"role": "tool", "content": '"d"'}, ANSWER]
+    records = [{"messages": turns, "tools": [{}]}, {"messages": [{"role": "developer", "content": "a"}, *turns]}]
+    with pytest.raises(ValueError, match=r'line 2: .* leaves out the "content" of a "developer" message; [^.]*$'):
+        read_examples([write_jsonl(tmp_path / "a.jsonl", records)], tokenizer, VOCABULARY)
 
 
 def test_plain_text_is_one_document(read, tokenizer):
@@ -88,6 +108,18 @@ def test_plain_text_is_one_document(read, tokenizer):
         ({"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{}]}]}, 'leaves out "tool_calls"'),
         ({"messages": ["a"]}, "must be an object"),
         ({"messages": chat("a", "b"), "tools": "[]"}, '"tools" must be a list'),
+        ({"system": "c", "prompt": "a", "completion": "b"}, '"system" would be lost beside "prompt" and "completion"'),
+        ({"system": "c", "messages": [{"role": "system", "content": "d"}, *chat("a", "b")]}, '"system" would be lost'),
+        ({"text": "a", "completion": "b"}, '"completion" would be lost beside "text"'),
+        ({"text": "a", "tools": [{}]}, '"tools" would be lost'),
+        ({"messages": chat("a", "b", "c"), "completion": "d"}, '"completion" would be lost beside "messages"'),
+        ({"messages": chat("a", "b"), "tools": [{"name": "c"}]}, 'leaves out "tools"'),
+        ({"messages": chat("a", "b"), "documents": [{"text": "c"}]}, 'leaves out "documents"'),
+        ({"messages": [*chat("a"), ANSWER | {"reasoning_content": "c"}]}, 'leaves out "reasoning_content"'),
+        (
+            {"prompt": [*chat("a"), ANSWER | {"function_call": {"name": "c"}}], "completion": chat("d", "e")},
+            "function_",
+        ),
     ],
 )
 def test_a_bad_line_is_named_by_number(read, line, message):
@@ -107,6 +139,9 @@ def test_all_bad_lines_are_counted(read):
         ("prompt,completion\na,b\n", "a.csv", "is a table"),
         (f"[\n{GOOD}\n]", "a.json", "not JSONL"),
         (f"[{GOOD}]", "a.txt", "not JSONL"),
+        (f"[ {GOOD} ]", "a.txt", "not JSONL"),
+        (json.dumps({"text": "a"}, indent=2), "a.txt", "not JSONL"),
+        (json.dumps([{"text": "a"}], indent=2), "a.txt", "not JSONL"),
         ("red".encode("utf-16-le"), "a.txt", "not UTF-8"),
         (f"{GOOD}\n".encode() + '{"text": "é"}'.encode("cp1252"), "a.jsonl", "not UTF-8 in line 2"),
     ],

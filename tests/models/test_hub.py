@@ -67,7 +67,9 @@ def test_one_rank_downloads_and_then_the_cache_is_enough(hub, is_mirror):
 def test_an_adapter_names_the_revision_of_its_base(hub, tmp_path):
     for revision in (None, COMMIT):
         models.save_lora(models.add_lora(models.from_pretrained("org/tiny", revision=revision)), tmp_path)
-        assert json.loads((tmp_path / "adapter_config.json").read_text())["revision"] == revision
+        assert json.loads((tmp_path / "adapter_config.json").read_text())["revision"] == COMMIT
+    hub.is_online = False
+    assert models.from_pretrained("org/tiny", revision=COMMIT).revision == COMMIT
 
 
 @pytest.mark.slow

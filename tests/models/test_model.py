@@ -82,10 +82,9 @@ def test_lora_training_is_that_of_one_process_and_survives_saving_and_merging(ti
     assert len(trainable(opened)) == len(opened.state_dict()) == len(tiny().state_dict())
     models.merge_lora(model).save_pretrained(shared_folder / "merged")
     for name, weight in models.from_pretrained(shared_folder / "merged").named_parameters():
-        assert weight.dtype.name == "bfloat16"
-        np.testing.assert_allclose(
-            weight.numpy().astype(float), opened.state_dict()[name].numpy(), rtol=2**-8, atol=1e-6
-        )
+        is_adapted = any(target in name for target in ("q_proj", "o_proj", "experts"))
+        assert weight.dtype.name == ("float32" if is_adapted else "bfloat16")
+        np.testing.assert_allclose(weight.numpy().astype(float), opened.state_dict()[name].numpy(), atol=1e-6)
 
 
 def test_packed_and_padded_documents_give_what_they_give_alone(tiny):

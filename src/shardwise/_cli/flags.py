@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 from pathlib import Path
 
 _MOST_RANKS = 2**16
@@ -12,6 +13,11 @@ def ranks(text: str) -> int:
     if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= _MOST_RANKS):
         raise argparse.ArgumentTypeError(f"it must be from 1 to {_MOST_RANKS}, got {text!r}")
     return int(text)
+
+
+def path(text: str) -> Path:
+    """A shell leaves the ~ in `--output=~/tuned` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def script(text: str) -> str:

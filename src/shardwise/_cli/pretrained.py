@@ -7,7 +7,6 @@ import sys
 from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from datetime import date
-from pathlib import Path
 
 from shardwise._cli import flags
 from shardwise._cli.job import IS_LAUNCHED, run_on_ranks
@@ -17,14 +16,16 @@ from shardwise.dist.devices import DEVICES
 from shardwise.dist.runtime.world import get_world_size
 
 _LIBRARIES = ("huggingface_hub", "jinja2", "tokenizers")
+_DTYPES = ("bfloat16", "float16")
 
 
 def add_finetune_flags(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("model", help="a Hugging Face id, or a model's folder")
-    add("--data", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="JSONL or plain text")
-    add("--output", type=Path, required=True, metavar="DIR", help="a new folder, for the result, log and checkpoint")
-    add("--merge", action="store_true", help="write a whole model in place of the LoRA adapter")
+    add("model", type=os.path.expanduser, help="a Hugging Face id, or a model's folder")
+    add("--data", type=flags.path, nargs="+", action="extend", required=True, metavar="FILE", help="JSONL or text")
+    add("--output", type=flags.path, required=True, metavar="DIR", help="a new folder for the result and checkpoint")
+    add("--merge", action="store_true", help="write a whole model, and put the LoRA adapter in DIR/adapter")
+    add("--dtype", choices=_DTYPES, help="round a whole model to this, for a smaller file (default: no rounding)")
     again = command.add_mutually_exclusive_group().add_argument
     again("--resume", action="store_true", help="go on from the checkpoint in --output, if there is one yet")
     again("--overwrite", action="store_true", help="replace an earlier run in --output")
@@ -41,7 +42,8 @@ def add_finetune_flags(command: ArgumentParser) -> None:
     length("--steps", type=flags.count, help="optimizer steps, in place of --epochs")
     add("--lr", type=flags.positive, help="the peak learning rate (default: 2e-4, or 1e-5 with --full)")
     add("--batch-size", type=flags.count, default=4, metavar="ROWS", help="in a step, on all ranks (default: 4)")
-    add("--max-length", type=flags.count, metavar="TOKENS", help="of a row (default: to fit the data, 256 to 2048)")
+    fitting = "to fit the data, from 256 to 2048, but texts are split at 512"
+    add("--max-length", type=flags.count, metavar="TOKENS", help=f"of a row (default: {fitting})")
     add("--validation", type=flags.share, default=0.05, metavar="SHARE", help="of examples held out (default: 0.05)")
     add("--eval-every", type=flags.count, metavar="STEPS", help="between validations (default: an epoch)")
     add("--save-every", type=flags.count, default=50, metavar="STEPS", help="between checkpoints (default: 50)")
@@ -56,7 +58,7 @@ def add_finetune_flags(command: ArgumentParser) -> None:
 
 def add_generate_flags(command: ArgumentParser) -> None:
     add = command.add_argument
-    add("model", help="a Hugging Face id, or the folder of a model or a LoRA adapter")
+    add("model", type=os.path.expanduser, help="a Hugging Face id, or the folder of a model or a LoRA adapter")
     add("--prompt", required=True, metavar="TEXT", help="the user's message")
     form = command.add_mutually_exclusive_group().add_argument
     form("--system", metavar="TEXT", help="a system message before it")
@@ -85,6 +87,8 @@ def _add_shared_flags(command: ArgumentParser, mesh: str) -> Callable[..., Actio
 def finetune(arguments: Namespace, parser: ArgumentParser) -> int:
     if arguments.full and (arguments.lora_rank or arguments.lora_alpha or arguments.lora_targets):
         parser.error("--full trains no adapter; leave out either it or the --lora flags")
+    if arguments.dtype and not (arguments.merge or arguments.full):
+        parser.error("--dtype is for a whole model; add --merge or --full, or leave it out")
     if (status := _elsewhere(arguments, parser, can_save=lambda: is_run(arguments.output))) is not None:
         return status
     from shardwise._finetune.finetune import finetune  # only here, since its libraries are optional

@@ -1,6 +1,7 @@
 """Reading and checking the data files."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _RESERVED = {"self", "messages", "prompt", "add_generation_prompt"}  # the tokenizer's own arguments
 _FAULTS_SHOWN = 10
+_JSON_START = re.compile(r"""[\s\ufeff\[]*\{\s*["']""")
+# The fields that can hold a part of an example: of a line, and of a message besides its content.
+_TEMPLATE_PARTS = ("tools", "documents", "chat_template_kwargs")
+_LINE_PARTS = ("messages", "conversations", "prompt", "completion", "text", "system", "functions", *_TEMPLATE_PARTS)
+_MESSAGE_PARTS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking", "refusal")
 
 
 class Example(NamedTuple):
@@ -26,6 +32,7 @@ class Example(NamedTuple):
     form: str  # "text", "completion" or "chat"
     key: int  # a hash of what the file has, which so is equal for duplicates, and does not depend on the template
     sequences: list[Labelled]
+    ignored: tuple[str, ...] = ()  # the line's other fields, such as an id
 
 
 def read_examples(paths: Iterable[Path], tokenizer: Tokenizer, vocabulary: int) -> list[Example]:
@@ -59,9 +66,9 @@ def _entries(path: Path) -> list[tuple[int, str]]:
     lines = [(number, line) for number, line in lines if line.strip()]
     if not lines:
         raise ValueError(f"{name} is empty")
-    if path.suffix.lower() not in _JSON_SUFFIXES and not lines[0][1].lstrip().startswith(('{"', '[{"')):
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _JSON_START.match(text):
         return [(0, text)]
-    if (first := lines[0][1].strip()) in ("[", "{") or first.startswith("[{"):
+    if (first := "".join(lines[0][1].split())) in ("[", "{") or first.startswith("[{"):
         raise ValueError(
             f"{name}, line {lines[0][0]}: this is JSON, but not JSONL; put each example on one line of its own, "
             "with no commas between them and no [ ] around them"
@@ -99,7 +106,8 @@ def _example(place: str, record: dict[str, Any], tokenizer: Tokenizer, vocabular
         )
     if (largest := max(ids.max() for ids, _ in sequences)) >= vocabulary:
         raise ValueError(f"it has the token {tokenizer.decode([largest])!r}, for which the model has no embedding")
-    return Example(place, form, xxhash.xxh3_64_intdigest(json.dumps(content, sort_keys=True).encode()), sequences)
+    key = xxhash.xxh3_64_intdigest(json.dumps(content, sort_keys=True).encode())
+    return Example(place, form, key, sequences, tuple(name for name in record if name not in _LINE_PARTS))
 
 
 def _tokenized(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, Any, list[Labelled]]:
@@ -113,19 +121,64 @@ def _tokenized(record: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, Any, 
         prompt, answer = _messages(record, "prompt"), _messages(record, "completion")
     elif record.keys() >= {"prompt", "completion"}:
         start, rest = _string(record, "prompt"), _string(record, "completion")
+        _require_all_used(record, ["prompt", "completion"])
         return "completion", [start, rest], [tokenizer.label_text(rest, start)]
     elif "text" in record:
+        _require_all_used(record, ["text"])
         return "text", record["text"], [tokenizer.label_text(_string(record, "text"))]
     else:
         raise ValueError(f"{_FORMS}; this has {', '.join(map(json.dumps, record)) or 'no fields'}")
     if record.get("system") and [*prompt, *answer][0]["role"] != "system":
         prompt = [_message({"role": "system", "content": record["system"]}, '"system"'), *prompt]
+        record = _without(record, "system")
     variables, whole = _template_variables(record), [*prompt, *answer]
-    if any(message.get("tool_calls") for message in answer):
-        without = [{name: value for name, value in message.items() if name != "tool_calls"} for message in whole]
-        if tokenizer.render_chat(whole, **variables) == tokenizer.render_chat(without, **variables):
-            raise ValueError('the model\'s chat template leaves out "tool_calls"; write the calls in the "content"')
-    return "chat", [prompt, answer, variables], tokenizer.label_chat(answer, prompt, **variables)
+    # Many data sets repeat a message in a field of its own, and then nothing is lost.
+    contents = [message["content"] for message in whole]
+    unrepeated = {name: value for name, value in record.items() if value not in contents}
+    _require_all_used(unrepeated, [chat] if chat else ["prompt", "completion"], _TEMPLATE_PARTS)
+    sequences = tokenizer.label_chat(answer, prompt, **variables)
+    _require_all_rendered(whole, variables, tokenizer)
+    return "chat", [prompt, answer, variables], sequences
+
+
+def _require_all_used(record: dict[str, Any], form: list[str], others: tuple[str, ...] = ()) -> None:
+    for name in _LINE_PARTS:
+        if record.get(name) and name not in (*form, *others):
+            beside = " and ".join(map(json.dumps, form))
+            raise ValueError(f'"{name}" would be lost beside {beside}; remove it, or move what it holds into {beside}')
+
+
+def _require_all_rendered(chat: list[dict[str, Any]], variables: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """A template passes over what it does not know. So each part is changed, to see that the text changes too."""
+
+    def text(messages: list[dict[str, Any]], given: dict[str, Any] = variables) -> str | None:
+        try:
+            return tokenizer.render_chat(messages, **given)
+        except ValueError:  # so it does read the part
+            return None
+
+    def left_out(part: str, remedy: str) -> ValueError:
+        return ValueError(f"the model's chat template leaves out {part}; {remedy}")
+
+    for name in ("tools", "documents"):
+        if variables.get(name) and text(chat, _without(variables, name)) == text(chat):
+            raise left_out(f'"{name}"', "write them in a message, or remove them")
+    marks = {index: f"(mark-{index}-kram)" for index, message in enumerate(chat) if message["content"].strip()}
+    marked = text([m | {"content": m["content"] + marks.get(index, "")} for index, m in enumerate(chat)])
+    for index, message in enumerate(chat):
+        role = message["role"]
+        if marked is not None and marks.get(index, "") not in marked:
+            raise left_out(f'the "content" of a "{role}" message', "give it another role, or move it into another")
+        # An answer is learned as the last turn, since a template may drop the reasoning of earlier ones.
+        before, after = chat[:index], [] if role == "assistant" else chat[index + 1 :]
+        for name in filter(message.get, _MESSAGE_PARTS):
+            shown = text([*before, message, *after])
+            if shown is not None and shown == text([*before, _without(message, name), *after]):
+                raise left_out(f'"{name}"', 'write that in the "content", or remove it')
+
+
+def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key != name}
 
 
 def _string(record: dict[str, Any], name: str) -> str:
@@ -171,6 +224,8 @@ def _template_variables(record: dict[str, Any]) -> dict[str, Any]:
     for name in ("tools", "documents"):
         if not isinstance(record.get(name, []), list):
             raise ValueError(f'"{name}" must be a list, got {_shown(record[name])}')
+        if variables.get(name) and record.get(name, variables[name]) != variables[name]:
+            raise ValueError(f'"{name}" is in "chat_template_kwargs" too, and one would be lost; remove one')
     return variables | {name: record[name] for name in ("tools", "documents") if name in record}
 
 

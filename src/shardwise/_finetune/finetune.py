@@ -1,10 +1,13 @@
 """`shardwise finetune`. All that can be refused is refused before the first step, and before anything is written."""
 
 import contextlib
+import json
 import math
 import os
 import signal
+import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
@@ -20,17 +23,22 @@ from shardwise._finetune.batches import Batches, Rows, fit, hold_out, pack, row_
 from shardwise._finetune.common import MISTAKES, agreed_date, checked_mesh, note
 from shardwise._finetune.examples import Example, read_examples
 from shardwise._finetune.memory import first_that_fits
-from shardwise._finetune.output import Output
+from shardwise._finetune.output import ADAPTER_FOLDER, Output
 from shardwise._finetune.trainer import Recipe, Trainer, batch_axes
 from shardwise._functions.random import manual_seed
+from shardwise._training.checkpoint.files import replace_atomically
+from shardwise.core.tensor.dtypes import as_dtype
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.runtime.world import get_rank
-from shardwise.models._hub import ADAPTER_CONFIG
+from shardwise.models._hub import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, read_json, shard_names
+from shardwise.models._saving import save_model
 
 _LORA_RANK, _LORA_RATE, _FULL_RATE = 16, 2e-4, 1e-5
 _WARMUP_SHARE, _FINAL_RATE_FACTOR = 0.05, 0.1
 _TOKENS_AT_ONCE = 1024  # on a rank; more would take memory, and gain little speed
+_FIELDS_SHOWN = 10
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_LABELS = ("_name_or_path", "transformers_version")  # keys of a config that say nothing about the model
 _BAR = "step {n_fmt}/{total_fmt} |{bar:10}| {remaining} left{postfix}"
 
 
@@ -38,7 +46,12 @@ class Data(NamedTuple):
     training: Rows
     validation: Rows
     has_chats: bool
+    end_of_turn: int | None  # the token with which they teach the model to end an answer
     day: date  # that the chat template was given
+
+
+class _ValidationStoppedError(Exception):
+    """A signal to stop has come before the validation's end."""
 
 
 def finetune(args: Namespace) -> None:
@@ -52,7 +65,7 @@ def finetune(args: Namespace) -> None:
                 output.claim(model=args.model, date=str(data.day), command=["shardwise", *args.argv])
         val_losses = _train(args, output, trainer, data)
         with scripting.fail_on(*MISTAKES):
-            _finish(args, output, trainer.model, val_losses, data.has_chats)
+            _finish(args, output, trainer.model, val_losses, data)
 
 
 def _train(args: Namespace, output: Output, trainer: Trainer, data: Data) -> list[float]:
@@ -62,7 +75,7 @@ def _train(args: Namespace, output: Output, trainer: Trainer, data: Data) -> lis
     warmup = math.ceil(_WARMUP_SHARE * steps)
     schedule = optim.CosineSchedule(trainer.optimizer, steps, warmup_steps=warmup, final_factor=_FINAL_RATE_FACTOR)
     state: dict[str, Any] = {"weights": trainer.weights, "optimizer": trainer.optimizer, "schedule": schedule}
-    state |= {"steps": steps, "val_losses": []}
+    state |= {"steps": steps, "val_losses": [], "is_validation_due": True}
     run = _checkpointer(args, output, state, trainer.recipe, data)
     if run.steps_done > steps:
         scripting.fail(f"the run has taken {run.steps_done:,} steps already; give it more --epochs or --steps")
@@ -72,22 +85,41 @@ def _train(args: Namespace, output: Output, trainer: Trainer, data: Data) -> lis
     trained = sum(weight.size for weight in trainer.weights.values())
     note(f"training {trained:,} weights for {steps:,} step(s), at {batches.per_epoch:,} to an epoch")
 
-    def validate(step: int) -> None:
-        if parts := data.validation.chunks(trainer.rows_at_once):
-            loss = trainer.validate(scripting.Progress(parts, "validating", unit="batch", leave=False))
-            state["val_losses"].append(loss)
-            log.write(step=step, val_loss=loss)
+    def until_stopped(parts: list[Rows]) -> Iterator[Rows]:
+        with scripting.Progress(desc="validating", total=len(parts), unit="batch", leave=False) as bar:
+            for part in parts:
+                if run.must_stop():
+                    raise _ValidationStoppedError
+                yield part
+                bar.update()
 
+    def validate(step: int) -> None:
+        """If it is due. One that a signal cuts short stays due, for the job that resumes."""
+        with contextlib.suppress(_ValidationStoppedError):
+            if state["is_validation_due"] and (parts := data.validation.chunks(trainer.rows_at_once)):
+                state["val_losses"].append(trainer.validate(until_stopped(parts)))
+                log.write(step=step, val_loss=state["val_losses"][-1])
+            state["is_validation_due"] = False
+
+    if output.resumes and run.steps_done < steps:
+        with scripting.fail_on(*MISTAKES):
+            output.reopen()
     with scripting.JsonLog(output.log, run.steps_done) as log, run, _stopping_gently():
-        if not run.steps_done:
-            validate(0)
+        was_due = state["is_validation_due"]
+        validate(run.steps_done)
+        if state["is_validation_due"]:
+            if get_rank() == 0:
+                print("stopped before it took a step; add --resume to go on")
+            sys.exit(0)
+        if was_due and output.resumes:
+            run.save()  # or the next job would log this validation again
         with scripting.Progress(desc="training", total=steps, initial=run.steps_done, bar_format=_BAR) as bar:
             for step in range(run.steps_done + 1, steps + 1):
                 figures = _take_step(trainer, batches.of_step(step), step)
                 schedule.step()
                 log.write(step=step, epoch=step / batches.per_epoch, **figures)
-                if step % (args.eval_every or batches.per_epoch) == 0 or step == steps:
-                    validate(step)
+                state["is_validation_due"] = step % (args.eval_every or batches.per_epoch) == 0 or step == steps
+                validate(step)
                 held_out = "".join(f", held out {loss:.3f}" for loss in state["val_losses"][-1:])
                 bar.report(f"loss {figures['loss']:.3f}{held_out}, {figures['tokens_per_second']:,.0f} tokens/s")
                 bar.update()
@@ -101,11 +133,14 @@ def _prepare_data(args: Namespace, day: date) -> Data:
     if (folder / ADAPTER_CONFIG).is_file():
         raise ValueError(f"{args.model!r} is an adapter; name a whole model, such as one that --merge has written")
     config = models.read_config(folder)
-    examples = read_examples(args.data, models.load_tokenizer(folder, today=day), config.vocab_size)
+    tokenizer = models.load_tokenizer(folder, today=day)
+    examples = read_examples(args.data, tokenizer, config.vocab_size)
     length = args.max_length or row_length(examples, config.max_position_embeddings)
     if not 2 <= length <= config.max_position_embeddings:
         raise ValueError(f"--max-length must be from 2 to this model's {config.max_position_embeddings}")
     note(f"read {len(examples):,} example(s)")
+    if ignored := Counter(name for example in examples for name in example.ignored).most_common(_FIELDS_SHOWN):
+        note("fields that are not trained on: " + ", ".join(f"{json.dumps(name)} in {n:,}" for name, n in ignored))
     examples, notices = fit(examples, length)
     for notice in notices:
         note(notice)
@@ -120,7 +155,10 @@ def _prepare_data(args: Namespace, day: date) -> Data:
 
     training, validation = hold_out(examples, args.validation, args.seed)
     has_chats = any(example.form == "chat" for example in examples)
-    return Data(packed("training", training), packed("validation", validation), has_chats, day)
+    end_of_turn = None
+    with contextlib.suppress(ValueError):  # a template may refuse a chat that is as bare as the one it is tried on
+        end_of_turn = tokenizer.end_of_turn_id() if has_chats else None
+    return Data(packed("training", training), packed("validation", validation), has_chats, end_of_turn, day)
 
 
 def _prepare_trainer(args: Namespace, mesh: ProcessMesh, rows: Rows) -> Trainer:
@@ -135,7 +173,8 @@ def _prepare_trainer(args: Namespace, mesh: ProcessMesh, rows: Rows) -> Trainer:
     lora = {"rank": args.lora_rank or _LORA_RANK, "alpha": args.lora_alpha, "targets": args.lora_targets}
     lr = args.lr or (_FULL_RATE if args.full else _LORA_RATE)
     zero = int(args.full) if args.zero is None else args.zero
-    recipes = [Recipe(None if args.full else lora, lr, mesh, zero, *division) for division in dict.fromkeys(divisions)]
+    recipe_for = partial(Recipe, None if args.full else lora, lr, mesh, zero, merge=args.merge and not args.full)
+    recipes = [recipe_for(*division) for division in dict.fromkeys(divisions)]
 
     # In 16 bits, gradients would be rounded after each micro-batch, and most of a small update would be lost.
     dtype = "float32" if args.full else None
@@ -164,9 +203,11 @@ def _checkpointer(
 
 
 def _checksum(model: Path) -> str:
-    """Of samples from all over the weights' files: enough to tell two models apart, wherever they are kept."""
-    digest = xxhash.xxh32()
-    for path in sorted(model.glob("model*.safetensors")):
+    """Of the config, and of samples from all over the weights: enough to tell two models apart, wherever they are."""
+    settings = {key: value for key, value in read_json(model / CONFIG).items() if key not in _LABELS}
+    digest = xxhash.xxh32(json.dumps(settings, sort_keys=True).encode())
+    for name in [WEIGHTS] if (model / WEIGHTS).is_file() else shard_names(model / INDEX):
+        path = model / name
         size = path.stat().st_size
         with path.open("rb") as file:
             for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
@@ -202,13 +243,38 @@ def _take_step(trainer: Trainer, batch: Rows, step: int) -> dict[str, float]:
     return {"loss": loss, "lr": lr, "grad_norm": norm, "tokens": tokens, "tokens_per_second": rate}
 
 
-def _finish(args: Namespace, output: Output, model: models.CausalLM, losses: list[float], has_chats: bool) -> None:
-    if args.merge and not args.full:
-        models.merge_lora(model)
+def _finish(args: Namespace, output: Output, model: models.CausalLM, losses: list[float], data: Data) -> None:
     is_whole = args.merge or args.full
-    output.publish(model.save_pretrained if is_whole else partial(models.save_lora, model))
+
+    def save(folder: Path) -> None:
+        adapter = folder / ADAPTER_FOLDER if is_whole else folder
+        if is_whole:
+            save_model(model, folder, merge=not args.full, dtype=args.dtype and as_dtype(args.dtype))
+        if not args.full:
+            models.save_lora(model, adapter)
+        if data.end_of_turn is not None:
+            output.on_rank_0(partial(_add_end, model, data.end_of_turn, {folder} if args.full else {folder, adapter}))
+
+    output.publish(save)
     if get_rank() == 0:
         if losses:
-            print(f"held-out loss: {losses[0]:.4f} before, {losses[-1]:.4f} after")
+            print(f"held-out loss: {losses[0]:.4f} before, {losses[-1]:.4f} after" + ", unrounded" * bool(args.dtype))
+        if args.dtype:
+            print(f"rounding to {args.dtype} can undo much of a small update, so the written model may do worse")
+        if is_whole and not args.full:
+            print(f"kept the exact adapter in {str(args.output / ADAPTER_FOLDER)!r}")
         print(f"wrote the {'model' if is_whole else 'adapter'} to {str(args.output)!r}; to try it:")
-        print(f'  shardwise generate {quote(str(args.output))}{" --raw" * (not has_chats)} --prompt "..."')
+        print(f'  shardwise generate {quote(str(args.output))}{" --raw" * (not data.has_chats)} --prompt "..."')
+
+
+def _add_end(model: models.CausalLM, token: int, folders: set[Path]) -> None:
+    """Make `token` one at which generation stops, or other programs would write on past the end of an answer."""
+    if token in model.config.eos_token_ids:
+        return
+    # Where there is such a file, transformers takes none of these from the config.
+    tokens = {key: model._description.settings.get(key) for key in ("bos_token_id", "pad_token_id")}
+    for path in (folder / GENERATION_CONFIG for folder in folders):
+        settings = (read_json(path) if path.is_file() else tokens) | {
+            "eos_token_id": [*model.config.eos_token_ids, token]
+        }
+        replace_atomically(path, [json.dumps(settings, indent=2).encode() + b"\n"])

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from shardwise import models, scripting
 from shardwise._finetune.common import MISTAKES, agreed_date, checked_mesh, note
-from shardwise._finetune.output import is_run
+from shardwise._finetune.output import ADAPTER_FOLDER, is_run, is_unfinished
 from shardwise._functions.random import Generator
 from shardwise.dist.runtime.world import get_rank
 from shardwise.models._hub import ADAPTER_CONFIG, CONFIG, read_json
@@ -20,6 +20,8 @@ def generate(args: Namespace) -> None:
         is_adapter = (folder / ADAPTER_CONFIG).is_file()
         if is_run(folder) and not is_adapter and not (folder / CONFIG).is_file():
             raise ValueError(f"the run in {args.model!r} has not finished; add --resume to its `shardwise finetune`")
+        if is_unfinished(folder) or (folder.name == ADAPTER_FOLDER and is_unfinished(folder.parent)):
+            note("this is an earlier run's result, since the last has not finished; add --resume to its command")
         base = _base_of(folder) if is_adapter else folder
         config = models.read_config(base)
         source = folder if (folder / "tokenizer.json").is_file() else base

@@ -16,6 +16,7 @@ from shardwise._finetune.trainer import Recipe, Trainer
 from shardwise.dist.comm.collectives import all_gather_json
 from shardwise.dist.devices import CUDA, cuda
 from shardwise.dist.runtime.world import get_rank, get_world_size
+from shardwise.models._lora import adapter_of
 
 # What a dry run does not see: the allocator's gaps, uneven loads of experts, compiled kernels and their scratch space.
 _MARGIN, _OVERHEAD = 1.1, 300 * 2**20
@@ -71,16 +72,20 @@ def first_that_fits(
 def _rank_bytes(open_model: OpenModel, recipe: Recipe, batch: Rows) -> tuple[int, int]:
     """This rank's peak, be it in a step, in resuming or in writing the result; and what it holds between steps."""
     sizes: list[int] = []
+    merged = [0]  # the float32 bytes of each matrix that is merged
 
     def two_steps() -> None:
         trainer = Trainer(open_model(), recipe)
         sizes.extend(weight.size * weight.dtype.itemsize for weight in trainer.model.parameters())
+        if recipe.merge:
+            merged.extend(4 * math.prod(part.target.shape) for part in adapter_of(trainer.model).parts)
         for rows in (1, 2 * trainer.rows_at_once):  # the second has the optimizer's state, and gradients to add to
             trainer.step(batch.take(slice(rows)))
 
     step = dry_run(two_steps, get_world_size(), get_rank())
     resuming = step.resting_bytes * (_RESUMING if recipe.lora is None else 1)
     writing = step.resting_bytes + 2 * max(sizes) * (get_rank() == 0)  # it gathers one tensor at a time, and turns it
+    writing = max(writing, step.resting_bytes + 3 * max(merged))  # a matrix, its update and their sum
     return int(_MARGIN * max(step.peak_bytes, resuming, writing)) + _OVERHEAD, step.resting_bytes + _OVERHEAD
 
 

@@ -29,6 +29,7 @@ class Recipe:
     zero: int
     micro_batch: int  # rows on each rank
     recompute: bool
+    merge: bool = False  # whether the adapter is merged as the result is written
 
 
 def batch_axes(mesh: ProcessMesh) -> dict[str, int]:

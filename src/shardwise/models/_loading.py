@@ -59,7 +59,7 @@ def from_pretrained(
         model = _model_for(description, tensors)
         _read_lazily(model, tensors, dtype)
         model.source = str(folder if is_local(source) else source)
-        model.revision = None if revision is None else folder.name
+        model.revision = None if is_local(source) else folder.name
         place(model, mesh, placements)
         return model.to(device).eval()
 

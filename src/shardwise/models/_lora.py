@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardwise import nn
 from shardwise._functions.creation import filled
@@ -13,8 +14,8 @@ from shardwise._parallel.shard_layer import shard_layer
 from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import naming
 from shardwise.core.tensor._tensor import Tensor
-from shardwise.core.tensor.dtypes import arithmetic_dtype
-from shardwise.core.tensor.parameter import declared_tiling
+from shardwise.core.tensor.dtypes import arithmetic_dtype, as_dtype, is_float
+from shardwise.core.tensor.parameter import convert, declared_tiling
 from shardwise.dist.layout.placements import Placement, Replicate, Shard
 from shardwise.models._decoder import scaled
 from shardwise.models._model import CausalLM
@@ -34,6 +35,11 @@ class LoRA(nn.Module):
     def forward(self, x: Tensor, product: Product = F.linear) -> Tensor:
         x = F.dropout(x, self.dropout) if self.dropout and self.training else x
         return product(scaled(product(x, self.A), self.scale), self.B)
+
+    def added_to(self, weight: Tensor, expert: int | None = None) -> Tensor:
+        """The adapted matrix or stack, or one expert's slice of it, in the adapter's dtype."""
+        w, a, b = (x if expert is None else x[expert : expert + 1] for x in (weight, self.A, self.B))
+        return w.astype(a.dtype) + scaled(a, self.scale) @ b
 
 
 class AdaptedLinear(nn.Module):
@@ -89,6 +95,11 @@ class Adapter(NamedTuple):
     replaced: dict[str, nn.Module]  # the Linear layers, by name
     frozen: list[nn.Parameter]
 
+    @property
+    def loras(self) -> dict[str, LoRA]:
+        """By the name of the weight that each adapts."""
+        return {name: lora for part in self.parts for name, lora in zip(part.target.weights, part.loras, strict=True)}
+
 
 def add_lora(
     model: CausalLM,
@@ -125,16 +136,21 @@ def add_lora(
 
 
 @no_grad()
-def merge_lora(model: CausalLM) -> CausalLM:
+def merge_lora(model: CausalLM, *, dtype: DTypeLike | None = None) -> CausalLM:
     """Add the adapter into the weights, remove it, unfreeze what it froze, and return `model`.
 
-    The sums are rounded to the weights' dtype. To lose nothing of a small update, open the model as float32.
+    Adapted matrices of 16 bits become float32, since rounding them would lose much of a small update. To round them
+    all the same, name their `dtype`. The other weights stay as they are.
     """
-    with naming("merge_lora"):
+    with naming("merge_lora", dtype=dtype):
         adapter = adapter_of(model)
+        if dtype is not None and not is_float(as_dtype(dtype)):
+            raise TypeError("dtype must be a float dtype")
     for target, _, loras in adapter.parts:
         for (name, weight), lora in zip(target.weights.items(), loras, strict=True):
-            weight.assign(weight.astype(lora.A.dtype) + scaled(lora.A, lora.scale) @ lora.B)
+            merged = lora.added_to(weight)
+            convert(weight, merged.dtype if dtype is None else as_dtype(dtype), weight.device)
+            weight.assign(merged)
             owner = name.rpartition(".")[0]
             if weight.ndim == 2:
                 _replace(model, owner, adapter.replaced[owner].train(model.training))

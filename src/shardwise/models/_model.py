@@ -54,7 +54,7 @@ class CausalLM(nn.Module):
     Attributes:
         config: Its sizes and features, as a `Config`.
         source: The hub id or the absolute folder that it was opened from, if any.
-        revision: The commit on the hub that it was opened from, if a revision was asked for.
+        revision: The commit on the hub that it was opened from, if any.
         folder: The local folder that has its tokenizer's files, if any.
         recompute: Set it to True to keep only each layer's input, and run the layer again in backward.
     """
@@ -163,7 +163,7 @@ class CausalLM(nn.Module):
             request = Request(ids, attention_mask, max_new_tokens, temperature, top_k, top_p, eos_token_id, generator)
             return self._continuation(request)
 
-    def save_pretrained(self, folder: StrPath, *, max_shard_bytes: int = 5 * 10**9) -> None:
+    def save_pretrained(self, folder: StrPath, *, max_shard_bytes: int = _saving.SHARD_BYTES) -> None:
         """Write the weights, the config and the source's tokenizer files, in the format of transformers.
 
         Every rank calls it, and rank 0 writes one tensor at a time. Weights of more than `max_shard_bytes` go into

@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,8 +18,11 @@ import numpy as np
 from shardwise._functions.placing import reshard
 from shardwise._training.checkpoint.files import Block, make_folder, safetensors_bytes, sync_folder, write_durably
 from shardwise._training.checkpoint.phases import Phases
+from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import naming
 from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.dtypes import DType
+from shardwise.core.tensor.parameter import Parameter
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.layout.placements import Replicate
 from shardwise.dist.layout.tiling import Array
@@ -29,13 +31,25 @@ from shardwise.models._hub import ADAPTER_CONFIG, COMPANIONS, CONFIG, INDEX, WEI
 from shardwise.models._names import Stored, listed
 
 if TYPE_CHECKING:
+    from shardwise.models._lora import LoRA
     from shardwise.models._model import CausalLM
 
-_MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors(\.index\.json)?")
+SHARD_BYTES = 5 * 10**9
+MODEL_FILE = re.compile(r"model(-\d{5}-of-\d{5}(-[0-9a-f]{8})?)?\.safetensors(\.index\.json)?")
 
 
-def save_model(model: "CausalLM", folder: StrPath, max_shard_bytes: int) -> None:
-    state = model.state_dict()
+def save_model(
+    model: "CausalLM",
+    folder: StrPath,
+    max_shard_bytes: int = SHARD_BYTES,
+    *,
+    merge: bool = False,
+    dtype: DType | None = None,
+) -> None:
+    """It merges the adapter, and rounds to `dtype`, one tensor at a time as it writes. The model does not change."""
+    state, loras = model.state_dict(), model._adapter.loras if merge else {}
+    if merge:
+        state = {name: state[name] for name in model._shapes}
     with naming("save_pretrained", folder=str(folder)):
         if not isinstance(max_shard_bytes, Integral) or max_shard_bytes < 1:
             raise ValueError(f"max_shard_bytes must be a positive integer, got {max_shard_bytes!r}")
@@ -43,10 +57,7 @@ def save_model(model: "CausalLM", folder: StrPath, max_shard_bytes: int) -> None
             if all("lora" in name for name in changed):
                 raise ValueError("the model has an adapter; call merge_lora first, or save only that with save_lora")
             raise ValueError(f"these tensors no longer fit the config: {listed(changed)}; use sw.save_state_dict")
-    blocks = {
-        name: Block(stored.shape, next(iter(stored.parts.values())).dtype, partial(_joined, stored))
-        for name, stored in model._naming.stored(state).items()
-    }
+    blocks = {name: _block(stored, loras, dtype) for name, stored in model._naming.stored(state).items()}
     shards = _in_shards(blocks, max_shard_bytes)
     with Draft("save_pretrained", folder).open() as draft:
         names = draft.on_rank_0(partial(_shard_names, draft.target, len(shards)))
@@ -56,7 +67,7 @@ def save_model(model: "CausalLM", folder: StrPath, max_shard_bytes: int) -> None
             files = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
             total = sum(map(_bytes, blocks.values()))
             draft.write_json(INDEX, {"metadata": {"total_size": total}, "weight_map": files})
-        draft.commit(CONFIG, _settings(model, blocks), model.folder, stale=_MODEL_FILE)
+        draft.commit(CONFIG, _settings(model, blocks), model.folder, stale=MODEL_FILE)
 
 
 def gathered(x: Tensor) -> Array:
@@ -143,15 +154,25 @@ def _copy_companions(source: Path | None, folder: Path) -> list[str]:
     return names
 
 
-def _joined(stored: Stored) -> Array:
+def _block(stored: Stored, loras: Mapping[str, "LoRA"], dtype: DType | None) -> Block:
+    name, first = next(iter(stored.parts.items()))
+    if dtype is None or not isinstance(first, Parameter):  # a router's balancing bias needs all its bits
+        dtype = (loras[name].A if name in loras else first).dtype
+    return Block(stored.shape, dtype, partial(_joined, stored, loras, dtype))
+
+
+@no_grad()
+def _joined(stored: Stored, loras: Mapping[str, "LoRA"], dtype: DType) -> Array:
     arrays = []
-    for part in stored.parts.values():
-        x = part.detach()
-        x = x if stored.expert is None else x[stored.expert : stored.expert + 1]
+    for name, part in stored.parts.items():
+        if name in loras:
+            x = loras[name].added_to(part, stored.expert)
+        else:
+            x = part.detach() if stored.expert is None else part.detach()[stored.expert : stored.expert + 1]
         arrays.append(gathered(x.mT if stored.transposed else x))
     if len(arrays) == 1:
-        return arrays[0]
-    return np.concatenate(arrays, -2 if stored.transposed else -1, dtype=arrays[0].dtype, casting="unsafe")
+        return arrays[0].astype(dtype, copy=False)
+    return np.concatenate(arrays, -2 if stored.transposed else -1, dtype=dtype, casting="unsafe")
 
 
 def _bytes(block: Block) -> int:
@@ -180,10 +201,10 @@ def _shard_names(folder: Path, count: int) -> list[str]:
 
 
 def _settings(model: "CausalLM", blocks: Mapping[str, Block]) -> dict[str, Any]:
-    """The source's config, with the dtype that most of the weights have now."""
-    settings, counts = model._description.settings, Counter[str]()
-    for block in blocks.values():
-        counts[block.dtype.name] += math.prod(block.shape)
+    """The source's config, with a dtype that holds every matrix exactly, since transformers converts all to it."""
+    settings = model._description.settings
+    found = {block.dtype.name for block in blocks.values() if len(block.shape) > 1}
+    dtype = found.pop() if len(found) == 1 else "float64" if "float64" in found else "float32"
     keys = settings.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-    dtypes = dict.fromkeys(keys, counts.most_common(1)[0][0])
+    dtypes = dict.fromkeys(keys, dtype)
     return settings | dtypes | {"architectures": [model._description.family.architecture]}

@@ -75,7 +75,7 @@ class Checkpointer:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
             if kind is None and self._has_unsaved_steps:  # an exception may have left half a step in the state
-                self._save()
+                self.save()
         finally:
             self._stop.__exit__()
         if self._has_stopped and get_rank() == 0:  # only now, when the progress bars within the block are closed
@@ -89,12 +89,16 @@ class Checkpointer:
         self.steps_done += 1
         if self._folder is None:
             return
-        self._has_unsaved_steps, must_stop = True, self._stop.received()
+        self._has_unsaved_steps, must_stop = True, self.must_stop()
         if must_stop or self.steps_done % self._every == 0:
-            self._save()
+            self.save()
         if must_stop:
             self._has_stopped = True
             sys.exit(0)
+
+    def must_stop(self) -> bool:
+        """Whether any rank has had SIGTERM, so that long work between steps can end early. Every rank must call it."""
+        return self._folder is not None and self._stop.received()
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._state, "step": self.steps_done, "random": default_generator, "settings": self._settings}
@@ -125,8 +129,10 @@ class Checkpointer:
                 change = "its contents differ" if name in self._checksums else f"{saved!r} then, and {value!r} now"
                 raise ValueError(f"the checkpoint is of a run with another {flag}: {change}")
 
-    def _save(self) -> None:
-        assert self._folder is not None
+    def save(self) -> None:
+        """Save now, if there is a folder. Every rank must call it, between two steps."""
+        if self._folder is None:
+            return
         with fail_on(OSError, ValueError):
             save_state_dict(self, self._folder)
         self._has_unsaved_steps = False
