@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import shardwise as sw
 
 # Container images often set this, and then each of the many processes that the tests start compiles Shardwise anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell makes its background jobs ignore Ctrl-C, which the jobs that the tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -225,7 +225,7 @@ def tiny(tmp_path):
     [
         ("run", [], "add --resume"),
         ("run", ["--resume", "--seed", 5], "another --seed"),
-        ("run", ["--resume", "--size", "small"], "shape"),
+        ("run", ["--resume", "--size", "small"], "another --size"),
         ("absent", ["--resume"], "there is no checkpoint"),
     ],
 )

@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from support.helpers import RANK, WORLD, line
+from support.helpers import RANK, WORLD, line, on_rank_0
 
 import shardwise as sw
 from shardwise import scripting
@@ -92,4 +92,4 @@ def test_refusals(shared_folder, fails):
 
 def test_a_save_that_fails_is_one_line(shared_folder, fails):
     with fails("save_state_dict"):
-        train(shared_folder / "run", 1, lambda step: (shared_folder / "run").touch())
+        train(shared_folder / "run", 1, lambda step: on_rank_0((shared_folder / "run").touch))
