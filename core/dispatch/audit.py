@@ -105,7 +105,7 @@ def _has_nan(values: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(value, "strides")
+    return hasattr(value, "strides") and not isinstance(value, type)  # an attribute may be `np.float32`
 
 
 def _nan_error(culprit: str) -> FloatingPointError:
