@@ -34,6 +34,8 @@ NO_GRADIENT = {
     ),
     *("_swiglu_gate_grad", "_weighted_swiglu_grad"),
 }
+# The fused loss never holds the logits, which a second derivative would need. Its manual says so.
+FUSED_LOSS = {"linear_cross_entropy": 1, "_summarize_logits": 1, "_summarize_logits_grad": 0}
 
 
 @pytest.mark.slow
@@ -42,7 +44,7 @@ def test_built_in_op(name):
     report = check_op(name)
     assert report.layouts and not any("no rule" in note for note in report.notes)
     assert report.unsplit_factors == []
-    assert report.derivatives == (0 if name in NO_GRADIENT else 2)
+    assert report.derivatives == (0 if name in NO_GRADIENT else FUSED_LOSS.get(name, 2))
 
 
 @pytest.mark.parametrize("op", forms.OPS, ids=lambda op: op.name)
