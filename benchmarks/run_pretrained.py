@@ -27,7 +27,7 @@ def lora() -> Figures:
 
 
 def generate() -> Figures:
-    model = models.from_pretrained(measure.MODEL, mesh=sw.init_mesh(tp=-1))
+    model = models.from_pretrained(measure.MODEL, mesh=sw.init_mesh(ep=1, tp=-1))  # as `shardwise generate` does
     prompt = rng.integers(measure.MODEL_VOCABULARY, size=(1, measure.PROMPT_TOKENS))
     figures = measure.per_token(
         lambda: model.generate(prompt, max_new_tokens=measure.NEW_TOKENS, eos_token_id=None), measure.NEW_TOKENS

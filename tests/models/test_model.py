@@ -288,3 +288,9 @@ def test_the_tokenizer_goes_along_and_an_adapter_s_folder_is_refused(tiny, tmp_p
     models.save_lora(models.add_lora(model), tmp_path / "adapter")
     with pytest.raises(ValueError, match="transformers would apply"):
         models.merge_lora(model).save_pretrained(tmp_path / "adapter")
+
+
+def test_an_axis_of_one_rank_does_not_split_a_batch():
+    """A split batch would keep a mixture of experts from its decoding kernel."""
+    model = models.from_config(tiny_config("granitemoe"), mesh=sw.init_mesh(ep=1, tp=-1))
+    assert model(np.ones((1, 3), int)).logits.placements[0] == sw.Replicate()

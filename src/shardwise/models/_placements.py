@@ -55,7 +55,7 @@ def placed_batch(batch: Array, beside: Tensor) -> Tensor:
         return tensor(batch, device=beside.device)
     rows, placements = len(batch), list[Placement]()
     for axis, size in zip(mesh.dim_names, mesh.shape, strict=True):
-        splits = axis in ("dp", "ep") and rows >= size
+        splits = axis in ("dp", "ep") and rows >= size > 1
         placements.append(Shard(0) if splits else Replicate())
         rows //= size if splits else 1
     return shard_tensor(batch, mesh, placements, device=beside.device)
