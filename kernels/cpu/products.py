@@ -24,6 +24,10 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def matmul(x: Array, y: Array, out: Array) -> None:
+    is_small = x.ndim == y.ndim == 2 and x.size * y.shape[1] < _FEWEST_PRODUCTS
+    if is_small and x.dtype is y.dtype is out.dtype is _FLOAT32 and x.flags.forc and y.flags.forc:
+        _quiet_matmul(x, y, out)  # the choices below would take longer than the product
+        return
     result = _unrounded(out)
     if result.dtype == _FLOAT32 and y.dtype in BITS and y.ndim > 1:
         _multiply_batches(x, y, result)
@@ -88,10 +92,14 @@ def _multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     if is_narrow or (PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out)):
         groups.multiply([0, len(x)], x, y[None], None if bias is None else bias[None], out)
         return
-    with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
-        np.matmul(x, y, out)
+    _quiet_matmul(x, y, out)
     if bias is not None:
         _add_to_rows(out, np.ascontiguousarray(bias, out.dtype))
+
+
+@np.errstate(all="ignore")  # a warning would come from only the ranks that hold the value
+def _quiet_matmul(x: Array, y: Array, out: Array) -> None:
+    np.matmul(x, y, out)
 
 
 def _usable(operand: Array, out: Array) -> Array:
