@@ -11,6 +11,7 @@ from shardwise.core.opdef.kernel import Kernel
 from shardwise.core.tensor._tensor import Tensor, piece_of
 from shardwise.core.tensor.dtypes import DType, is_float
 from shardwise.core.tree import leaves
+from shardwise.dist.devices import is_array
 from shardwise.dist.guard.checksums import Entry
 from shardwise.dist.guard.fingerprint import fingerprint, stable_hash
 from shardwise.dist.guard.sites import user_line
@@ -78,7 +79,7 @@ def _log_checksums(op: str, call: int, named: Iterable[tuple[str, Tensor]]) -> N
     for position, (name, tensor) in enumerate(named):
         array: Any
         array, tiling, *_ = piece_of(tensor)
-        if _is_array(array) and not tiling.layout.per_rank:
+        if is_array(array) and not tiling.layout.per_rank:
             here = coordinate_of(tiling.layout.mesh, transport.rank) or ()
             block = tiling.box(here), [here[axis] for axis in tiling.layout.partial], meshes
             shown = f"= {array.item()}" if array.size == 1 else f"({tensor._spec})"
@@ -101,11 +102,7 @@ def _as_one_op(name: str, compute: Callable[[], Any]) -> Any:
 def _has_nan(values: Any) -> bool:
     """In this rank's shards of the tensors and arrays among `values`."""
     arrays: Iterable[Any] = (piece_of(x).array if isinstance(x, Tensor) else x for x in leaves(values))
-    return any(_is_array(array) and is_float(array.dtype) and bool((array != array).any()) for array in arrays)
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "strides") and not isinstance(value, type)  # an attribute may be `np.float32`
+    return any(is_array(array) and is_float(array.dtype) and bool((array != array).any()) for array in arrays)
 
 
 def _nan_error(culprit: str) -> FloatingPointError:

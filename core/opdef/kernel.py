@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.core.opdef.schema import Names, Schema
 from shardwise.core.tensor.dtypes import ALL_DTYPES, HALVES, DType, arithmetic_dtype, as_dtype
-from shardwise.dist.devices import DEVICES
+from shardwise.dist.devices import DEVICES, is_array
 
 
 class KernelKey(NamedTuple):
@@ -41,7 +41,7 @@ def _launching(kernel: Any) -> Callable[..., None]:
     """A bare `cuda.jit` function gets a thread for each element of its largest array."""
 
     def launch(*arguments: Any) -> None:
-        if size := max([x.size for x in arguments if hasattr(x, "strides")], default=0):
+        if size := max([x.size for x in arguments if is_array(x)], default=0):
             kernel.forall(size)(*arguments)
 
     return launch

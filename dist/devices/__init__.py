@@ -55,6 +55,11 @@ def common_device(found: Iterable[str]) -> str:
     return first
 
 
+def is_array(value: Any) -> bool:
+    """Whether it is a buffer of either device. A class such as `np.float32`, which an op may be given, is not."""
+    return hasattr(value, "strides") and not isinstance(value, type)
+
+
 def device_of(array: Any) -> str:
     return CPU if isinstance(array, np.generic) or type(array.device) is str else CUDA
 

@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 
+import numpy as np
 import pytest
 from support.launching import run_python, succeeds
 
@@ -156,3 +157,13 @@ def test_a_dry_run_neither_uses_nor_leaves_plans_and_counts_only_its_own_memory(
     assert (
         dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
     )
+
+
+def test_an_op_with_a_cost_may_take_a_dtype_as_a_class():
+    @sw.op(spmd=sw.Factors("... -> ..."))
+    def converted(x: sw.Meta, dtype: type) -> sw.Meta:
+        return sw.Meta(x.shape, dtype)
+
+    converted.kernel("cpu")(lambda x, dtype, out: np.copyto(out, x))
+    converted.cost(lambda x, dtype, out: x.size * np.dtype(dtype).itemsize)
+    assert dry_run(lambda: converted(sw.ones(3), np.float64), ranks=1, rank=0).flops == 24

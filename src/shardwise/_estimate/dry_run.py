@@ -17,6 +17,7 @@ from shardwise.core.tensor.dtypes import DType
 from shardwise.core.tensor.meta import Meta
 from shardwise.dist.comm.tracing import Collective
 from shardwise.dist.comm.transport import Messages, Transport
+from shardwise.dist.devices import is_array
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array
 from shardwise.dist.runtime.context import setting
@@ -126,7 +127,7 @@ class MetaKernels(Mode):
 
         def run(*arguments: Any) -> Any:
             *values, boxes = arguments
-            arrays = [x for value in values for x in _listed(value) if hasattr(x, "strides")]
+            arrays = [x for value in values for x in _listed(value) if is_array(x)]
             for array in arrays:
                 current_memory.get().count_real(array)
             own = [box for output in call.schema.outputs for box in _listed(getattr(boxes, output, []))]
@@ -149,4 +150,4 @@ def _listed(value: Any) -> list[Any]:
 def _meta_of(value: Any) -> Any:
     if isinstance(value, list):
         return [_meta_of(item) for item in value]
-    return Meta(value.shape, value.dtype) if hasattr(value, "strides") else value
+    return Meta(value.shape, value.dtype) if is_array(value) else value
