@@ -2,12 +2,13 @@ import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from support.helpers import on_rank_0
-from support.launching import mpi  # noqa: F401  (a fixture)
+from support.launching import ROOT, mpi  # noqa: F401  (a fixture)
 
 import shardwise as sw
 
@@ -15,6 +16,8 @@ import shardwise as sw
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell makes its background jobs ignore Ctrl-C, which the jobs that the tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# `python -m pytest` puts the root on the path, where transformers would take `kernels/` for its package of that name.
+sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != ROOT.resolve()]
 
 
 def pytest_collection_modifyitems(items):

@@ -2,7 +2,6 @@ import contextlib
 import importlib
 import io
 import json
-import os
 import signal
 import sys
 from types import SimpleNamespace
@@ -73,8 +72,6 @@ def shardwise():
 
 @pytest.fixture(scope="session")
 def transformers():
-    sys.modules["kernels"] = None  # or it would take the repository's folder for Hugging Face's package of that name
-    os.environ["USE_HUB_KERNELS"] = "0"
     return importlib.import_module("transformers")
 
 
