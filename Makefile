@@ -4,7 +4,8 @@ CUDA ?= cuda13
 WORKERS ?= auto
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
-SOURCES := pyproject.toml setup.py $(wildcard core/*/*.pyx core/*/*.pxd)
+CYTHON := $(wildcard core/*/*.pyx core/*/*.pxd dist/*/*.pyx)
+SOURCES := pyproject.toml setup.py $(CYTHON)
 
 # The mpich wheel's mpiexec looks for its helpers on the PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -46,7 +47,7 @@ gpu-kit: | $(BIN)/python
 lint: .venv/with-dev .venv/with-models
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint core/*/*.pyx core/*/*.pxd
+	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -65,7 +66,7 @@ wheel: .venv/with-dev
 	$(BIN)/python -m build --outdir wheelhouse
 
 clean:
-	rm -rf .venv wheelhouse build core/*/*.so src/*.egg-info *.egg-info
+	rm -rf .venv wheelhouse build core/*/*.so dist/*/*.so src/*.egg-info *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON")'

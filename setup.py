@@ -30,9 +30,10 @@ extensions = [
             ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
         ],
-        extra_compile_args=[*optimization, "-g0", "-fno-plt"],
+        extra_compile_args=[*optimization, "-ftree-vectorize", "-g0", "-fno-plt"],
     )
-    for source in sorted(Path("core").rglob("*.pyx"))
+    for folder in FOLDERS
+    for source in sorted(Path(folder).rglob("*.pyx"))
 ]
 
 setup(

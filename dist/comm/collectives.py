@@ -135,7 +135,8 @@ def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: C
         devices.synchronize()  # a rank that is to raise must do so before the others count on it
     entry = announce(handshake, nbytes) if listeners.get() else None
     with transport.guard.lock(group):
-        transport.guard.shake_hands(handshake)
+        transport.guard.shake_hands(handshake, with_data=entry is None)
+        transport = transport.among(group)
         require_same_plugins(transport, group)
         if entry is not None:
             entry.seconds = entry.waited = time.perf_counter() - entry.start

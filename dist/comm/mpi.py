@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from shardwise.dist import devices
+from shardwise.dist.comm.shared_memory import SharedMemoryTransport, is_wanted, open_channel
 from shardwise.dist.comm.transport import Messages, Transport
 from shardwise.dist.guard.watchdog import Watchdog
 from shardwise.dist.layout.mesh import Group
@@ -25,22 +26,27 @@ class MpiTransport(Transport):
 
     def __init__(self) -> None:
         self._world = MPI.COMM_WORLD.Dup()  # keeps our messages apart from the user's own
-        super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self.gather_json))
-        self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+        self._node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.reads_cuda = _is_cuda_aware()
+        # Ranks must agree on a collective's transport, though only some of them may have a CUDA buffer in it.
+        self._channel = open_channel(self._node, self._world.rank, is_wanted() and not self.reads_cuda)
+        super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self._channel, self.gather_json))
+        self._shared = SharedMemoryTransport(self.rank, self.size, self.guard, self._channel)
+        self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+
+    def among(self, group: Group) -> Transport:
+        return self._shared if self._channel.reaches(group) else self
 
     def survey_node(self, cores: set[int]) -> tuple[int, int]:
         """This rank's number on its machine, and how many ranks there may run on the first of its `cores`.
 
         All ranks call it.
         """
-        node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        node = self._node
         firsts, users = np.empty((2, node.size), np.int64)
         node.Allgather(np.array([min(cores)], np.int64), firsts)
         node.Allreduce(np.array([core in cores for core in firsts], np.int64), users)
-        local_rank = node.rank
-        node.Free()
-        return local_rank, int(users[local_rank])
+        return node.rank, int(users[node.rank])
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         if sends or receives:

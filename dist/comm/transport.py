@@ -36,6 +36,10 @@ class Transport(ABC):
     def __init__(self, rank: int, size: int, guard: Guard | None = None) -> None:
         self.rank, self.size, self.guard = rank, size, guard or Guard()
 
+    def among(self, group: Group) -> "Transport":
+        """The transport for a collective of these ranks, which each of them must choose alike."""
+        return self
+
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Send and receive at once. Messages between two ranks match in order; none is empty, strided or to oneself."""

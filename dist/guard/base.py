@@ -20,6 +20,9 @@ class Guard:
         """Keep other threads from communicating. A collective holds this from its handshake to its end."""
         return nullcontext()
 
-    def shake_hands(self, handshake: Handshake) -> int:
-        """Wait until the group's ranks are known to be in the same collective, and return its tensor's lineage."""
+    def shake_hands(self, handshake: Handshake, with_data: bool = False) -> int:
+        """Wait until the group's ranks are known to be in the same collective, and return its tensor's lineage.
+
+        `with_data` lets it return at once, and leave the wait to the next call of the transport `among` the group.
+        """
         return handshake.subject.lineage

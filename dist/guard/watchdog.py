@@ -5,6 +5,8 @@ in the group, and goes on only if the one from as far behind is equal. So whoeve
 the data's own collective, which blocks, cannot hang. Two ranks must reach the handshakes that they share in one order,
 so a single communicator serves all groups, and a handshake that is out of order shows as a difference.
 
+Ranks that share memory send their headers straight to each other instead, on a `Channel`, ahead of the data.
+
 A rank that has waited for a while sends a probe to the rank that it waits for. If that one has not sent the header in
 question and is itself waiting, it passes the probe on. A probe that comes home proves a deadlock, and one that reaches
 a rank that has exited proves a wait without end (Chandy, Misra and Haas, 1983). A busy rank does not listen, and is
@@ -17,10 +19,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 from mpi4py import MPI
 
+from shardwise.dist.comm._channel import Channel
 from shardwise.dist.guard.abort import Aborter
 from shardwise.dist.guard.base import Guard
 from shardwise.dist.guard.checksums import Entry, first_difference
@@ -38,8 +42,21 @@ _LISTEN_SECONDS = 0.05
 _PROBE_SECONDS = 1.25  # and again at each doubling
 
 
+@dataclass
+class _Wait:
+    peer: int
+    received: int | None  # how many headers have come from it; None if this is no wait for a header
+    is_local: bool  # whether it is on the channel, whose headers are counted apart
+    start: float = field(default_factory=time.monotonic)
+    next_probe: float = _PROBE_SECONDS
+    peer_waits: bool = False
+
+
 class Watchdog(Guard):
-    def __init__(self, world: MPI.Intracomm, gather_json: Callable[[Any, Group], list[Any]]) -> None:
+    _handshake: Handshake  # the latest
+    _header: bytes
+
+    def __init__(self, world: MPI.Intracomm, channel: Channel, gather_json: Callable[[Any, Group], list[Any]]) -> None:
         super().__init__()
         self._rank, self._size, self._gather_json = world.rank, world.size, gather_json
         self._headers, self._mailbox = world.Dup(), Mailbox(world)
@@ -47,7 +64,7 @@ class Watchdog(Guard):
         self._incoming = bytearray(_HEADER.size)
         self._has_left = False
         self.aborter = Aborter(self._mailbox)
-        self.spins = True  # unless ranks outnumber cores, when a busy wait starves the rank that it waits for
+        self.channel = channel
 
     def lock(self, group: Group) -> AbstractContextManager[None]:
         if len(group) == 1:
@@ -55,11 +72,23 @@ class Watchdog(Guard):
         self.aborter.lock.require_usable()
         return self.aborter.lock
 
-    def shake_hands(self, handshake: Handshake) -> int:
+    def shake_hands(self, handshake: Handshake, with_data: bool = False) -> int:
+        if not ENABLED:
+            self.channel.clear()
+            return handshake.subject.lineage
         if FULL:  # operands first, since the one that differs says more than the lineage that it has changed
-            self._compare_headers(handshake._replace(subject=handshake.subject._replace(lineage=0)))
+            self._compare_headers(handshake._replace(subject=handshake.subject._replace(lineage=0)), False)
             self._compare_checksums(handshake.group)
-        return self._compare_headers(handshake) if ENABLED else handshake.subject.lineage
+        self._compare_headers(handshake, with_data)
+        return handshake.subject.lineage or Header(*_HEADER.unpack(self._header)).lineage
+
+    def finish(self) -> None:
+        """Wait until the channel has moved all that is queued on it."""
+        try:
+            if not self.channel.progress():
+                self._wait_on_channel()
+        except BaseException as error:  # half a message cannot be taken back
+            self.aborter.fail_here(error)
 
     def leave(self, status: Status) -> None:
         """Wait for the others to exit too, and stop the job if any of them turns out to wait for this rank."""
@@ -79,33 +108,36 @@ class Watchdog(Guard):
         """Run `action` if the program finalizes MPI itself, which begins by deleting the attributes of COMM_SELF."""
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
 
-    def _compare_headers(self, handshake: Handshake) -> int:
-        """Return the tensor's lineage once all ranks of the group have the same header, or stop the job."""
-        fields = handshake.header()
-        header = _HEADER.pack(*fields)
+    def _compare_headers(self, handshake: Handshake, with_data: bool) -> None:
+        """Stop the job unless all ranks of the group have the same header."""
+        self._handshake, self._header = handshake, _HEADER.pack(*handshake.header())
+        if self.channel.reaches(handshake.group):
+            self.channel.swap_headers(self._header, handshake.group)
+            if not with_data:
+                self.finish()
+            return
         try:
             for ahead, behind in _rounds(handshake.group, self._rank):
-                receiving, sending = self._headers.Irecv(self._incoming, behind), self._headers.Isend(header, ahead)
+                receiving = self._headers.Irecv(self._incoming, behind)
+                sending = self._headers.Isend(self._header, ahead)
                 self._sent[ahead] += 1
                 if not receiving.Test():
-                    self._wait(receiving, handshake, behind, self._received[behind])
+                    self._wait(receiving, behind, self._received[behind])
                 self._received[behind] += 1
                 if not sending.Test():
-                    self._wait(sending, handshake, ahead, None)
-                if self._incoming != header:
-                    fields = self._merge_incoming(fields, handshake)
-                    header = _HEADER.pack(*fields)
+                    self._wait(sending, ahead, None)
+                if self._incoming != self._header:
+                    self._merge(self._incoming)
         except BaseException as error:  # from a signal handler; half a handshake cannot be taken back
             self.aborter.fail_here(error)
-        return fields[1]
 
-    def _merge_incoming(self, fields: tuple[int, ...], handshake: Handshake) -> tuple[int, ...]:
+    def _merge(self, incoming: bytes | bytearray) -> None:
         """The headers may differ only in that one of them does not know the lineage."""
-        own, other = Header(*fields), Header(*_HEADER.unpack(self._incoming))
+        own, other = Header(*_HEADER.unpack(self._header)), Header(*_HEADER.unpack(incoming))
         merged = own._replace(lineage=own.lineage or other.lineage)
         if merged != other._replace(lineage=other.lineage or own.lineage):
-            self.aborter.stop("mismatch", _status(handshake))
-        return merged
+            self.aborter.stop("mismatch", _status(self._handshake))
+        self._header = _HEADER.pack(*merged)
 
     def _compare_checksums(self, group: Group) -> None:
         logs = self._gather_json(self.checksums.unseen_by(group), group)
@@ -114,40 +146,64 @@ class Watchdog(Guard):
                 self.aborter.stop("values", Status("has not run that op on the same shard"))
             self.aborter.stop("values", Status(own.doing, own.site, group, checksum=own.checksum))
 
-    def _wait(self, request: MPI.Request, handshake: Handshake, peer: int, received: int | None) -> None:
+    def _wait(self, request: MPI.Request, peer: int, received: int | None) -> None:
         """Wait for a receive from `peer`, which has sent `received` headers before; or if that is None, for a send."""
-        start, next_probe, peer_waits = time.monotonic(), _PROBE_SECONDS, False
+        wait = _Wait(peer, received, is_local=False)
         while not request.Test():
-            waited = time.monotonic() - start
-            if waited > _SPIN_SECONDS or not self.spins:
+            waited = time.monotonic() - wait.start
+            if waited > _SPIN_SECONDS or not self.channel.spins:
                 time.sleep(min(waited / 50, 0.005))
-            if waited < _LISTEN_SECONDS:
+            self._listen(wait, waited)
+
+    def _wait_on_channel(self) -> None:
+        wait = None
+        while True:
+            if (other := self.channel.other_header) is not None:
+                self._merge(other)
+            elif not ENABLED:
+                self._mailbox.communicator.Iprobe()  # lets MPI get on with the program's own messages
+            else:
+                awaited = self.channel.awaited()
+                if wait is None or (wait.peer, wait.received) != awaited:
+                    wait = _Wait(*awaited, is_local=True)
+                self._listen(wait, time.monotonic() - wait.start)
+            if self.channel.progress(spin=False):
+                return
+
+    def _listen(self, wait: _Wait, waited: float) -> None:
+        """Answer the other ranks, and send a probe when one is due."""
+        if waited < _LISTEN_SECONDS:
+            return
+        handshake, peer = self._handshake, wait.peer
+        for sender, path in self._probes(lambda: _status(handshake)):
+            if path is None:
+                wait.peer_waits |= sender == peer
                 continue
-            for sender, path in self._probes(lambda: _status(handshake)):
-                if path is None:
-                    peer_waits |= sender == peer
-                    continue
-                self._mailbox.send(sender, "waiting", None)
-                if received is not None and path[0] == self._rank:
-                    self.aborter.stop("cycle", _status(handshake))
-                if received is not None and self._rank not in path:
-                    self._mailbox.send(peer, "probe", [received, [*path, self._rank]])
-            if waited > TIMEOUT_SECONDS:
-                self.aborter.stop("timeout", _status(handshake))
-            if waited > next_probe:
-                if next_probe >= NOTICE_SECONDS and not peer_waits:  # so only those next to the slow rank speak
-                    notice = f"rank {self._rank} has waited {waited:.0f} s for rank {peer}, in {handshake}"
-                    print(f"shardwise: {notice} at {user_line()}", file=sys.stderr, flush=True)
-                self._mailbox.send(peer, "probe", [received, [self._rank]])
-                next_probe, peer_waits = 2 * next_probe, False
+            self._mailbox.send(sender, "waiting", None)
+            if wait.received is not None and path[0] == self._rank:
+                self.aborter.stop("cycle", _status(handshake))
+            if wait.received is not None and self._rank not in path:
+                self._mailbox.send(peer, "probe", [wait.received, wait.is_local, [*path, self._rank]])
+        if waited > TIMEOUT_SECONDS:
+            self.aborter.stop("timeout", _status(handshake))
+        if waited > wait.next_probe:
+            # Only those next to the slow rank speak.
+            is_next = not wait.is_local or _rounds(handshake.group, self._rank)[0][1] == peer
+            if wait.next_probe >= NOTICE_SECONDS and is_next and not wait.peer_waits:
+                notice = f"rank {self._rank} has waited {waited:.0f} s for rank {peer}, in {handshake}"
+                print(f"shardwise: {notice} at {user_line()}", file=sys.stderr, flush=True)
+            self._mailbox.send(peer, "probe", [wait.received, wait.is_local, [self._rank]])
+            wait.next_probe, wait.peer_waits = 2 * wait.next_probe, False
 
     def _probes(self, status: Callable[[], Status]) -> Iterator[tuple[int, Any]]:
         """The sender and path of each probe that still holds. The path None says that the sender is waiting too."""
         for peer, topic, content in self.aborter.poll(status):
             if topic == "waiting":
                 yield peer, None
-            elif topic == "probe" and content[0] == self._sent[peer]:
-                yield peer, content[1]
+            elif topic == "probe":
+                received, is_local, path = content
+                if received == (self.channel.headers_sent(peer) if is_local else self._sent[peer]):
+                    yield peer, path
 
 
 @functools.lru_cache(maxsize=4096)

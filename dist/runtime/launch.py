@@ -29,7 +29,7 @@ def connect() -> Transport:
         install_exit_hooks(transport.guard)
         _require_same_level(transport)
         this_process.local_rank, sharers = transport.survey_node(cores.usable_cores())
-        transport.guard.spins = sharers <= len(cores.usable_cores())
+        transport.guard.channel.spins = sharers <= len(cores.usable_cores())  # or a busy wait starves other ranks
         cores.share_cores(sharers)
     return transport
 

@@ -15,14 +15,15 @@ from support.launching import ROOT, run_python, succeeds
 import shardwise as sw
 
 SOURCE_FOLDERS = ("core", "dist", "kernels", "plugins", "src/shardwise")
-CYTHON_MODULES = sorted((ROOT / "core").rglob("*.pyx"))
+CYTHON_MODULES = sorted([*(ROOT / "core").rglob("*.pyx"), *(ROOT / "dist").rglob("*.pyx")])
 UNOPTIMISED = {"CFLAGS": "-O0"}  # which compiles several times faster
 
 
 def test_cython_modules_import_only_down_the_layers():
     """import-linter does not read Cython."""
-    sources = "".join(path.read_text() for path in (ROOT / "core").rglob("*.p[yx][xd]"))
-    assert set(re.findall(r"^\s*(?:from|c?import) shardwise\.?(\w*)", sources, re.MULTILINE)) == {"core", "dist"}
+    for folder, allowed in (("core", {"core", "dist"}), ("dist", {"dist"})):
+        sources = "".join(path.read_text() for path in (ROOT / folder).rglob("*.p[yx][xd]"))
+        assert sources and {*re.findall(r"^\s*(?:from|c?import) shardwise\.?(\w*)", sources, re.MULTILINE)} <= allowed
 
 
 def test_importing_loads_no_plugin():
@@ -102,7 +103,7 @@ def test_a_stub_matches_its_cython_module(source):
                     declared = {argument.arg for argument in ast.walk(node.args) if isinstance(argument, ast.arg)}
                     assert declared == {*inspect.signature(member).parameters}, node.name
 
-    module = importlib.import_module(f"shardwise.core.{source.parent.name}.{source.stem}")
+    module = importlib.import_module(".".join(["shardwise", *source.relative_to(ROOT).with_suffix("").parts]))
     compare(ast.parse(source.with_suffix(".pyi").read_text()).body, module)
 
 

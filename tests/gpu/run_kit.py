@@ -57,7 +57,8 @@ def pip_install(*arguments):
 
 def build_inputs(tree):
     """The files whose change calls for a new build. Python sources are used where they lie."""
-    return [tree / "pyproject.toml", tree / "setup.py", *sorted(tree.glob("core/**/*.p[yx][xd]"))]
+    sources = [*tree.glob("core/**/*.p[yx][xd]"), *tree.glob("dist/**/*.p[yx][xd]")]
+    return [tree / "pyproject.toml", tree / "setup.py", *sorted(sources)]
 
 
 def is_built(tree):

@@ -62,7 +62,8 @@ def test_the_kit_asks_for_every_dependency_and_none_of_cudas_libraries():
 
 
 def test_the_kit_watches_every_cython_source_and_finds_every_built_module(tmp_path):
-    sources = {path for path in (ROOT / "core").rglob("*") if path.suffix in (".pyx", ".pxd", ".pxi")}
+    files = [path for folder in ("core", "dist", "kernels", "plugins") for path in (ROOT / folder).rglob("*")]
+    sources = {path for path in files if path.suffix in (".pyx", ".pxd", ".pxi")}
     assert sources and sources < {*run_kit.build_inputs(ROOT)} and all(map(Path.exists, run_kit.build_inputs(ROOT)))
     assert (ROOT / run_kit.RUNNER).is_file() and run_kit.is_built(ROOT)
     shutil.copytree(ROOT / "core", tmp_path / "core")

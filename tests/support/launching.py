@@ -38,6 +38,7 @@ MPIS = {
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "OMPI_MCA_pml": "ob1",  # with the next, saves looking for networks
             "OMPI_MCA_btl": "self,sm",
+            "SHARDWISE_SHARED_MEMORY": "0",  # so that its collectives and the guard's messages over MPI are tested
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         },
         128 + signal.SIGKILL,
