@@ -22,7 +22,9 @@ class Decomposition:
         if parser.has_kernels and schema.result_type is not None:
             result = parser.result(list(result))
         # The function may return an operand as it is, through which no gradient must flow under `no_grad`.
-        return result if recording.get() or op.name.endswith("_") else map_leaves(_detached, result)
+        if recording.get() or op.name.endswith("_"):
+            return result
+        return _detached(result) if type(result) is Tensor else map_leaves(_detached, result)
 
 
 def _detached(value: Any) -> Any:

@@ -9,7 +9,7 @@ from shardwise.core.tensor._methods cimport Methods
 from shardwise.core.tensor._pool cimport pooled
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from operator import methodcaller
 
 import numpy as np
@@ -124,6 +124,18 @@ def as_tensor(data, dtype=None, device=CPU):
         return data
     piece = host_piece(data, dtype)
     return from_piece(piece._replace(array=piece.array.copy()) if device == CPU else piece_on(piece, device))
+
+
+def host_integer(number):
+    """An int64 operand that a kernel reads, such as an offset. It takes less time to make than by `as_tensor`."""
+    return (<Tensor>_integer(number)).alias()
+
+
+@lru_cache(maxsize=16)
+def _integer(number):
+    cdef Tensor tensor = as_tensor(np.array(number, np.int64))
+    tensor._fingerprint()
+    return tensor
 
 
 def placed_copy(piece, tiling, device=None):

@@ -22,12 +22,13 @@ class ThreadLock:
     """Held by the thread that is in a collective. Between collectives any thread may take over."""
 
     def __init__(self, fail: Callable[[Exception], NoReturn]) -> None:
-        self._fail, self._lock, self._holder = fail, threading.RLock(), threading.current_thread()
-        self._process, self._allows_any_thread = os.getpid(), MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        self._fail, self._lock, self._holder = fail, threading.RLock(), threading.get_ident()
+        self._is_forked, self._allows_any_thread = False, MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
 
     def require_usable(self) -> None:
         """Raise if this thread may not call MPI at all."""
-        if os.getpid() != self._process:
+        if self._is_forked:
             raise RuntimeError(
                 "a process that a rank has forked is no part of the job, and cannot run its collectives; "
                 "give it NumPy arrays, or start it with multiprocessing's 'spawn', so that it runs alone"
@@ -41,15 +42,16 @@ class ThreadLock:
     def acquire(self, timeout: float) -> bool:
         """Wait for the lock, as a thread that is stopping the job does. Returns whether it got it."""
         if is_acquired := self._lock.acquire(timeout=timeout):
-            self._holder = threading.current_thread()
+            self._holder = threading.get_ident()
         return is_acquired
 
     def __enter__(self) -> None:
         # This stops the job instead of raising, since on another rank the other thread may have come second.
         if self._lock.acquire(False):  # inlined, since a call of `acquire` would add to every collective
-            self._holder = threading.current_thread()
+            self._holder = threading.get_ident()
         else:
-            own, other = threading.current_thread().name, self._holder.name
+            own = threading.current_thread().name
+            other = next((thread.name for thread in threading.enumerate() if thread.ident == self._holder), "unknown")
             self._fail(
                 RuntimeError(f"thread {own!r} uses the job while thread {other!r} is in a collective. {_REMEDY}")
             )

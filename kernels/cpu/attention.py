@@ -4,7 +4,7 @@ A block skips the keys before the first and after the last that it sees. But a h
 infinity is NaN, so where one may arise no key is skipped, and blocks and layouts cannot matter.
 
 In the loops, a `band` is (low, high, step): row i sees the keys from `low + i * step` up to `high + i * step`. Segment
-ids have no entries if there are none.
+ids have no entries if there are none. `product` is the address of `gemm`.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwise.kernels.cpu import gemm
 from shardwise.kernels.cpu.softmax import softmax_grad_lines, softmax_lines
-from shardwise.kernels.runtime.jit import Array, outlined, strided
+from shardwise.kernels.runtime.jit import Array, call_at, outlined, strided
 from shardwise.kernels.runtime.threads import threaded
 
 _BLOCK = 32
@@ -23,13 +23,13 @@ Band = tuple[int, int, int]
 
 
 def attend(q: Array, k: Array, v: Array, sight: Any, scale: Any, out: Array) -> None:
-    _attend(*_arranged(sight, k, v, q, out), scale)
+    _attend(*_arranged(sight, k, v, q, out), scale, gemm.address(q.dtype, q.dtype))
 
 
 def attend_grad(
     upstream: Array, q: Array, k: Array, v: Array, sight: Any, scale: Any, dq: Array, dk: Array, dv: Array
 ) -> None:
-    _attend_grad(*_arranged(sight, k, v, q, upstream, dq, dk, dv), scale)
+    _attend_grad(*_arranged(sight, k, v, q, upstream, dq, dk, dv), scale, gemm.address(q.dtype, q.dtype))
 
 
 def _arranged(sight: Any, *given: Array) -> list[Any]:
@@ -50,11 +50,11 @@ def _arranged(sight: Any, *given: Array) -> list[Any]:
 
 
 @outlined
-def _is_bounded(x: Array, zeros: Array, packed: Array) -> bool:
+def _is_bounded(x: Array, product: int, zeros: Array, packed: Array) -> bool:
     """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
     large = np.full((1, len(x)), 2.0**72 if x.itemsize == 4 else 2.0**520, x.dtype)  # 256 times the root of the largest
     sums = np.empty((1, x.shape[1]), x.dtype)
-    gemm.multiply(large, x, zeros, sums, packed)
+    call_at(product, (large, x, zeros, sums, packed))
     total = 0.0
     for value in sums[0]:
         total += value
@@ -110,22 +110,24 @@ def _weigh(scores: Array, ids: Array, key_ids: Array, band: Band, first: int, st
                 scores[i, j] = 0
 
 
-def _forward(k: Array, v: Array, ids: Array, key_ids: Array, q: Array, out: Array, band: Band, scale: Any) -> None:
+def _forward(
+    k: Array, v: Array, ids: Array, key_ids: Array, q: Array, out: Array, band: Band, scale: Any, product: int
+) -> None:
     queries, keys = q.shape[3], k.shape[2]
     packed, space = gemm.packing_buffer(q), np.empty(min(_BLOCK, queries) * keys, q.dtype)
     zeros = np.zeros((1, max(keys, v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
-        skips = skips and _is_bounded(v[head], zeros, packed)
+        skips = skips and _is_bounded(v[head], product, zeros, packed)
         for member in range(q.shape[2]):
             for first in range(0, queries, _BLOCK):
                 start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
                 block, seen = slice(first, first + _BLOCK), slice(start, stop)
                 asked = q[head][member, block]
                 weights = space[: len(asked) * (stop - start)].reshape(len(asked), stop - start)
-                gemm.multiply(asked, k[head][seen].T, zeros, weights, packed)
+                call_at(product, (asked, k[head][seen].T, zeros, weights, packed))
                 _weigh(weights, ids[head], key_ids[head], band, first, start, scale)
-                gemm.multiply(weights, v[head][seen], zeros, out[head][member, block], packed)
+                call_at(product, (weights, v[head][seen], zeros, out[head][member, block], packed))
 
 
 def _backward(
@@ -140,16 +142,17 @@ def _backward(
     dv: Array,
     band: Band,
     scale: Any,
+    product: int,
 ) -> None:
     queries, keys = q.shape[3], k.shape[2]
     packed, space = gemm.packing_buffer(q), np.empty((3, _BLOCK * keys), q.dtype)
     zeros = np.zeros((1, max(keys, k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
-        skips = skips and _is_bounded(k[head], zeros, packed) and _is_bounded(v[head], zeros, packed)
+        skips = skips and _is_bounded(k[head], product, zeros, packed) and _is_bounded(v[head], product, zeros, packed)
         for member in range(q.shape[2]):
             for operand in (upstream, q):
-                skips = skips and _is_bounded(operand[head][member], zeros, packed)
+                skips = skips and _is_bounded(operand[head][member], product, zeros, packed)
         for member in range(q.shape[2]):
             for first in range(0, queries, _BLOCK):
                 start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
@@ -158,13 +161,13 @@ def _backward(
                 shape, size = (len(asked), stop - start), len(asked) * (stop - start)
                 weights, weights_grad = space[0][:size].reshape(shape), space[1][:size].reshape(shape)
                 scores_grad = space[2][:size].reshape(shape)
-                gemm.multiply(asked, k[head][seen].T, zeros, weights, packed)
+                call_at(product, (asked, k[head][seen].T, zeros, weights, packed))
                 _weigh(weights, ids[head], key_ids[head], band, first, start, scale)
-                gemm.multiply(given, v[head][seen].T, zeros, weights_grad, packed)
+                call_at(product, (given, v[head][seen].T, zeros, weights_grad, packed))
                 softmax_grad_lines(weights_grad, weights, scale, scores_grad)
-                gemm.multiply(scores_grad, k[head][seen], zeros, dq[head][member, block], packed)
-                gemm.multiply(scores_grad.T, asked, dk[head][seen], dk[head][seen], packed)
-                gemm.multiply(weights.T, given, dv[head][seen], dv[head][seen], packed)
+                call_at(product, (scores_grad, k[head][seen], zeros, dq[head][member, block], packed))
+                call_at(product, (scores_grad.T, asked, dk[head][seen], dk[head][seen], packed))
+                call_at(product, (weights.T, given, dv[head][seen], dv[head][seen], packed))
 
 
 _SHARED = "k", "v", "q", "ids", "key_ids"

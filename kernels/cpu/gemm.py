@@ -6,14 +6,14 @@ columns at a time, and adds a bias as it stores. Each *tile* of the result is su
     out[6 rows, a block's columns] = start + sum over k of  a[6 rows, k], each repeated across a vector,  *  packed[k]
 """
 
+import functools
 from typing import Any
 
-from numba import types
-from numba.core.imputils import impl_ret_borrowed
+import numpy as np
 from numba.extending import intrinsic, register_jitable
 
 from shardwise.kernels.cpu.vectors import CACHE_LINE, VECTOR_BYTES, Emitter, Matrix, Value, aligned, generated, index
-from shardwise.kernels.runtime.jit import EXACT, Array, inlined
+from shardwise.kernels.runtime.jit import EXACT, Array, address_of, any_matrix, inlined
 
 # A tile of 6 rows fills 24 of AVX-512's 32 registers, or 12 of AVX's 16.
 _TILE_HEIGHTS = (6, 4, 2, 1)
@@ -27,33 +27,22 @@ _SMALLEST_PREFETCHED = 2**17  # elements; a smaller `b` is likely to be in a cac
 
 @inlined
 def packing_buffer(like: Array) -> Array:
-    """Scratch space for `multiply`."""
+    """Scratch space for `_multiply`."""
     return aligned(_PANEL_BLOCKS * _BLOCK_DEPTH, _BLOCK_VECTORS * VECTOR_BYTES // like.itemsize, like)
 
 
-@inlined
-def multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
+@functools.cache
+def address(dtype: np.dtype[Any], dtype_of_b: np.dtype[Any]) -> int:
+    """Of `_multiply`. Kernels run it as `call_at(address, (a, b, start, out, packed))`."""
+    return address_of(_multiply, *map(any_matrix, (dtype, dtype_of_b, dtype, dtype, dtype)))
+
+
+def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
     """`out = start + a @ b`, where `start` may be `out`, or one row for all.
 
     `a` may have any strides. `b` must have contiguous rows or columns, and the others contiguous rows. Beside float32,
     `b` may hold the bits of 16-bit floats, which are widened as they are packed.
     """
-    _multiply(_loosened(a), _loosened(b), _loosened(start), _loosened(out), packed)
-
-
-@intrinsic
-def _loosened(typing: Any, array: Any) -> Any:
-    """The same array under the most general type, so that all callers share one compilation."""
-    general = types.Array(array.dtype, array.ndim, "A", aligned=False)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return impl_ret_borrowed(context, builder, general, values[0])
-
-    return general(array), generate
-
-
-@register_jitable(**EXACT, _nrt=False)  # each slice would otherwise count a reference, atomically
-def _multiply(a: Array, b: Array, start: Array, out: Array, packed: Array) -> None:
     (height, width), depth, by_rows = out.shape, a.shape[1], b.strides[1] == b.itemsize or b.shape[1] == 1
     panel, band = _PANEL_BLOCKS * packed.shape[1], _BAND_ROWS if _PANEL_BLOCKS > 1 else max(height, 1)
     for first in range(0, max(depth, 1), _BLOCK_DEPTH):

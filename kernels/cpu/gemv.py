@@ -5,20 +5,27 @@ that start far apart and each run straight on. The processor then has more of it
 or with neighbouring lines.
 """
 
+import functools
 from typing import Any
 
+import numpy as np
 from numba.extending import intrinsic
 
 from shardwise.kernels.cpu.vectors import CACHE_LINE, VECTOR_BYTES, Emitter, Matrix, Value, generated, index
-from shardwise.kernels.runtime.jit import Array, inlined
+from shardwise.kernels.runtime.jit import Array, address_of, any_matrix
 
 MOST_ROWS = 8
 _REGISTERS = 16 if VECTOR_BYTES == 64 else 8  # that hold sums or weights; half of those that there are
 _AHEAD = 768  # bytes of each stream are prefetched
 
 
-@inlined
-def multiply(a: Array, b: Array, start: Array, out: Array) -> None:
+@functools.cache
+def address(dtype: np.dtype[Any], dtype_of_b: np.dtype[Any]) -> int:
+    """Of `_multiply`. Kernels run it as `call_at(address, (a, b, start, out))`."""
+    return address_of(_multiply, *map(any_matrix, (dtype, dtype_of_b, dtype, dtype)))
+
+
+def _multiply(a: Array, b: Array, start: Array, out: Array) -> None:
     """`out = start + a @ b`, where `a` has 1 to `MOST_ROWS` rows, and `start` has one.
 
     `b` must have contiguous rows or columns, and may hold the bits of 16-bit floats. The others have contiguous rows.

@@ -4,19 +4,22 @@ A plain product is one group. A group of few rows goes to `gemv`. The others go 
 otherwise to `gemm`. Each of the three is compiled only when a group needs it.
 """
 
+import functools
 import itertools
 import operator
+from typing import Any
 
 import numpy as np
 
 from shardwise.kernels.cpu import amx, gemm, gemv
 from shardwise.kernels.cpu.vectors import BITS
-from shardwise.kernels.runtime.jit import Array, Function, strided
+from shardwise.kernels.runtime.jit import Array, Function, call_at, strided
 from shardwise.kernels.runtime.threads import SMALLEST_SHARE, run_together, thread_count
 
 _BLOCK_ROWS = 512  # whose part of `x` stays in the second-level cache while `gemm` passes over the columns
 _FEWEST_SHARED_ROWS = 128  # each thread that has rows of a group packs that group's matrix
 _COLUMN_UNIT = 64
+_FLOAT32 = np.dtype(np.float32)
 
 
 def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, out: Array) -> None:
@@ -44,6 +47,28 @@ def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, o
         _share(_by_amx_or_gemm if by_amx else _by_gemm, work, len(x) // _FEWEST_SHARED_ROWS, *operands)
 
 
+def multiply_few(x: Array, weight: Array, bias: Array | None, out: Array) -> bool:
+    """`x @ weight + bias` for 16-bit weights, if one call of `gemv` can take all as it is. Returns whether it did.
+
+    Between two products, generation runs Python from cold caches, where `multiply` would take half as long as the loop.
+    """
+    depth, width = weight.shape
+    height = out.size // (width or 1)
+    fits = 0 < height <= gemv.MOST_ROWS and weight.size < 2 * SMALLEST_SHARE and weight.itemsize in weight.strides
+    if not (fits and x.dtype is out.dtype is _FLOAT32 and x.flags.c_contiguous):
+        return False
+    start, offsets = _one_group(height, width)
+    start = start if bias is None else np.ascontiguousarray(bias[None], out.dtype)
+    bits = weight[None].view(BITS[weight.dtype])
+    _by_gemv(bits, x.reshape(height, depth), start, offsets, out.reshape(height, width), 0, height)
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _one_group(height: int, width: int) -> tuple[Array, Array]:
+    return np.zeros((1, width), _FLOAT32), np.array([0, height])
+
+
 def _share(
     loop: Function, work: int, most_bands: int, weights: Array, x: Array, start: Array, offsets: Array, out: Array
 ) -> None:
@@ -66,14 +91,18 @@ def _ranges(length: int, count: int, unit: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*sorted(edges), length]))
 
 
-def _gemv(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> None:
+def _gemv(
+    weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int, product: int
+) -> None:
     for group in range(len(weights)):
         first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
         if first < last and offsets[group + 1] - offsets[group] <= gemv.MOST_ROWS:
-            gemv.multiply(x[first:last], weights[group], start[own : own + 1], out[first:last])
+            call_at(product, (x[first:last], weights[group], start[own : own + 1], out[first:last]))
 
 
-def _gemm(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> None:
+def _gemm(
+    weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int, product: int
+) -> None:
     packed = gemm.packing_buffer(out)
     for group in range(len(weights)):
         first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
@@ -81,7 +110,7 @@ def _gemm(weights: Array, x: Array, start: Array, offsets: Array, out: Array, to
             blocks = -((first - last) // _BLOCK_ROWS)
             for block in range(blocks):
                 rows = slice(first + (last - first) * block // blocks, first + (last - first) * (block + 1) // blocks)
-                gemm.multiply(x[rows], weights[group], start[own : own + 1], out[rows], packed)
+                call_at(product, (x[rows], weights[group], start[own : own + 1], out[rows], packed))
 
 
 def _amx(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> bool:
@@ -94,9 +123,17 @@ def _amx(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top
     return is_right
 
 
-_by_gemv, _by_gemm, _by_amx = (strided(loop, reads=4) for loop in (_gemv, _gemm, _amx))
+_by_gemv_at, _by_gemm_at, _by_amx = (strided(loop, reads=4) for loop in (_gemv, _gemm, _amx))
 
 
-def _by_amx_or_gemm(*arguments: Array | int) -> None:
+def _by_gemv(weights: Array, x: Array, *others: Array | int) -> None:
+    _by_gemv_at(weights, x, *others, gemv.address(x.dtype, weights.dtype))
+
+
+def _by_gemm(weights: Array, x: Array, *others: Array | int) -> None:
+    _by_gemm_at(weights, x, *others, gemm.address(x.dtype, weights.dtype))
+
+
+def _by_amx_or_gemm(*arguments: Any) -> None:
     if not _by_amx(*arguments):
         _by_gemm(*arguments)

@@ -43,6 +43,8 @@ def matmul(x: Array, y: Array, out: Array) -> None:
 
 
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
+    if weight.dtype in BITS and groups.multiply_few(x, weight, bias, out):
+        return
     result = _unrounded(out)
     _multiply(rows(x), weight, bias, rows(result))
     _store(result, out)

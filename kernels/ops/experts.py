@@ -4,9 +4,6 @@
 buffer that stays in the cache.
 """
 
-from bisect import bisect_left
-from typing import Any
-
 import numpy as np
 
 from shardwise.kernels import cpu
@@ -58,26 +55,3 @@ def _batches(offsets: list[int], x: Array) -> tuple[list[Batch], Array]:
             first = last
     height = max([own[-1] for _, _, own in batches], default=0)
     return batches, np.empty((height, x.shape[-1]), x.dtype, like=x)
-
-
-def decode_swiglu(
-    x: Array, choices: Array, weights: Array, up: Array, down: Array, gate: Array, out: Array, boxes: Any
-) -> None:
-    """Each token's weighted sum over those of its experts that this rank holds. Python sorts the few choices."""
-    ids, first = choices.ravel().tolist(), boxes.up.start[0]
-    if ids and not -1 <= min(ids) <= max(ids) < (count := boxes.up.global_shape[0]):
-        raise IndexError(f"an expert's id is out of range; each must be below {count}, and -1 or more")
-    order = sorted(range(len(ids)), key=ids.__getitem__)
-    ids.sort()
-    start = bisect_left(ids, first)
-    offsets = [bisect_left(ids, expert) - start for expert in range(first, first + len(up) + 1)]
-    places = np.array(order[start : start + offsets[-1]], np.int64)
-    tokens, linear = places // choices.shape[-1], cpu.products.grouped_linear
-    taken, scales = rows(x).take(tokens, 0), weights.take(places).astype(x.dtype, copy=False)[:, None]
-    ups, gates, hidden = np.empty((3, len(places), up.shape[2]), x.dtype)
-    linear(offsets, taken, up, None, ups)
-    linear(offsets, taken, gate, None, gates)
-    cpu.routing.weighted_swiglu(gates, ups, scales, hidden)
-    linear(offsets, hidden, down, None, taken)
-    out.fill(0)
-    cpu.gather.add_rows(taken[None], tokens, rows(out)[None])

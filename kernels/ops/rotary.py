@@ -12,5 +12,11 @@ def rotate(x: Array, table: Array, interleaved: bool, backwards: bool, out: Arra
         return
     if x.ndim > 4:
         table = spread(table, x.shape[:-3] + (1, 1, *table.shape)[-3:])
-    arrays = [each.reshape(-1, *(1, 1, *each.shape)[-3:]) for each in (x, table.astype(np.float64, copy=False), out)]
-    backend(out).rotary.rotate(*arrays, bool(interleaved), x.dtype.type(-1 if backwards else 1))
+    if x.ndim != 4:
+        x, out = _in_4d(x), _in_4d(out)
+    table = _in_4d(table if table.itemsize == 8 else table.astype(np.float64))
+    backend(out).rotary.rotate(x, table, out, bool(interleaved), x.dtype.type(-1 if backwards else 1))
+
+
+def _in_4d(array: Array) -> Array:
+    return array.reshape(-1, *(1, 1, *array.shape)[-3:])

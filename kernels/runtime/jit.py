@@ -5,7 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import overload, register_jitable
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload, register_jitable
 from numpy.typing import NDArray
 
 from shardwise.kernels.runtime.cache import KernelCache
@@ -22,6 +25,7 @@ REORDERED = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 INLINED = {"error_model": "numpy", "forceinline": True}
 
 _inlined: set[Function] = set()
+_addressed: list[Function] = []  # an address is valid for as long as its kernel lives
 
 
 def inlined(function: Function) -> Function:
@@ -53,9 +57,42 @@ def compiled(function: Function) -> Function:
     compiled again after an edit to its module, or to any that it calls into. It releases the GIL, checks no bounds, and
     divides by zero as NumPy does.
     """
-    dispatcher = numba.njit(function, nogil=True, **EXACT)
+    return _cached(function, nogil=True)
+
+
+def _cached(function: Function, **options: bool) -> Any:
+    dispatcher = numba.njit(function, **EXACT, **options)
     KernelCache(dispatcher)
     return dispatcher
+
+
+def address_of(function: Function, *kinds: Any) -> int:
+    """Compile a function for these numba types, for kernels to `call_at`. It may neither allocate nor return a value.
+
+    Numba would optimise and compile a callee again within each kernel, which for a large one takes seconds.
+    """
+    kernel = _cached(function, no_cpython_wrapper=True, _nrt=False)  # or each slice would count a reference, atomically
+    kernel.compile(kinds)
+    _addressed.append(kernel)
+    return types.CompileResultWAP(kernel.overloads[kinds]).__wrapper_address__()
+
+
+def any_matrix(dtype: Any) -> Any:
+    """The numba type of a 2-D array with any strides."""
+    return types.Array(numba.from_dtype(dtype), 2, "A", aligned=False)
+
+
+@intrinsic
+def call_at(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call what `address_of` gave with a tuple of arguments. Arrays may differ from its types in their layout only."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[1])
+        function = ir.FunctionType(context.get_value_type(types.none), [value.type for value in given])
+        builder.call(builder.inttoptr(values[0], function.as_pointer()), given)
+        return context.get_dummy_value()
+
+    return types.none(address, arguments), generate
 
 
 def strided(function: Function, reads: int) -> Function:
@@ -69,7 +106,7 @@ def strided(function: Function, reads: int) -> Function:
     def run(*arguments: Any) -> Any:
         kernel: Any = ready.get(arguments[0].dtype)
         if kernel is None:
-            kernel, kinds = compiled(function), map(numba.typeof, arguments)
+            kernel, kinds = _cached(function, nogil=True, no_cfunc_wrapper=True), map(numba.typeof, arguments)
             kernel.compile(tuple(_any_strides(kind, position < reads) for position, kind in enumerate(kinds)))
             kernel.disable_compile()
             ready[arguments[0].dtype] = kernel
@@ -79,4 +116,4 @@ def strided(function: Function, reads: int) -> Function:
 
 
 def _any_strides(kind: Any, readonly: bool) -> Any:
-    return numba.types.Array(kind.dtype, kind.ndim, "A", readonly, aligned=False) if hasattr(kind, "ndim") else kind
+    return types.Array(kind.dtype, kind.ndim, "A", readonly, aligned=False) if hasattr(kind, "ndim") else kind

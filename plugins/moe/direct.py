@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, from_piece, op, ops
 from shardwise.dist import get_rank
+from shardwise.kernels import cpu
 from shardwise.kernels.ops import experts, routing
 from shardwise.plugins.moe.operands import check_operands
 from shardwise.plugins.moe.route import Route
@@ -65,5 +66,5 @@ def decode_swiglu(x: Meta, choices: Meta, weights: Meta, up: Meta, down: Meta, g
     return x
 
 
-decode_swiglu.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(experts.decode_swiglu)
+decode_swiglu.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(cpu.decoding.decode_swiglu)
 decode_swiglu.cost(lambda x, choices, weights, up, down, gate, out: 6 * choices.size * up.shape[1] * up.shape[2])

@@ -32,7 +32,7 @@ Expert = Callable[[int, Tensor, Tensor, list[Tensor]], Tensor]
 # ("gate", "up" or "down", that product's rows, the product of rows with any stack) -> what to add to it, or None
 Adapter = Callable[[str, Tensor, Callable[[Tensor, Tensor], Tensor]], Tensor | None]
 
-_MOST_DECODED = 128  # choices; for more, a route costs less than sorting them in Python
+_MOST_DECODED = 128  # choices; for more, the experts have rows enough for other products
 _CHOICES = np.array([[[0, 3], [3, 0], [1, 0]], [[3, 1], [0, 1], [0, 3]]])
 _UP, _DOWN = (5, 4, 3), (5, 3, 4)
 _SAMPLE = ((2, 3, 4), _CHOICES, (2, 3, 2))

@@ -15,6 +15,7 @@ from shardwise.core import (
     arithmetic_dtype,
     as_tensor,
     composite,
+    host_integer,
     is_float,
     is_grad_enabled,
     op,
@@ -71,7 +72,7 @@ def scaled_dot_product_attention(
     options = Options(bool(is_causal), scale, window)
     if attn_mask is None and not dropout_p:
         # As an operand, the offset may change at each token with no new plan.
-        offset = as_tensor(np.array(query_offset)) if query_offset else None
+        offset = host_integer(query_offset) if query_offset else None
         return _attention(q, k, v, options, ids, key_ids, offset)
     _check(q, k, v, ids, key_ids)
     if attn_mask is not None:

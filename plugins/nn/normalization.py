@@ -36,6 +36,8 @@ def layer_norm(x: Meta, weight: Meta | None = None, bias: Meta | None = None, ep
 # Private, so that a plugin may bring its own `rms_norm`.
 @composite(samples=[((2, 5, 4), (4,), 1e-6), ((5, 4), None, 0.1)])
 def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if x.dtype in FLOATS and (weight is None or arithmetic_dtype(weight.dtype) is x.dtype):
+        return _fused_rms_norm(x, weight, float(eps))  # the promotion below would take longer than a token's norm
     dtype = result_type(x.dtype, 1.0) if weight is None else result_type(x.dtype, weight.dtype, 1.0)
     if weight is not None and arithmetic_dtype(weight.dtype) != arithmetic_dtype(dtype):
         weight = weight.astype(dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from shardwise.core.autograd.grad_mode import is_grad_enabled
 from shardwise.core.errors import naming
 from shardwise.core.opdef.registry import ops
-from shardwise.core.tensor._tensor import Tensor, as_tensor, placeholder
+from shardwise.core.tensor._tensor import Tensor, as_tensor, host_integer, placeholder
 from shardwise.dist.layout.tiling import Tiling
 
 _LEAST_ROOM = 64
@@ -43,7 +43,7 @@ class KVCache:
         with naming("KVCache.update", k=k, v=v, segment_ids=segment_ids):
             ids = None if segment_ids is None else as_tensor(segment_ids, device=k.device)
             self._check(k, v, ids)
-            start, stop = as_tensor(np.array(self.length)), self.length + k.shape[-2]
+            start, stop = host_integer(self.length), self.length + k.shape[-2]
             capacity = self._capacity
             if stop > capacity:
                 capacity = max(2 * capacity, 1 << (stop - 1).bit_length(), _LEAST_ROOM)
@@ -80,6 +80,6 @@ def _written(buffer: Tensor | None, new: Tensor, start: Tensor, capacity: int, a
         tiling = Tiling.of(layout.mesh, tuple(shape), splits, per_rank=layout.per_rank)
         buffer = ops.full_like(placeholder(tiling, like.dtype, like._lineage, like.device), 0)
         if old is not None:
-            ops._write_(buffer, old, as_tensor(np.array(0)), axis)
+            ops._write_(buffer, old, host_integer(0), axis)
     ops._write_(buffer, new, start, axis)
     return buffer

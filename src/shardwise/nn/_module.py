@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +15,7 @@ from shardwise.core.tensor.parameter import Parameter, convert, live_modules
 from shardwise.core.tensor.state import assign_all
 from shardwise.dist.devices import checked_device
 from shardwise.dist.layout.mesh import ProcessMesh
-from shardwise.nn._pytorch_names import OF_MODULES
+from shardwise.nn._pytorch_names import with_hints
 
 Member = TypeVar("Member")
 
@@ -25,6 +25,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+@with_hints
 class Module:
     """The base of models and layers. Assign Parameters and other Modules as attributes, and define `forward`."""
 
@@ -70,13 +71,6 @@ class Module:
         """Copying and unpickling do not go through `__setattr__`."""
         vars(self).update(attributes)
         live_modules[id(self)] = self
-
-    if not TYPE_CHECKING:  # or a type checker would accept every name
-
-        def __getattr__(self, name: str) -> Any:
-            if name in OF_MODULES and not hasattr(type(self), name):
-                raise AttributeError(f"{type(self).__name__} has no {name}; {OF_MODULES[name]}")
-            return super().__getattribute__(name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward()")

@@ -1,5 +1,9 @@
 """What to write in place of the PyTorch names that modules and `nn` lack."""
 
+from typing import NoReturn, TypeVar
+
+Class = TypeVar("Class", bound=type)
+
 _HOOKS = "forward_hook", "forward_pre_hook", "backward_hook", "full_backward_hook", "full_backward_pre_hook"
 
 OF_MODULES = {
@@ -41,3 +45,18 @@ OF_NN = {
     **dict.fromkeys(["ParameterList", "ParameterDict"], "make each Parameter an attribute of a Module"),
     **dict.fromkeys(["DataParallel", "parallel"], "use sw.shard_layer, and place the batch as Shard(0)"),
 }
+
+
+def with_hints(module: Class) -> Class:
+    """Give the class of modules an error for each of `OF_MODULES`. A `__getattr__` would slow all other attributes."""
+    for name in OF_MODULES:
+        setattr(module, name, _Lacking(name))
+    return module
+
+
+class _Lacking:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: object, kind: type) -> NoReturn:
+        raise AttributeError(f"{kind.__name__} has no {self._name}; {OF_MODULES[self._name]}")
