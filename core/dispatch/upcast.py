@@ -7,13 +7,17 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from shardwise.core.dispatch.planning import Call
-from shardwise.core.opdef.kernel import Kernel
+from shardwise.core.opdef.kernel import Kernel, KernelKey
+from shardwise.core.opdef.registry import registry
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import FLOATS, HALVES, DType, arithmetic_dtype, is_float, result_type
 from shardwise.core.tensor.sparse import LocalRows
 from shardwise.core.tree import leaves, map_leaves
+from shardwise.dist.devices import CPU
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ON_CPU = KernelKey(CPU, FLOATS[0])
 
 
 def widening(function: Function) -> Function:
@@ -40,36 +44,55 @@ def adapted(kernel: Kernel, call: Call, stored: Sequence[DType] | None = None) -
     if kernel.widens or not any(dtype in HALVES for dtype in dtypes) or (kernel.takes_16_bits and stored == dtypes):
         return kernel
     schema, taken = call.schema, dtypes if kernel.takes_16_bits else [*map(arithmetic_dtype, dtypes)]
-    outputs = range(len(schema.names), len(schema.names) + len(schema.outputs) * (not kernel.returns))
-    tensors = [*schema.positions(schema.tensors, "tensors"), *outputs]
+    names = [name for name, _ in call.operands + call.outputs]
+    parameters = schema.names + (() if kernel.returns else schema.outputs)
+    # Only these arguments can need converting, each to the dtypes of its arrays.
+    wanted = {
+        parameters.index(name): [dtype for other, dtype in zip(names, taken, strict=True) if other == name]
+        for name, dtype in zip(names, dtypes, strict=True)
+        if dtype in HALVES and name in parameters
+    }
+    written = [position for position in wanted if position >= len(schema.names) or position in schema.updated]
+    results = stored[len(call.operands) :]
 
     def run(*arguments: Any) -> Any:
-        given, wanted = list(arguments), iter(taken)
-        with np.errstate(all="ignore"):
-            for position in tensors:
-                given[position] = _as(arguments[position], wanted, read=position not in outputs)
+        given = list(arguments)
+        for position, own in wanted.items():
+            given[position] = _as(arguments[position], iter(own), read=position < len(schema.names))
         returned = kernel.function(*given)
-        with np.errstate(all="ignore"):
-            for position in (*schema.updated, *outputs):
-                for target, source in zip(_listed(arguments[position]), _listed(given[position]), strict=True):
-                    if target is not source:
-                        target[...] = source
-            return _as(returned, iter(stored[len(call.operands) :])) if kernel.returns else None
+        for position in written:
+            for target, source in zip(_listed(arguments[position]), _listed(given[position]), strict=True):
+                if target is not source:
+                    _copy(source, target)
+        return _as(returned, iter(results), keeps_order=True) if kernel.returns else None
 
     return kernel._replace(function=run)
 
 
-def _as(value: Any, dtypes: Iterator[DType], read: bool = True) -> Any:
+def _as(value: Any, dtypes: Iterator[DType], read: bool = True, keeps_order: bool = False) -> Any:
     """Each array takes the next of `dtypes`, if that only widens or rounds it. One that is not `read` comes empty."""
     if isinstance(value, LocalRows):
         return value._replace(value=_as(value.value, dtypes))
     if isinstance(value, list | tuple):
-        items = [_as(item, dtypes, read) for item in value]
+        items = [_as(item, dtypes, read, keeps_order) for item in value]
         return items if isinstance(value, list) else tuple(items)
     dtype = next(dtypes, None) if hasattr(value, "strides") else None
     if dtype is None or value.dtype == dtype or not (dtype in HALVES or value.dtype in HALVES):
         return value
-    return value.astype(dtype, order="C") if read else np.empty(value.shape, dtype, like=value)
+    is_transposed = keeps_order and type(value) is np.ndarray and value.flags.fnc
+    result = np.empty(value.shape, dtype, "F") if is_transposed else np.empty(value.shape, dtype, like=value)
+    if read:
+        _copy(value, result)
+    return result
+
+
+def _copy(source: Any, target: Any) -> None:
+    """NumPy converts one number at a time, so on the CPU this looks up a kernel, as an operator looks up its op."""
+    if type(target) is np.ndarray:
+        registry.table["_convert"].kernels[_ON_CPU].function(source, target.dtype, target)
+    else:
+        with np.errstate(all="ignore"):
+            target[...] = source
 
 
 def _listed(value: Any) -> list[Any]:

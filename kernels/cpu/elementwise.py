@@ -2,9 +2,10 @@
 
 As with a ufunc, each function is compiled into just one inner loop for each set of dtypes. The dispatcher calls that
 loop itself where nothing but a single number broadcasts. Otherwise `_by_rows`, which all functions share, calls it.
+The loop widens and rounds 16-bit floats in its registers.
 """
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from shardwise.kernels.cpu import halves
+from shardwise.kernels.cpu.vectors import BITS
 from shardwise.kernels.runtime.jit import Array, Function, compiled
-from shardwise.kernels.runtime.shapes import spread
+from shardwise.kernels.runtime.shapes import bits, spread
 from shardwise.kernels.runtime.threads import threaded
 
 _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
+_STRETCH = 512  # elements
 
 _kept: list[Function] = []  # an address is valid for as long as its kernel lives
 
@@ -26,18 +30,18 @@ _kept: list[Function] = []  # an address is valid for as long as its kernel live
 def apply(function: Function, out: Array, *operands: Array) -> None:
     """It computes in the dtype of `out`; or if that is bool, in the operands' common one."""
     if isinstance(function, np.ufunc):
-        _apply_ufunc(function, out, *operands)
+        with_numpy(function, out, *operands)
         return
     dtypes, flat, broadcasts = [], [], False
     for x in operands:
         dtypes.append(x.dtype)
-        flat.append(x.ravel())
+        flat.append(halves.as_bits(x).ravel())
         broadcasts |= x.shape != out.shape
-    loop = c_loop(function, *dtypes, out.dtype)
+    loop, result = c_loop(function, *dtypes, out.dtype), halves.as_bits(out).ravel()
     if broadcasts:
-        _by_rows(loop, _walk(out.shape, *[x.shape for x in operands]), out.ravel(), tuple(flat))
+        _by_rows(loop, _walk(out.shape, *[x.shape for x in operands]), result, tuple(flat))
     else:
-        (_unary_in_threads if len(flat) == 1 else _in_threads)(loop, _ONE_ROW, out.ravel(), tuple(flat))
+        (_unary_in_threads if len(flat) == 1 else _in_threads)(loop, _ONE_ROW, result, tuple(flat))
 
 
 def compare(function: Function, out: Array, x: Array, y: Array) -> None:
@@ -51,37 +55,40 @@ def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
 
     Each operand's step is 1, or 0 if it is one number for all; but not all are 0.
     """
-    kinds = tuple(dtype.type for dtype in dtypes)
-    cast = np.result_type(*dtypes[:-1]).type if dtypes[-1].kind == "b" else kinds[-1]
+    kinds = tuple(BITS.get(dtype, dtype).type for dtype in dtypes)
+    *given, wanted = map(halves.computed_in, dtypes)
+    cast = (np.result_type(*given) if wanted.kind == "b" else wanted).type
+    read_x, read_y, read_z, *_ = map(halves.reader, dtypes * 2)
+    write = halves.writer(dtypes[-1])
 
     def of_one(data: Any, steps: Any, size: int) -> None:
         x, out = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1])
         for k in range(size):
-            out[k] = function(cast(x[k]))
+            out[k] = write(function(cast(read_x(x[k]))))
 
     def of_two(data: Any, steps: Any, size: int) -> None:
         x, y, out = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
         if steps[0] and steps[1]:
             for k in range(size):
-                out[k] = function(cast(x[k]), cast(y[k]))
+                out[k] = write(function(cast(read_x(x[k])), cast(read_y(y[k]))))
         elif steps[0]:
-            right = cast(y[0])
+            right = cast(read_y(y[0]))
             for k in range(size):
-                out[k] = function(cast(x[k]), right)
+                out[k] = write(function(cast(read_x(x[k])), right))
         else:
-            left = cast(x[0])
+            left = cast(read_x(x[0]))
             for k in range(size):
-                out[k] = function(left, cast(y[k]))
+                out[k] = write(function(left, cast(read_y(y[k]))))
 
     def of_three(data: Any, steps: Any, size: int) -> None:
+        # One loop serves all seven mixes of arrays and numbers, since it reads a number from a stretch of copies.
         x, y, z = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
-        out, x_step, y_step, z_step = carray(data[3], size, kinds[3]), steps[0], steps[1], steps[2]
-        if x_step and y_step and z_step:
-            for k in range(size):
-                out[k] = function(cast(x[k]), cast(y[k]), cast(z[k]))
-        else:
-            for k in range(size):
-                out[k] = function(cast(x[k * x_step]), cast(y[k * y_step]), cast(z[k * z_step]))
+        out, span = carray(data[3], size, kinds[3]), size if steps[0] & steps[1] & steps[2] else _STRETCH
+        for start in range(0, size, span):
+            a, b, c = _stretch(x, steps[0], start), _stretch(y, steps[1], start), _stretch(z, steps[2], start)
+            result = _stretch(out, 1, start)
+            for k in range(span if start + span < size else size - start):
+                result[k] = write(function(cast(read_x(a[k])), cast(read_y(b[k])), cast(read_z(c[k]))))
 
     loop: Any = compiled([of_one, of_two, of_three][len(dtypes) - 2])
     loop.compile(_C_LOOP)
@@ -89,21 +96,37 @@ def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
     return types.CompileResultWAP(loop.overloads[_C_LOOP]).__wrapper_address__()
 
 
+def with_numpy(function: Function, out: Array, *operands: Array) -> None:
+    """`function(*operands, out)`, which works element by element as a ufunc does, and knows no 16-bit floats."""
+    if not halves.has_halves(out, *operands):
+        _quietly(function, *operands, out)
+        return
+    flat = [
+        np.broadcast_to(halves.widened(x).ravel(), out.size) if x.size == 1 else spread(x, out.shape).ravel()
+        for x in operands
+    ]
+    halves.by_blocks(partial(_quietly, function), out.ravel(), *flat)
+
+
 def rounded(x: Array, decimals: int, out: Array) -> None:
-    with np.errstate(all="ignore"):
-        out[...] = np.round(x, decimals)
+    if x.dtype.kind in "iu":
+        with np.errstate(all="ignore"):
+            out[...] = np.round(x, decimals)
+    else:
+        with_numpy(lambda x, out: np.round(x, decimals, out), out, x)
 
 
 def clip(x: Array, min: Array | None, max: Array | None, out: Array) -> None:
-    out[...] = x
-    for bound, limit in ((min, np.maximum), (max, np.minimum)):
-        if bound is not None:
-            limit(out, bound, out=out, casting="unsafe")
+    if min is not None and max is not None:
+        with_numpy(partial(np.clip, casting="unsafe"), out, x, min, max)
+    else:
+        limit, bound = (np.maximum, min) if max is None else (np.minimum, max)
+        with_numpy(lambda x, y, out: limit(x, y, out=out, casting="unsafe"), out, x, x if bound is None else bound)
 
 
 def where(condition: Array, x: Array, y: Array, out: Array) -> None:
-    x, y = (spread(operand.astype(out.dtype, copy=False), out.shape).ravel() for operand in (x, y))
-    _select(spread(condition.astype(bool, copy=False), out.shape).ravel(), x, y, out.ravel())
+    x, y = (bits(spread(halves.converted(operand, out.dtype), out.shape).ravel()) for operand in (x, y))
+    _select(spread(condition.astype(bool, copy=False), out.shape).ravel(), x, y, bits(out.ravel()))
 
 
 @compiled
@@ -114,8 +137,11 @@ def _select(condition: Array, x: Array, y: Array, out: Array) -> None:
 
 
 @np.errstate(all="ignore")
-def _apply_ufunc(ufunc: np.ufunc, out: Array, *operands: Array) -> None:
-    ufunc(*operands, out=out)
+def _quietly(function: Function, *arrays: Array) -> None:
+    if isinstance(function, np.ufunc):
+        function(*arrays[:-1], out=arrays[-1])
+    else:
+        function(*arrays)
 
 
 @lru_cache(maxsize=1024)
@@ -138,6 +164,23 @@ def _walk(out_shape: tuple[int, ...], *shapes: tuple[int, ...]) -> Array:
                 walk.append([length, *steps])
         strides = [stride * own for stride, own in zip(strides, lengths, strict=True)]
     return np.array(walk, np.intp) if walk else _ONE_ROW
+
+
+@intrinsic
+def _stretch(typing: Any, array: Any, step: Any, start: Any) -> Any:
+    """A pointer to `array[start]`; or if `step` is 0, to copies of `array[0]` on the stack, made when `start` is 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given, (step, start) = context.make_array(array)(context, builder, values[0]), values[1:]
+        copies = cgutils.alloca_once(builder, context.get_data_type(array.dtype), _STRETCH)
+        with builder.if_then(cgutils.is_null(builder, builder.or_(step, start))):
+            first, most = builder.load(given.data), start.type(_STRETCH)
+            count = builder.select(builder.icmp_signed("<", given.nitems, most), given.nitems, most)
+            with cgutils.for_range(builder, count) as loop:
+                builder.store(first, builder.gep(copies, [loop.index]))
+        return builder.select(cgutils.is_null(builder, step), copies, builder.gep(given.data, [start]))
+
+    return types.CPointer(array.dtype)(array, types.intp, types.intp), generate
 
 
 @intrinsic

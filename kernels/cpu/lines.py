@@ -25,17 +25,17 @@ def line_dot(a: Array, b: Array) -> Any:
 
 
 @inlined
-def _ordered(bits: Any) -> Any:
+def ordered(bits: Any) -> Any:
     """Between the bits of a float32 and an integer that sorts as the float does. It is its own inverse."""
     return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
 def _line_max32(line: Array) -> Any:
     # LLVM vectorises a maximum of floats only if told that there is no NaN, but always one of integers.
-    best = _ordered(np.float32(-np.inf).view(np.int32))
+    best = ordered(np.float32(-np.inf).view(np.int32))
     for k in range(line.size):
-        best = max(best, _ordered(np.float32(line[k]).view(np.int32)))
-    return np.int32(_ordered(best)).view(np.float32)
+        best = max(best, ordered(np.float32(line[k]).view(np.int32)))
+    return np.int32(ordered(best)).view(np.float32)
 
 
 @with_float32_form(_line_max32)

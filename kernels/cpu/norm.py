@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.kernels.cpu.halves import blocks, has_halves, widened
 from shardwise.kernels.cpu.lines import line_dot, line_sum
 from shardwise.kernels.runtime.jit import Array, compiled, inlined
 from shardwise.kernels.runtime.threads import threaded
@@ -49,8 +50,9 @@ def input_grad(grad: Array, x: Array, weight: Array, eps: Any, centered: bool, o
 
 
 def vector_grads(grad: Array, x: Array, eps: Any, centered: bool, weight_grad: Array, bias_grad: Array) -> None:
-    sums = np.zeros((2, x.shape[1]))
-    _vector_grads(grad, x, eps, centered, np.zeros((3, x.shape[1]), x.dtype), sums)
+    sums, scratch = np.zeros((2, x.shape[1])), np.zeros((3, x.shape[1]), weight_grad.dtype)
+    for block in blocks(x) if has_halves(grad, x) else [slice(None)]:
+        _vector_grads(widened(grad[block]), widened(x[block]), eps, centered, scratch, sums)
     weight_grad[...], bias_grad[...] = sums
 
 

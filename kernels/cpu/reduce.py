@@ -4,8 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.kernels.cpu.halves import FLOAT32, as_bits, convert, number, unrounded, widened
+from shardwise.kernels.cpu.lines import ordered
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.jit import Array, Function, compiled, summing
+from shardwise.kernels.runtime.jit import Array, Function, compiled, inlined, summing
+
+_INFINITY = 0x7F800000  # as `ordered` gives it; that of minus infinity is its complement
 
 
 def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -14,12 +18,33 @@ def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def fold(combine: Function, identity: Any, x: Array, length: int, after: int, out: Array) -> None:
-    """The arrays are flat."""
+    """The arrays are flat, and either may hold 16-bit floats."""
+    result = unrounded(out)
     if combine is scalar.multiply:  # in the order of NumPy, on which it depends whether a product overflows
         with np.errstate(all="ignore"):
-            out[...] = x.reshape(out.size // max(after, 1), length, after).prod(1, identity.dtype).ravel()
+            result[...] = widened(x).reshape(out.size // max(after, 1), length, after).prod(1, identity.dtype).ravel()
     else:
-        _LOOPS[combine](x, length, np.empty(after, identity.dtype), identity, out)
+        loop = (_FLOAT32_LOOPS if identity.dtype == FLOAT32 else _LOOPS)[combine]
+        loop(as_bits(x), length, np.empty(after, identity.dtype), identity, result)
+    if result is not out:
+        convert(result, out)
+
+
+@compiled
+def running_sums(x: Array, backwards: bool, totals: Array, out: Array) -> None:
+    """Of floats, on top of `totals`, which is [before, after] and is used up."""
+    before, length, after = x.shape
+    for i in range(before):
+        total = totals[i, 0]
+        for step in range(length):
+            j = np.uintp(length - 1 - step if backwards else step)
+            if after == 1:
+                total += x[i, j, 0]
+                out[i, j, 0] = total
+            else:
+                for k in range(after):
+                    totals[i, k] += x[i, j, k]
+                    out[i, j, k] = totals[i, k]
 
 
 def square_sum(x: Array, out: Array) -> None:
@@ -41,11 +66,13 @@ def _folding(combine: Function, fold_line: Function) -> Function:
                     a = x[(i * length + j) * after :]
                     b, c, d = a[after:], a[2 * after :], a[3 * after :]
                     for k in range(after):
-                        running[k] = combine(running[k], combine(combine(a[k], b[k]), combine(c[k], d[k])))
+                        first = combine(number(a[k], identity), number(b[k], identity))
+                        second = combine(number(c[k], identity), number(d[k], identity))
+                        running[k] = combine(running[k], combine(first, second))
                 for j in range(length - length % 4, length):
                     line = x[(i * length + j) * after :]
                     for k in range(after):
-                        running[k] = combine(running[k], line[k])
+                        running[k] = combine(running[k], number(line[k], identity))
                 for k in range(after):
                     out[i * after + k] = running[k]
 
@@ -55,7 +82,7 @@ def _folding(combine: Function, fold_line: Function) -> Function:
 @summing
 def _add_line(line: Array, result: Any) -> Any:
     for k in range(line.size):
-        result += line[k]
+        result += number(line[k], result)
     return result
 
 
@@ -71,6 +98,28 @@ def _minimum_line(line: Array, result: Any) -> Any:
     for k in range(line.size):
         result = scalar.minimum(result, line[k])
     return result
+
+
+@inlined
+def _extremes(line: Array, like: Any) -> tuple[Any, Any]:
+    """The least and the greatest of float32 or narrower. Only integers vectorise, and there a NaN is at either end."""
+    low, high = np.int32(_INFINITY), np.int32(~_INFINITY)
+    for k in range(line.size):
+        key = ordered(np.float32(number(line[k], like)).view(np.int32))
+        low, high = min(low, key), max(high, key)
+    if low < ~_INFINITY or high > _INFINITY:
+        return np.float32(np.nan), np.float32(np.nan)
+    return np.int32(ordered(low)).view(np.float32), np.int32(ordered(high)).view(np.float32)
+
+
+@inlined
+def _least(line: Array, identity: Any) -> Any:
+    return _extremes(line, identity)[0]
+
+
+@inlined
+def _greatest(line: Array, identity: Any) -> Any:
+    return _extremes(line, identity)[1]
 
 
 @summing
@@ -91,3 +140,4 @@ _LOOPS = {
     scalar.maximum: _folding(scalar.maximum, _maximum_line),
     scalar.minimum: _folding(scalar.minimum, _minimum_line),
 }
+_FLOAT32_LOOPS = {scalar.maximum: _folding(scalar.maximum, _greatest), scalar.minimum: _folding(scalar.minimum, _least)}

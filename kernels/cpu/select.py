@@ -1,7 +1,8 @@
-"""The best entries of each row, in O(n log k)."""
+"""The best entries of each row, in O(n log k), and its order."""
 
 import numpy as np
 
+from shardwise.kernels.cpu.lines import ordered
 from shardwise.kernels.math.scalar import beats
 from shardwise.kernels.runtime.jit import Array, compiled, inlined
 
@@ -34,3 +35,19 @@ def best_indices(x: Array, largest: bool, indices: Array) -> None:
         for size in range(k - 1, 0, -1):
             entry, heap[size] = heap[size], heap[0]
             _sink(line, heap, size, np.int64(0), entry, largest)
+
+
+def order(x: Array, descending: bool, indices: Array) -> None:
+    """Stable, for rows of float32. Each value goes above its index in one integer, for NumPy's vectorised sort."""
+    _keys(x, -np.int32(descending), indices)
+    indices.sort()
+    indices &= 0xFFFFFFFF
+
+
+@compiled
+def _keys(x: Array, flip: int, out: Array) -> None:
+    for i in range(x.shape[0]):
+        for k in range(x.shape[1]):
+            value = np.float32(x[i, k] + np.float32(0))  # so that the two zeros tie
+            key = 0x7FFFFFFF if value != value else ordered(value.view(np.int32))
+            out[i, k] = (key ^ flip) << 32 | k

@@ -24,19 +24,19 @@ def philox(seed: Any, stream: Any, index: Any) -> tuple[Any, Any]:
 
 
 @inlined
-def _fraction(word: Any, digits: int, real: Any) -> Any:
+def fraction(word: Any, digits: int, real: Any) -> Any:
     return real(word >> u64(64 - digits)) / real(1 << digits)
 
 
 @inlined
 def uniform(seed: Any, stream: Any, index: Any, digits: int, real: Any) -> Any:
     """In [0, 1), with as many binary digits as the result's dtype holds, so that it cannot round up to 1."""
-    return _fraction(philox(seed, stream, index)[0], digits, real)
+    return fraction(philox(seed, stream, index)[0], digits, real)
 
 
 @inlined
 def normal(seed: Any, stream: Any, index: Any, digits: int, real: Any) -> Any:
     """Standard normal, by the Box-Muller transform. It is worked out in float64, so that all devices round alike."""
     radius, angle = philox(seed, stream, index)
-    length = math.sqrt(-2 * math.log(1 - _fraction(radius, 53, np.float64)))
-    return real(length * math.cos(2 * math.pi * _fraction(angle, 53, np.float64)))
+    length = math.sqrt(-2 * math.log(1 - fraction(radius, 53, np.float64)))
+    return real(length * math.cos(2 * math.pi * fraction(angle, 53, np.float64)))

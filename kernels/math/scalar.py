@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from shardwise.kernels.math import libm
-from shardwise.kernels.math.transcendental import flushed_exp, normal_cdf
+from shardwise.kernels.math.transcendental import exp, flushed_exp, log1p_of_fraction, normal_cdf, tanh
 from shardwise.kernels.runtime.jit import inlined
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -111,8 +111,9 @@ def rsqrt(x: Any) -> Any:
 
 
 @inlined
-def erf(x: Any) -> Any:
-    return math.erf(x)
+def logaddexp(x: Any, y: Any) -> Any:
+    gap = type(x)(0) if x == y else abs(x - y)  # the difference of two infinities is NaN
+    return (x if x > y else y) + log1p_of_fraction(exp(-gap))
 
 
 @inlined
@@ -123,6 +124,23 @@ def sigmoid(x: Any) -> Any:
 @inlined
 def relu(x: Any) -> Any:
     return type(x)(0) if x <= 0 else x
+
+
+@inlined
+def leaky_relu(x: Any, slope: Any) -> Any:
+    return x if x > 0 else x * slope
+
+
+@inlined
+def elu(x: Any, alpha: Any) -> Any:
+    t = tanh(type(x)(0.5) * x)  # from which expm1 follows with no cancellation, where x is negative
+    below = alpha * ((t + t) / (type(x)(1) - t))
+    return x if x > 0 else below
+
+
+@inlined
+def silu(x: Any) -> Any:
+    return x * sigmoid(x)
 
 
 @inlined

@@ -1,7 +1,7 @@
-"""exp, log, tanh and the normal distribution function, in forms that vectorise.
+"""exp, log, tanh, erf and their relatives, in forms that vectorise.
 
 A call to libm stops LLVM from vectorising a loop, so float32 uses branch-free polynomials: least-squares fits of the
-relative error at Chebyshev nodes, whose bounds the tests hold. Float64 keeps libm.
+relative error at Chebyshev nodes, or Taylor series, whose bounds the tests hold. Float64 keeps libm.
 """
 
 import math
@@ -16,6 +16,7 @@ from shardwise.kernels.runtime.jit import Function, inlined, overloaded
 f32, i32 = np.float32, np.int32
 
 _LOG2_E = 1 / math.log(2)  # numba.cuda would work out a constant like this at run time, in float64
+_SQRT_2 = math.sqrt(2)
 _LN2_HIGH = 0.693359375  # has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = f32(1.5 * 2**23)  # adding it rounds to an integer, which is left in the low bits
@@ -25,6 +26,8 @@ _SQRT_HALF_BITS = int(f32(math.sqrt(0.5)).view(i32))
 _EXP = tuple(map(f32, (0.499999994, 0.166665738, 0.0416669539, 0.00836372464, 0.00138939304)))
 _LOG = tuple(map(f32, (0.66666685, 0.399887863, 0.295798257)))
 _TANH = tuple(map(f32, (-0.333333316, 0.13333069, -0.0539010068, 0.021259628, -0.00651973701)))
+_ATANH = tuple(f32(1 / n) for n in range(3, 15, 2))
+_ERF = tuple(f32((-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1)) for n in range(11))
 _TAIL = tuple(
     map(
         f32,
@@ -53,7 +56,7 @@ def with_float32_form(special: Function) -> Callable[[Function], Function]:
 
 
 @inlined
-def _polynomial(x: Any, coefficients: tuple[Any, ...]) -> Any:
+def polynomial(x: Any, coefficients: tuple[Any, ...]) -> Any:
     total = coefficients[-1]
     for power in range(len(coefficients) - 2, -1, -1):
         total = total * x + coefficients[power]
@@ -102,21 +105,32 @@ def _log32(x: Any) -> Any:
     m = i32(bits - (exponent << 23)).view(f32)
     n = f32(exponent) - (f32(23) if subnormal else f32(0))
     s = (m - f32(1)) / (m + f32(1))
-    result = n * f32(_LN2_HIGH) + (s + s + (s * s * s * _polynomial(s * s, _LOG) + n * f32(_LN2_LOW)))
+    result = n * f32(_LN2_HIGH) + (s + s + (s * s * s * polynomial(s * s, _LOG) + n * f32(_LN2_LOW)))
     edge = f32(-np.inf) if x == f32(0) else (x if x > f32(0) else f32(np.nan))
     return result if (x > f32(0)) & (x < f32(np.inf)) else edge
 
 
 def _tanh32(x: Any) -> Any:
-    small = x + x * (x * x * _polynomial(x * x, _TANH))
+    small = x + x * (x * x * polynomial(x * x, _TANH))
     large = f32(1) - f32(2) / (flushed_exp(f32(2) * abs(x)) + f32(1))
     return f32(math.copysign(small if abs(x) < f32(0.5625) else large, x))
 
 
 def _normal_cdf32(x: Any) -> Any:
     t = f32(1) / (f32(1) + f32(0.3) * abs(x))
-    tail = flushed_exp(f32(-0.5) * x * x) * t * _polynomial(t, _TAIL)
+    tail = flushed_exp(f32(-0.5) * x * x) * t * polynomial(t, _TAIL)
     return f32(1) - tail if x > f32(0) else tail
+
+
+def _erf32(x: Any) -> Any:
+    small = x * polynomial(x * x, _ERF)
+    large = f32(1) - f32(2) * normal_cdf(f32(-_SQRT_2) * abs(x))
+    return f32(math.copysign(small if abs(x) < f32(1) else large, x))
+
+
+def _log1p_of_fraction32(x: Any) -> Any:
+    s = x / (f32(2) + x)  # the result is 2 atanh(s), and 2s is x - sx
+    return x - s * (x - f32(2) * s * s * polynomial(s * s, _ATANH))
 
 
 @with_float32_form(_exp32)
@@ -143,3 +157,14 @@ def tanh(x: Any) -> Any:
 @with_float32_form(_normal_cdf32)
 def normal_cdf(x: Any) -> Any:
     return 0.5 * math.erfc(-x * math.sqrt(0.5))
+
+
+@with_float32_form(_erf32)
+def erf(x: Any) -> Any:
+    return math.erf(x)
+
+
+@with_float32_form(_log1p_of_fraction32)
+def log1p_of_fraction(x: Any) -> Any:
+    """`log(1 + x)`, for `x` from 0 to 1."""
+    return libm.log1p(x)

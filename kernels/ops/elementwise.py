@@ -56,6 +56,15 @@ def comparison(function: Function) -> Function:
     return kernel
 
 
+def convert(x: Array, out: Array) -> None:
+    """`out[...] = x`, for arrays of one shape. On the CPU it is many times as fast for 16-bit floats."""
+    if backend(out) is cpu:
+        cpu.halves.convert(x, out)
+    else:
+        with np.errstate(all="ignore"):
+            out[...] = x
+
+
 def _operand_names(function: Function) -> list[str]:
     if isinstance(function, np.ufunc):
         return ["x", "y"][: function.nin]

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.kernels import cpu
+from shardwise.kernels.cpu.halves import computed_in
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array, Function
+from shardwise.kernels.runtime.shapes import around, contiguous
 
 
 def total(x: Array, axes: Sequence[int], out: Array) -> None:
@@ -21,19 +24,26 @@ def product(x: Array, axes: Sequence[int], out: Array) -> None:
 
 
 def largest(x: Array, axes: Sequence[int], out: Array) -> None:
-    _reduce(scalar.maximum, _limits(x.dtype)[0], x, axes, out)
+    _reduce(scalar.maximum, _limits(computed_in(x.dtype))[0], x, axes, out)
 
 
 def smallest(x: Array, axes: Sequence[int], out: Array) -> None:
-    _reduce(scalar.minimum, _limits(x.dtype)[1], x, axes, out)
+    _reduce(scalar.minimum, _limits(computed_in(x.dtype))[1], x, axes, out)
 
 
 def running(x: Array, axis: int, backwards: bool, start: Any, out: Array) -> None:
     """The sums so far along `axis`, from either end, on top of `start`."""
+    if not out.size:
+        return
+    if backend(x) is cpu and x.dtype in (np.float32, np.float64) and out.dtype == x.dtype:
+        lines = around(contiguous(x), axis)
+        totals = np.empty((len(lines), lines.shape[2]))
+        totals.ravel()[...] = np.ravel(start)
+        cpu.reduce.running_sums(lines, backwards, totals, around(out, axis))
+        return
     source, target = (np.flip(x, axis), np.flip(out, axis)) if backwards else (x, out)
-    if out.size:
-        with np.errstate(all="ignore"):
-            target[...] = np.cumsum(source, axis, backend(x).reduce.accumulator(out.dtype)) + start
+    with np.errstate(all="ignore"):
+        target[...] = np.cumsum(source, axis, backend(x).reduce.accumulator(out.dtype)) + start
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -45,7 +55,7 @@ def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
 def _reduce(combine: Function, identity: Any, x: Array, axes: Sequence[int], out: Array) -> None:
     fold, (*earlier, (_, length, after)) = backend(x).reduce.fold, _passes(x.shape, tuple(axes))
     for size, span, inner in earlier:
-        result = np.empty(size, out.dtype, like=out)
+        result = np.empty(size, computed_in(out.dtype), like=out)
         fold(combine, identity, x.ravel(), span, inner, result)
         x = result
     fold(combine, identity, x.ravel(), length, after, out.ravel())

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardwise.kernels import cpu
 from shardwise.kernels.ops.gather import take_lines
 from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
@@ -31,7 +32,11 @@ def top_k(x: Array, axis: int, values: Array, indices: Array) -> None:
 
 
 def sort(x: Array, axis: int, descending: bool, values: Array, indices: Array) -> None:
-    indices[...] = _order(x, axis, descending)
+    if backend(x) is cpu and x.dtype == np.float32 and x.shape[axis] <= 2**32:
+        with writing_rows_along(indices, axis) as result:
+            cpu.select.order(rows_along(x, axis), descending, result)
+    else:
+        indices[...] = _order(x, axis, descending)
     take_lines(contiguous(x), indices, axis, values)
 
 

@@ -5,25 +5,41 @@ from typing import Any
 import numpy as np
 
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, as_dtype, op, ops, widening
-from shardwise.kernels import Array, elementwise
-from shardwise.kernels.math import scalar
+from shardwise.kernels import Array, cpu, elementwise
+from shardwise.kernels.cpu import halves
+from shardwise.kernels.math import scalar, slopes
+from shardwise.kernels.ops.elementwise import convert
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Function
+from shardwise.plugins.basic.fusing import fused_gradient
 from shardwise.plugins.basic.logic import where
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
+from shardwise.plugins.halves import widens_on_cpu
 
 _OVER_POSITIVE = [((4, 1, 3), POSITIVE)]
+
+
+def _is_two(y: Array) -> bool:
+    return backend(y) is cpu and y.size == 1 and y.item() == 2
 
 
 def _power_kernel(function: Function) -> Function:
     raise_to = elementwise(function)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
-        if out.dtype.kind != "f" and y.size and y.min() < 0:
+        if out.dtype.kind in "biu" and y.size and y.min() < 0:
             raise ValueError("an integer has no negative power; convert the base to a float dtype")
-        raise_to(x, y, out)
+        if backend(out) is cpu and out.dtype.kind not in "biu" and not _is_two(y):  # NumPy's loop is vectorised
+            cpu.elementwise.with_numpy(lambda x, y, out: np.power(x, y, out=out, dtype=out.dtype), out, x, y)
+        else:
+            raise_to(x, y, out)
 
     return kernel
+
+
+def _power_grad_kernel(function: Function) -> Function:
+    of_square, of_any = elementwise(slopes.square_grad), elementwise(function)
+    return lambda grad, x, y, out: of_square(grad, x, out) if _is_two(y) else of_any(grad, x, y, out)
 
 
 add = binary(np.add, scalar.add, linear="x y")
@@ -51,7 +67,7 @@ def round(x: Meta, decimals: int = 0) -> Meta:
     return x
 
 
-round.kernel("cpu cuda")(lambda x, decimals, out: backend(x).elementwise.rounded(x, decimals, out))
+widens_on_cpu(round)(lambda x, decimals, out: backend(x).elementwise.rounded(x, decimals, out))
 
 add.grad(lambda grad: (grad, grad))
 subtract.grad(lambda grad: grad, of="x")
@@ -64,7 +80,10 @@ floor_divide.grad(lambda: (None, None))
 remainder.grad(lambda grad: grad, of="x")
 remainder.grad(widening(lambda grad, x, y: -grad * (x // y)), of="y")
 # At y = 0 and at x = 0 the formulas would multiply zero by infinity, where the slope is just zero.
-power.grad(widening(lambda grad, x, y: grad * (y * x ** where(y == 0, y, y - 1))), of="x")
+_power_grad = fused_gradient(
+    slopes.power_grad, lambda grad, x, y: grad * (y * x ** where(y == 0, y, y - 1)), _power_grad_kernel
+)
+power.grad(_power_grad, of="x")
 power.grad(widening(lambda grad, x, out: grad * out * ops.log(where(x == 0, 1, x).astype(out.dtype))), of="y")
 maximum.grad(lambda grad, x, y: _to_winner(grad, x > y, x == y))
 minimum.grad(lambda grad, x, y: _to_winner(grad, x < y, x == y))
@@ -88,6 +107,8 @@ def astype(x: Meta, dtype: Any) -> Meta:
 
 @astype.view
 def _(x: Array, dtype: Any) -> Array:
+    if type(x) is np.ndarray and halves.has_halves(x):
+        return halves.converted(x, as_dtype(dtype))
     with np.errstate(all="ignore"):  # a warning would come from only the ranks that hold the value
         return x.astype(as_dtype(dtype), copy=False)
 
@@ -95,11 +116,21 @@ def _(x: Array, dtype: Any) -> Array:
 @astype.kernel("cpu cuda", dtypes=FLOATS[:1], strided=True, returns=True, override=True)
 def _(x: Array, dtype: Any) -> Array:
     # The engine rounds to 16 bits, unless these are the terms of a partial sum.
+    if (unrounded := arithmetic_dtype(as_dtype(dtype))) == x.dtype:
+        return x
     with np.errstate(all="ignore"):
-        return x.astype(arithmetic_dtype(as_dtype(dtype)), copy=False)
+        return x.astype(unrounded)
 
 
+@op(spmd=Factors("... -> ..."), samples=[((5, 3), np.float64)])
+def _convert(x: Meta, dtype: Any) -> Meta:
+    """`astype`, but always a copy. The engine borrows its CPU kernel, to widen and round for other kernels."""
+    return Meta(x.shape, as_dtype(dtype))
+
+
+widens_on_cpu(_convert, dtypes=FLOATS, strided=True)(lambda x, dtype, out: convert(x, out))
 astype.grad(lambda grad: grad)
+_convert.grad(lambda grad: grad)
 
 
 @op(spmd=Factors("..., -> ..."), constant="x fill_value", samples=[((5, 3), 2.5)])
@@ -110,12 +141,12 @@ def full_like(x: Meta, fill_value: Meta) -> Meta:
     return x
 
 
-@full_like.kernel("cpu cuda", strided=True)
+@widens_on_cpu(full_like, strided=True)
 def _(x: Array, fill_value: Array, out: Array) -> None:
-    out[...] = fill_value[()]
+    out[...] = (halves.converted(fill_value, out.dtype) if halves.has_halves(out, fill_value) else fill_value)[()]
 
 
 OPS = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, maximum, minimum),
-    *(negative, absolute, square, sign, round, *_steps, astype, full_like),
+    *(negative, absolute, square, sign, round, *_steps, astype, full_like, _convert, _power_grad.op),
 ]

@@ -27,6 +27,7 @@ from shardwise.core import (
 from shardwise.dist import Tiling
 from shardwise.kernels import Array
 from shardwise.kernels.ops import gather
+from shardwise.kernels.ops.elementwise import convert
 from shardwise.plugins.axes import one_axis, resized, term
 from shardwise.plugins.basic.placing import reshard_to
 
@@ -88,7 +89,7 @@ def _gather_kernel(
     entries = out if out.dtype == x.dtype else np.empty(out.shape, x.dtype, like=out)
     gather.take(x, indices, axis, are_ids, boxes.x, entries)
     if entries is not out:
-        out[...] = entries
+        convert(entries, out)
 
 
 @_gather.grad

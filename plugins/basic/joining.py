@@ -9,7 +9,9 @@ import numpy as np
 from shardwise.core import Meta, Tensor, collective, composite, from_piece, op, ops, piece_of, result_type, tiling_of
 from shardwise.dist import Piece, Tiling, get_rank, ways
 from shardwise.kernels import Array
+from shardwise.kernels.cpu import halves
 from shardwise.plugins.axes import along, one_axis, resized
+from shardwise.plugins.halves import widens_on_cpu
 
 
 @op(
@@ -24,7 +26,11 @@ def concat(tensors: list[Meta], axis: int = 0) -> Meta:
     return Meta(resized(tensors[0].shape, axis, length), result_type(*(x.dtype for x in tensors)))
 
 
-concat.kernel("cpu cuda", strided=True)(lambda tensors, axis, out: np.concatenate(tensors, axis, out))
+@widens_on_cpu(concat, strided=True)
+def _(tensors: list[Array], axis: int, out: Array) -> None:
+    if halves.has_halves(out, *tensors):
+        tensors = [halves.converted(x, out.dtype) for x in tensors]
+    np.concatenate(tensors, axis, out)
 
 
 @concat.when_split

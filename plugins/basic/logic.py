@@ -8,6 +8,7 @@ from shardwise.kernels.math import scalar
 from shardwise.kernels.ops.elementwise import comparison
 from shardwise.kernels.runtime.devices import backend
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, broadcast, unary
+from shardwise.plugins.halves import widens_on_cpu
 
 _BITS = np.arange(15).reshape(5, 3)
 _SPECIAL = np.array([[0.5, np.nan, -2.0], [np.inf, 0.0, -np.inf]])
@@ -33,7 +34,7 @@ def where(condition: Meta, x: Meta, y: Meta) -> Meta:
     return Meta(broadcast(condition, x, y), result_type(x.dtype, y.dtype))
 
 
-where.kernel("cpu cuda")(lambda condition, x, y, out: backend(out).elementwise.where(condition, x, y, out))
+widens_on_cpu(where)(lambda condition, x, y, out: backend(out).elementwise.where(condition, x, y, out))
 where.grad(lambda grad, condition: where(condition, grad, 0), of="x")
 where.grad(lambda grad, condition: where(condition, 0, grad), of="y")
 
@@ -45,7 +46,7 @@ def clip(x: Meta, min: Meta | None = None, max: Meta | None = None) -> Meta:
     return Meta(broadcast(*given), result_type(*(operand.dtype for operand in given)))
 
 
-clip.kernel("cpu cuda", strided=True)(lambda x, min, max, out: backend(out).elementwise.clip(x, min, max, out))
+widens_on_cpu(clip, strided=True)(lambda x, min, max, out: backend(out).elementwise.clip(x, min, max, out))
 clip.grad(lambda grad, x, out: where(out == x, grad, 0), of="x")
 clip.grad(lambda grad, x, max, out: where((out != x) & (out == max), grad, 0), of="max")
 clip.grad(lambda grad, x, max, out: where((out != x) & (max is None or out != max), grad, 0), of="min")

@@ -8,6 +8,7 @@ import numpy as np
 from shardwise.core import Factors, Meta, Op, Tensor, op, result_type
 from shardwise.kernels import elementwise
 from shardwise.kernels.runtime.jit import Function
+from shardwise.plugins.halves import widens_on_cpu
 
 POSITIVE = np.linspace(0.3, 2.5, 15).reshape(5, 3)
 _PAIRS = [((5, 3), (5, 3)), ((4, 1, 3), (5, 1)), ((5, 3), ()), ((), (4,))]
@@ -30,7 +31,7 @@ def unary(
 
     infer.__name__ = infer.__qualname__ = name or like.__name__
     declared = op(spmd=Factors("... -> ...", linear=linear), samples=[(sample,)])(infer)
-    declared.kernel("cpu cuda")(elementwise(function or like))
+    widens_on_cpu(declared)(elementwise(function or like))
     return declared
 
 
@@ -48,7 +49,7 @@ def binary(
 
     infer.__name__ = infer.__qualname__ = like.__name__
     declared = op(spmd=Factors("..., ... -> ...", linear=linear), samples=samples)(infer)
-    declared.kernel("cpu cuda")(kernel(function or like))
+    widens_on_cpu(declared)(kernel(function or like))
     return declared
 
 

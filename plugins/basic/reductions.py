@@ -10,6 +10,7 @@ from shardwise.kernels import Array
 from shardwise.kernels.ops import reduce
 from shardwise.kernels.runtime.jit import Function
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
+from shardwise.plugins.halves import widens_on_cpu
 
 _SAMPLES: list[Any] = [((5, 3),), ((5, 3), 0), ((4, 5, 3), -1, True), ((3, 4, 5), (0, 2)), ((),)]
 _WITH_ZEROS = np.array([[2.0, 0.0, 3.0], [0.0, 0.0, 4.0], [0.0, 0.0, 0.0]])
@@ -35,7 +36,7 @@ def _rule(x: Meta, axis: Axis, keepdims: bool, **options: Any) -> Factors:
 
 
 def _with_kernel(declared: Op, function: Function) -> None:
-    @declared.kernel("cpu cuda")
+    @widens_on_cpu(declared)
     def _(x: Array, axis: Axis, keepdims: bool, out: Array) -> None:
         function(x, some_axes(axis, x.ndim), out)
 

@@ -9,6 +9,7 @@ from shardwise.core import Factors, Meta, Tensor, Window, collective, op, piece_
 from shardwise.dist import Piece, all_to_all, get_rank, group_along
 from shardwise.kernels import Array
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
+from shardwise.plugins.halves import widens_on_cpu
 
 Spans = Sequence[tuple[int, ...]]  # for each dimension, the start, stop and step of an ascending `range`
 
@@ -57,7 +58,7 @@ def _unslice(x: Meta, spans: Spans, shape: Sequence[int]) -> Meta:
     return Meta(tuple(shape), x.dtype)
 
 
-@_unslice.kernel("cpu cuda", strided=True)
+@widens_on_cpu(_unslice, strided=True)
 def _(x: Array, spans: Spans, shape: Sequence[int], out: Array, boxes: Any) -> None:
     out.fill(0)
     out[_local_index(spans, boxes.out, boxes.x)] = x

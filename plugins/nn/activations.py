@@ -3,6 +3,8 @@
 import math
 from typing import Literal
 
+import numpy as np
+
 from shardwise.core import (
     FLOATS,
     Factors,
@@ -15,10 +17,12 @@ from shardwise.core import (
     op,
     ops,
     result_type,
-    widening,
 )
 from shardwise.kernels import Array, elementwise
-from shardwise.kernels.math import scalar
+from shardwise.kernels.math import scalar, slopes
+from shardwise.plugins.basic.fusing import fused, fused_gradient
+from shardwise.plugins.basic.pointwise import unary
+from shardwise.plugins.halves import widens_on_cpu
 
 Approximation = Literal["none", "tanh"]
 
@@ -37,8 +41,8 @@ def _where_positive(x: Meta, y: Meta) -> Meta:
     return x
 
 
-relu.kernel("cpu cuda")(elementwise(scalar.relu))
-_where_positive.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.where_positive))
+widens_on_cpu(relu)(elementwise(scalar.relu))
+widens_on_cpu(_where_positive, dtypes=FLOATS)(elementwise(scalar.where_positive))
 relu.grad(lambda grad, out: _where_positive(grad, out))
 _where_positive.grad(lambda grad, y: _where_positive(grad, y))
 
@@ -58,12 +62,12 @@ _GELU = {"none": elementwise(scalar.gelu), "tanh": elementwise(scalar.gelu_tanh)
 _GELU_GRAD = {"none": elementwise(scalar.gelu_grad), "tanh": elementwise(scalar.gelu_tanh_grad)}
 
 
-@gelu.kernel("cpu cuda", dtypes=FLOATS)
+@widens_on_cpu(gelu, dtypes=FLOATS)
 def _(x: Array, approximate: Approximation, out: Array) -> None:
     _GELU[approximate](x, out)
 
 
-@_gelu_grad.kernel("cpu cuda", dtypes=FLOATS)
+@widens_on_cpu(_gelu_grad, dtypes=FLOATS)
 def _(upstream: Array, x: Array, approximate: Approximation, out: Array) -> None:
     _GELU_GRAD[approximate](upstream, x, out)
 
@@ -81,27 +85,32 @@ def _(grad: Tensor, x: Tensor, approximate: Approximation) -> Tensor:
 @composite(samples=[((5, 3),), ((5, 3), 0.2)])
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
-    return ops.where(x > 0, x, x * float(negative_slope))
+    return _leaky_relu(x, float(negative_slope))
 
 
 @composite(samples=[((5, 3),), ((5, 3), 0.2)])
-@widening
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
-    return ops.where(x > 0, x, ops.expm1(x.clip(max=0)) * float(alpha))
+    return _elu(x, float(alpha))
+
+
+silu = unary(np.sqrt, scalar.silu, name="silu")
+_leaky_relu, _elu = fused(scalar.leaky_relu, constant="slope"), fused(scalar.elu, constant="alpha")
+_GRADIENTS = {
+    silu: fused_gradient(slopes.silu_grad, lambda grad, x: grad * x.sigmoid() * (1 + x * (-x).sigmoid())),
+    _leaky_relu: fused_gradient(slopes.leaky_relu_grad, lambda grad, x, slope: ops.where(x > 0, grad, grad * slope)),
+    _elu: fused_gradient(
+        slopes.elu_grad, lambda grad, x, alpha: ops.where(x > 0, grad, grad * alpha * x.clip(max=0).exp())
+    ),
+}
+for _each, _gradient in _GRADIENTS.items():
+    _each.grad(_gradient, of="x")
 
 
 @composite(samples=[((5, 3),)])
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without its overflow."""
     return ops.logaddexp(x, 0)
-
-
-@composite(samples=[((5, 3),)])
-@widening
-def silu(x: Tensor) -> Tensor:
-    """`x * sigmoid(x)`."""
-    return x * ops.sigmoid(x)
 
 
 @op(spmd=_EACH_PAIR, samples=[((5, 3), (5, 3))])
@@ -119,8 +128,8 @@ def _swiglu_gate_grad(upstream: Meta, gate: Meta, up: Meta) -> Meta:
     return upstream
 
 
-swiglu.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.swiglu))
-_swiglu_gate_grad.kernel("cpu cuda", dtypes=FLOATS)(elementwise(scalar.swiglu_gate_grad))
+widens_on_cpu(swiglu, dtypes=FLOATS)(elementwise(scalar.swiglu))
+widens_on_cpu(_swiglu_gate_grad, dtypes=FLOATS)(elementwise(scalar.swiglu_gate_grad))
 swiglu.grad(lambda grad, gate: swiglu(gate, grad), of="up")
 
 
@@ -133,3 +142,4 @@ def _(grad: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 
 
 OPS = [relu, leaky_relu, elu, softplus, gelu, silu, swiglu, _where_positive, _gelu_grad, _swiglu_gate_grad]
+OPS += [_leaky_relu, _elu, *(gradient.op for gradient in _GRADIENTS.values())]

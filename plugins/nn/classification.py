@@ -4,8 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, composite, is_grad_enabled, op, ops, widening
+from shardwise.core import (
+    FLOATS,
+    HALVES,
+    Factors,
+    Meta,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    is_grad_enabled,
+    op,
+    ops,
+    result_type,
+)
 from shardwise.kernels.ops import softmax
+from shardwise.plugins.halves import widens_on_cpu
 from shardwise.plugins.nn.losses import Reduction
 
 _LABELS = np.array([[-100, -100, -100], [3, 0, 1], [2, -100, 3]])
@@ -20,7 +33,6 @@ _WEIGHTED = {"targets": _LABELS, "weight": _WEIGHTS}
         _WEIGHTED | {"logits": (3, 3, 4), "reduction": "none", "label_smoothing": 0.2},
     ],
 )
-@widening
 def cross_entropy(
     logits: Tensor,
     targets: Tensor,
@@ -36,6 +48,8 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError("label_smoothing must be between 0 and 1")
+    dtype = _loss_dtype(logits, weight)
+    logits = _widened(logits) if label_smoothing else logits  # so that the sum of its two gradients is rounded once
     losses = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
         counted = targets != ignore_index
@@ -43,11 +57,10 @@ def cross_entropy(
         scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
         even = ops.where(counted, -scores.mean(-1), 0)
         losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
-    return _reduced(losses, targets, weight, ignore_index, reduction)
+    return _rounded(_reduced(losses, targets, weight, ignore_index, reduction), dtype)
 
 
 @composite(constant="weight", samples=[((3, 3, 4), _LABELS), _WEIGHTED | {"scores": (3, 3, 4), "reduction": "sum"}])
-@widening
 def nll_loss(
     scores: Tensor,
     targets: Tensor,
@@ -59,7 +72,21 @@ def nll_loss(
     """`cross_entropy`, for `scores` that are log-probabilities already."""
     _check(scores, targets, weight)
     labels, counted, weights = _labels(scores, targets, weight, ignore_index)
-    return _reduced(ops.where(counted, -_at(scores, labels), 0) * weights, targets, weight, ignore_index, reduction)
+    losses = ops.where(counted, -_at(scores, labels), 0) * weights
+    return _rounded(_reduced(losses, targets, weight, ignore_index, reduction), _loss_dtype(scores, weight))
+
+
+def _loss_dtype(logits: Tensor, weight: Tensor | None) -> np.dtype[Any]:
+    return logits.dtype if weight is None else result_type(logits.dtype, weight.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.astype(FLOATS[0]) if x.dtype in HALVES else x
+
+
+def _rounded(loss: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """The tokens' losses are float32 until here, although 16-bit logits are never copied to that."""
+    return loss.astype(dtype) if dtype in HALVES else loss
 
 
 def _reduced(losses: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Tensor:
@@ -92,7 +119,7 @@ def _labels(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index
     counted = labels != ignore_index
     labels = ops.where(counted, labels, 0)
     weights = counted if weight is None else ops.where(counted, weight.detach().take(labels, 0), 0)
-    return labels, counted, weights.astype(logits.dtype)
+    return labels, counted, weights.astype(arithmetic_dtype(logits.dtype))
 
 
 def _without_ignored(logits: Tensor, counted: Tensor) -> Tensor:
@@ -111,7 +138,7 @@ def _at(scores: Tensor, labels: Tensor) -> Tensor:
 )
 def _token_losses(logits: Meta, targets: Meta, weight: Meta | None, ignore_index: int) -> Meta:
     _check(logits, targets, weight)
-    return Meta(targets.shape, logits.dtype)
+    return Meta(targets.shape, arithmetic_dtype(logits.dtype))
 
 
 @op(spmd=Factors("..., ... c, ..., c -> ... c", whole="c"), samples=[((3, 3), (3, 3, 4), _LABELS, _WEIGHTS, -100)])
@@ -119,14 +146,14 @@ def _token_losses_grad(upstream: Meta, logits: Meta, targets: Meta, weight: Meta
     return logits
 
 
-_token_losses.kernel("cpu cuda", dtypes=FLOATS)(softmax.token_losses)
-_token_losses_grad.kernel("cpu cuda", dtypes=FLOATS)(softmax.token_losses_grad)
+widens_on_cpu(_token_losses, dtypes=FLOATS)(softmax.token_losses)
+widens_on_cpu(_token_losses_grad, dtypes=FLOATS)(softmax.token_losses_grad)
 
 
 @_token_losses.when_split
 def _(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     labels, counted, weights = _labels(logits, targets, weight, ignore_index)
-    logits = _without_ignored(logits, counted)
+    logits = _without_ignored(_widened(logits), counted)
     shifted = logits - logits.detach().max(-1, True)
     return ops.where(counted, shifted.exp().sum(-1).log() - _at(shifted, labels), 0) * weights
 
@@ -136,6 +163,7 @@ def _(grad: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, igno
     if not is_grad_enabled():
         return _token_losses_grad(grad, logits, targets, weight, ignore_index)
     labels, counted, weights = _labels(logits, targets, weight, ignore_index)
+    logits = _widened(logits)
     excess = ops.softmax(_without_ignored(logits, counted)) - ops.one_hot(labels, logits.shape[-1], logits.dtype)
     return excess * (grad * weights)[..., None]
 

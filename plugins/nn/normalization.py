@@ -18,6 +18,7 @@ from shardwise.core import (
     widening,
 )
 from shardwise.kernels.ops import norm
+from shardwise.plugins.halves import widens_on_cpu
 
 
 @op(spmd=Factors("... c, c, c -> ... c", whole="c"), samples=[((2, 5, 4), (4,), (4,)), ((5, 4),), ((4,), None, (4,))])
@@ -73,10 +74,10 @@ def _norm_vector_grads(upstream: Meta, x: Meta, eps: float, centered: bool) -> G
     return Gradients(vector, vector)
 
 
-layer_norm.kernel("cpu cuda", dtypes=FLOATS)(norm.layer_norm)
-_fused_rms_norm.kernel("cpu cuda", dtypes=FLOATS)(norm.rms_norm)
-_norm_grad.kernel("cpu cuda", dtypes=FLOATS)(norm.norm_grad)
-_norm_vector_grads.kernel("cpu cuda", dtypes=FLOATS)(norm.vector_grads)
+widens_on_cpu(layer_norm, dtypes=FLOATS)(norm.layer_norm)
+widens_on_cpu(_fused_rms_norm, dtypes=FLOATS)(norm.rms_norm)
+widens_on_cpu(_norm_grad, dtypes=FLOATS)(norm.norm_grad)
+widens_on_cpu(_norm_vector_grads, dtypes=FLOATS)(norm.vector_grads)
 
 
 def _standardized(x: Tensor, eps: float, centered: bool) -> tuple[Tensor, Tensor]:

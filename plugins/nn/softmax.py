@@ -1,8 +1,11 @@
 """Softmax and its logarithm."""
 
 from shardwise.core import FLOATS, Meta, Tensor, is_grad_enabled, op, widening
+from shardwise.kernels.math import slopes
 from shardwise.kernels.ops import softmax as softmax_kernels
 from shardwise.plugins.axes import along, one_axis
+from shardwise.plugins.basic.fusing import fused_gradient
+from shardwise.plugins.halves import widens_on_cpu
 
 
 @op(spmd=lambda x, axis: along(x, axis), samples=[((5, 3),), ((4, 5, 3), 1)])
@@ -17,8 +20,8 @@ def _softmax_grad(upstream: Meta, probabilities: Meta, axis: int) -> Meta:
     return upstream
 
 
-softmax.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
-_softmax_grad.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
+widens_on_cpu(softmax, dtypes=FLOATS, strided=True)(softmax_kernels.softmax)
+widens_on_cpu(_softmax_grad, dtypes=FLOATS, strided=True)(softmax_kernels.softmax_grad)
 
 
 @softmax.grad
@@ -40,8 +43,11 @@ def log_softmax(x: Meta, axis: int = -1) -> Meta:
     return x
 
 
-log_softmax.kernel("cpu cuda", dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
-log_softmax.grad(lambda grad, axis, out: grad - out.exp() * grad.sum(axis, keepdims=True))
+widens_on_cpu(log_softmax, dtypes=FLOATS, strided=True)(softmax_kernels.log_softmax)
+_log_softmax_grad = fused_gradient(
+    slopes.log_softmax_grad, lambda grad, out, total: grad - out.exp() * total, is_linear=False
+)
+log_softmax.grad(lambda grad, axis, out: _log_softmax_grad(grad, out, grad.sum(axis, keepdims=True)))
 
 
 @log_softmax.when_split
@@ -51,4 +57,4 @@ def _(x: Tensor, axis: int) -> Tensor:
     return shifted - shifted.exp().sum(axis, True).log()
 
 
-OPS = [softmax, log_softmax, _softmax_grad]
+OPS = [softmax, log_softmax, _softmax_grad, _log_softmax_grad.op]

@@ -25,6 +25,7 @@ from shardwise.core import (
 from shardwise.kernels import Array
 from shardwise.kernels.math import philox
 from shardwise.kernels.ops import random
+from shardwise.kernels.ops.elementwise import convert
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Function
 
@@ -52,7 +53,7 @@ def _distribution(name: str, draw: Function) -> Op:
         elif out.size:
             _fill_rows(draw, key, digits, draws)
         if draws is not out:
-            out[...] = draws
+            convert(draws, out)
 
     return declared
 

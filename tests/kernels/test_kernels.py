@@ -1,5 +1,7 @@
 """Error bounds of the polynomial functions, the random generator's test vectors, and the kernel cache."""
 
+import math
+
 import numba
 import numpy as np
 import pytest
@@ -24,6 +26,23 @@ def test_error_in_units_of_the_last_place(name, ulps):
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     assert np.max(np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))) <= ulps
+
+
+@pytest.mark.parametrize(
+    ("found", "exact", "ulps"),
+    [
+        (sw.erf, np.vectorize(math.erf), 2.5),
+        (F.softplus, lambda x: np.logaddexp(x, 0), 3),
+        (F.elu, lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))), 3),
+    ],
+)
+def test_error_of_formulas_over_those(found, exact, ulps):
+    x = np.append(FLOATS[::7], np.float32([np.nan, np.inf, -np.inf]))
+    with np.errstate(all="ignore"):
+        result, wanted = found(x).numpy(), exact(x.astype(np.float64))
+        error = np.abs(result - wanted) / np.spacing(np.abs(wanted).astype(np.float32))
+    np.testing.assert_array_equal(result[-3:], wanted[-3:])
+    assert error[:-3].max() <= ulps
 
 
 @pytest.mark.parametrize(("approximate", "exact"), [("none", reference.gelu), ("tanh", reference.gelu_tanh)])
@@ -64,6 +83,27 @@ def test_distributions():
     np.testing.assert_allclose(np.quantile(uniform, [0.1, 0.5, 0.9]), [0.1, 0.5, 0.9], atol=0.005)
     np.testing.assert_allclose(np.quantile(normal, [0.02275, 0.5, 0.84134]), [-2, 0, 1], atol=0.02)
     assert abs(np.corrcoef(normal[1:], normal[:-1])[0, 1]) < 0.01
+
+
+def test_many_normal_draws_are_those_of_float64_rounded():
+    """So many are estimated first. About fifty of them are too near a tie for that."""
+    single, double = (sw.randn((8, 2**17), dtype=dtype, generator=sw.Generator(3)) for dtype in ("float32", "float64"))
+    np.testing.assert_array_equal(single.numpy(), double.numpy().astype(np.float32))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_float32_sorts_as_float64_does(descending):
+    x = np.random.default_rng(0).choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1.5, 2], (70, 3))
+    found, wanted = (sw.argsort(x.astype(dtype), 0, descending=descending) for dtype in ("float32", "float64"))
+    assert found.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("special", [np.nan, -np.nan, np.inf, -np.inf])
+def test_the_extremes_of_float32_lines(special):
+    x = np.random.default_rng(0).normal(size=(4, 100)).astype(np.float32) + np.float32([[0], [9], [-9], [0]])
+    x[0, 37] = x[3] = special
+    np.testing.assert_array_equal(sw.max(x, 1).numpy(), x.max(1))
+    np.testing.assert_array_equal(sw.min(x, 1).numpy(), x.min(1))
 
 
 def test_streams():
