@@ -45,9 +45,10 @@ def as_rank(workload: str) -> None:
         for key, kernel in getattr(op, "kernels", {}).items():
             op.kernels[key] = kernel._replace(function=timed(kernel.function, part))
     transport = current_transport.get()
-    transport.guard.shake_hands = timed(transport.guard.shake_hands, WAITING)
+    shake_hands, carrier = timed(transport.guard.shake_hands, WAITING), transport.among(tuple(range(transport.size)))
+    transport.guard.shake_hands = lambda handshake, with_data=False: shake_hands(handshake)  # to time the wait apart
     for name in ("all_reduce", "all_gather", "all_to_all"):
-        setattr(transport, name, timed(getattr(transport, name), MOVING))
+        setattr(carrier, name, timed(getattr(carrier, name), MOVING))
 
     step = run_shardwise.tp_mlp_step() if workload == "tp_mlp" else run_shardwise.moe_step(workload.split("_")[1])
     for count in (3, STEPS[workload]):

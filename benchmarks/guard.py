@@ -28,10 +28,10 @@ def measured() -> measure.Figures:
     def timed(work: Callable[..., Any], part: str) -> Callable[..., Any]:
         """Each part is charged its own time, without that of the parts and barriers within it."""
 
-        def run(*arguments: Any) -> Any:
+        def run(*arguments: Any, with_data: bool = False) -> Any:
             entered = time.perf_counter()
             if part == "handshakes":
-                transport.barrier(arguments[0].group)
+                transport.among(arguments[0].group).barrier(arguments[0].group)
             running.append(part)
             start, result, end = time.perf_counter(), work(*arguments), time.perf_counter()
             seconds[running.pop()] += end - start

@@ -329,10 +329,10 @@ cdef class BackwardPass:
         check_runnable(node, wanted)
         cdef dict gradients, totals = {}
         modes = active_modes.get()
-        for function, of, mask, sources in node.op.gradients:
+        for function, of, mask, sources, widens in node.op.gradients:
             if wanted & <uint64_t>mask:
                 arguments = [self.argument(node, source, totals) for source in sources]
-                if needs_float32(node, of):
+                if not widens and needs_float32(node, of):
                     arguments = [
                         value if is_read_in_place(node.op, source, of) else widened(value, node.op.schema.result_type)
                         for value, source in zip(arguments, sources)

@@ -38,6 +38,7 @@ class Gradient(NamedTuple):
     of: tuple[int, ...]  # the parameters whose gradients it returns
     mask: int  # the same, as bits
     sources: tuple[Source, ...]
+    widens: bool = False  # whether it makes float32 of 16-bit arguments by itself
 
     @staticmethod
     def checked(schema: Schema, function: Callable[..., Any], of: tuple[int, ...]) -> "Gradient":

@@ -9,7 +9,7 @@ from shardwise.core.dispatch._dispatch import Dispatcher
 from shardwise.core.dispatch.decomposition import Decomposition
 from shardwise.core.dispatch.op_plan import OpPlan
 from shardwise.core.opdef.samples import Sample, sample_values
-from shardwise.core.opdef.schema import Names, Schema, mask_of
+from shardwise.core.opdef.schema import Names, Schema, mask_of, split_names
 
 
 class Declaration(Dispatcher):
@@ -32,6 +32,8 @@ class Declaration(Dispatcher):
         functools.update_wrapper(self, function)
         self.function, self.samples, self.override = function, tuple(samples), override
         self.sparse_decompositions: dict[tuple[str, ...], OpPlan] = {}  # by the parameters that are SelectedRows
+        self.autocast_rounds: tuple[str, ...] = ()
+        self.autocast_widens: tuple[str, ...] = ()
         fixed = schema.positions(constant, "constant")
         self.variables = tuple(p for p in schema.positions(schema.tensors, "tensors") if p not in fixed)
         for sample in self.samples:
@@ -57,6 +59,17 @@ class Declaration(Dispatcher):
             return function
 
         return add
+
+    def autocast(self, *, rounds: Names = (), widens: Names = ()) -> None:
+        """Declare which operands `sw.autocast` `rounds` to 16 bits, and which 16-bit ones it `widens` to float32.
+
+        Round the operands of a product, and widen those of a long sum. By default an op gets them as they are.
+        """
+        rounded, widened = ({*self.schema.positions(names, "autocast")} for names in (rounds, widens))
+        if rounded & widened or (rounded | widened) & {*self.schema.updated}:
+            raise self.schema.error("autocast", "name each operand at most once, and none that the op updates")
+        self.autocast_rounds, self.autocast_widens = split_names(rounds), split_names(widens)
+        self.forget_plans()
 
     def link(self, ops: Mapping[str, "Declaration"]) -> None:
         """Resolve the names of other ops. The registry calls it once they are all known."""
@@ -93,20 +106,25 @@ class Differentiable(Declaration):
         if backward is not None and not self._backward_name:
             self.grad(backward)
 
-    def grad(self, function: Any = None, *, of: Names | None = None, override: bool = False) -> Any:
+    def grad(
+        self, function: Any = None, *, of: Names | None = None, widens: bool = False, override: bool = False
+    ) -> Any:
         """Declare the gradient: `@op.grad`, or `@op.grad(of="x")` for some operands only.
 
         It is a function written in ordinary ops, or an op with kernels of its own. Its parameters' names say what it
         reads (see `Gradient`), and it returns a gradient, or None, for each operand that it covers. The engine undoes
         broadcasting and casts.
+
+        The gradient of a 16-bit leaf is never rounded, so a function that feeds one gets float32 copies of its
+        arguments. One that `widens` gets them as they are, and must return float32 by itself.
         """
         if function is None:
-            return functools.partial(self.grad, of=of, override=override)
+            return functools.partial(self.grad, of=of, widens=widens, override=override)
         covered = self.variables if of is None else self.schema.positions(of, "gradient")
         others = [gradient for gradient in self.gradients if {*covered}.isdisjoint(gradient.of)]
         if others != self.gradients and not override:
             raise self.schema.error("gradient", "one of these operands has a gradient already; pass override=True")
-        self._set_gradients([*others, Gradient.checked(self.schema, function, covered)])
+        self._set_gradients([*others, Gradient.checked(self.schema, function, covered)._replace(widens=widens)])
         return function
 
     def link(self, ops: Mapping[str, Declaration]) -> None:

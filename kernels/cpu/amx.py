@@ -7,6 +7,7 @@ bfloat16 has 8, so each activation is exactly the sum of three bfloat16 *terms*:
 
 The unit is 16 times as wide as the vector units, so three products there are faster than one here. It treats subnormal
 numbers as zero, and an infinity turns into NaN on the way, so the caller is told of any NaN in the result.
+Rows that are bfloat16 already, as under autocast, are their own single term.
 
 A *tile* is a register of 16 lines of 64 bytes. The unit takes the depth in *steps* of 32:
 
@@ -62,8 +63,8 @@ def buffers(like: Array) -> tuple[Array, Array, Array]:
 def multiply(a: Array, b: Array, start: Array, out: Array, following: Array, scratch: tuple[Array, ...]) -> bool:
     """`out = start + a @ b`, where `start` is one row. Returns whether the result is free of NaN, and so right.
 
-    `b` holds the bits of bfloat16, in contiguous rows or columns. The others have contiguous rows. `following` is the
-    next call's `b`, whose first block is prefetched.
+    `b` holds the bits of bfloat16, in contiguous rows or columns, and so may `a`. The others have contiguous rows.
+    `following` is the next call's `b`, whose first block is prefetched.
     """
     packed, terms, sums = scratch
     has_nan, by_columns, (depth, width) = False, b.strides[0] == b.itemsize, b.shape
@@ -165,6 +166,13 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
     """Row s of `terms` gets two tiles for each term of step s. A term is the upper 16 bits of what is left."""
 
     def emit(code: Emitter, a: Matrix, terms: Matrix) -> None:
+        if a.itemsize == 2:
+            with code.builder.if_else(a.has_contiguous_rows()) as (by_rows, by_columns):
+                with by_rows:
+                    _emit_copy_of_rows(code, a, terms)
+                with by_columns:
+                    _emit_copy_of_columns(code, a, terms)
+            return
         build, words = code.builder, ir.VectorType(ir.IntType(32), code.lanes)
         halves, upper = ir.VectorType(ir.IntType(16), _STEP), words([0xFFFF0000] * code.lanes)
         with code.loop(index(0), a.height) as row, code.loop(index(0), _steps(code, a.width)) as step:
@@ -183,6 +191,28 @@ def _split(typing: Any, a: Any, terms: Any) -> Any:
     return generated(emit, a, terms)
 
 
+def _emit_copy_of_rows(code: Emitter, a: Matrix, terms: Matrix) -> None:
+    build = code.builder
+    with code.loop(index(0), a.height) as row, code.loop(index(0), _steps(code, a.width)) as step:
+        k = build.mul(step, index(_STEP))
+        bits = code.load_bits(a.at(row, k), _STEP, code.first_lanes(build.sub(a.width, k), _STEP))
+        code.store(build.bitcast(bits, code.vector), terms.at(step, build.mul(row, index(code.lanes))))
+
+
+def _emit_copy_of_columns(code: Emitter, a: Matrix, terms: Matrix) -> None:
+    """As for a weight's gradient. Neighbouring columns are paired up, and each tile of pairs is then transposed."""
+    build = code.builder
+    with code.loop(index(0), _steps(code, a.width)) as step, code.loop(index(0), a.height, _LINES) as top:
+        columns = []
+        for k in (build.add(build.mul(step, index(_STEP)), index(right)) for right in range(_STEP)):
+            count = build.select(build.icmp_signed("<", k, a.width), build.sub(a.height, top), index(0))
+            columns.append(code.load_bits(a.at(top, k), _LINES, code.first_lanes(count, _LINES)))
+        picks = [lane // 2 + lane % 2 * _LINES for lane in range(_STEP)]
+        pairs = [build.bitcast(code.shuffle(*columns[k : k + 2], picks), code.vector) for k in range(0, _STEP, 2)]
+        for line, vector in enumerate(code.transposed(pairs)):
+            code.store(vector, terms.at(step, build.mul(top, index(code.lanes)), 0, line * code.lanes))
+
+
 @intrinsic
 def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, start: Any, out: Any, later: Any) -> Any:
     """For up to 32 rows, and meanwhile prefetch 64 rows of `later`. Returns whether a result is NaN."""
@@ -198,8 +228,9 @@ def _multiply_packed(typing: Any, a: Any, terms: Any, packed: Any, sums: Any, st
                         for tile in range(2 * height):
                             _instruction(code, "tilezero", tile)
                         with code.loop(index(0), _steps(code, a.width)) as step:
+                            upcoming = _upcoming(code, a, out, later, column, step)
                             _emit_step(
-                                code, terms, packed, column, step, height, _upcoming(code, a, out, later, column, step)
+                                code, terms, 1 if a.itemsize == 2 else _TERMS, packed, column, step, height, upcoming
                             )
                         for tile in range(2 * height):
                             address = sums.at(index(0), index(0), tile // 2 * _LINES, tile % 2 * code.lanes)
@@ -231,25 +262,35 @@ def _upcoming(code: Emitter, a: Matrix, out: Matrix, later: Matrix, column: Valu
         build.sub(later.height, index(1)),
     )
     pairs = list(itertools.product((0, 1), (0, code.lanes)))
+    ahead = [a.at(of_a, k, _SIDE + down, right) for down, right in pairs]
+    if a.itemsize == 2:  # whose rows have half as many lines, and which may have contiguous columns instead
+        across = [a.at(index(_SIDE), build.add(k, build.add(of_a, index(right)))) for right in (0, 1)]
+        ahead = [build.select(a.has_contiguous_rows(), *either) for either in zip(ahead[::2], across, strict=True)]
     return [
         *(out.at(build.mul(step, index(2)), column, down, right) for down, right in pairs),
-        *(a.at(of_a, k, _SIDE + down, right) for down, right in pairs),
+        *ahead,
         *(later.at(code.smaller(build.add(of_later, index(down)), last), k) for down in range(4)),
     ]
 
 
 def _emit_step(
-    code: Emitter, terms: Matrix, packed: Matrix, column: Value, step: Value, height: int, upcoming: list[Value]
+    code: Emitter,
+    terms: Matrix,
+    count: int,
+    packed: Matrix,
+    column: Value,
+    step: Value,
+    height: int,
+    upcoming: list[Value],
 ) -> None:
-    """For `height` tiles by two. A load comes as late as it can, since it waits for the products that read its tile."""
+    """For `count` terms of `height` tiles by two. Loads come late: each waits for the products that read its tile."""
     build, line = code.builder, index(VECTOR_BYTES)
     weights = build.udiv(column, index(_SIDE)), build.mul(step, index(2 * _TILE))
-    for (term, down, right), address in zip(
-        itertools.product(range(_TERMS), range(height), (0, 1)), upcoming, strict=False
-    ):
+    for turn, (term, down, right) in enumerate(itertools.product(range(count), range(height), (0, 1))):
         if not right:
             _instruction(code, "tileloadd64", 4 + down, terms.at(step, index(0), 0, (2 * term + down) * _TILE), line)
         if not term and not down:
             _instruction(code, "tileloaddt164", 6 + right, packed.at(*weights, 0, right * _TILE), line)
         _instruction(code, "tdpbf16ps", 2 * down + right, 4 + down, 6 + right)
-        code.prefetch(address, level=2)
+        for address in upcoming[turn :: 4 * count]:
+            code.prefetch(address, level=2)

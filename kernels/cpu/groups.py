@@ -9,9 +9,11 @@ import itertools
 import operator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from shardwise.kernels.cpu import amx, gemm, gemv
+from shardwise.kernels.cpu.halves import converted
 from shardwise.kernels.cpu.vectors import BITS
 from shardwise.kernels.runtime.jit import Array, Function, call_at, strided
 from shardwise.kernels.runtime.threads import SMALLEST_SHARE, run_together, thread_count
@@ -25,8 +27,8 @@ _FLOAT32 = np.dtype(np.float32)
 def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, out: Array) -> None:
     """`out[rows] = x[rows] @ weights[g] + bias[g]`, where group g has the rows from `offsets[g]` to the next offset.
 
-    `x` and `out` are float32, and `out` has contiguous rows. Only the weights are sure not to be copied, provided that
-    they have contiguous rows or columns.
+    `out` has contiguous rows, and is float32 if any operand is 16-bit. Only the weights are sure not to be copied,
+    provided that they have contiguous rows or columns.
     """
     counts = [*filter(None, map(operator.sub, offsets[1:], offsets))]
     if not counts or not out.size:
@@ -36,8 +38,11 @@ def multiply(offsets: list[int], x: Array, weights: Array, bias: Array | None, o
     weights = weights.view(BITS.get(weights.dtype, weights.dtype))
     has_few, has_many = min(counts) <= gemv.MOST_ROWS, max(counts) > gemv.MOST_ROWS
     by_amx = has_many and weights.dtype == np.uint16 and amx.is_usable()
-    if (has_few or by_amx) and x.strides[1] != x.itemsize:
-        x = x.copy()
+    if by_amx and x.dtype == ml_dtypes.bfloat16:  # which is so much faster that it takes the small groups too
+        has_few, x = False, (x if x.itemsize in x.strides else x.copy()).view(np.uint16)
+    else:
+        x = converted(x, out.dtype)
+        x = x.copy() if (has_few or by_amx) and x.strides[1] != x.itemsize else x
     start = np.zeros((1, out.shape[1]), out.dtype) if bias is None else np.ascontiguousarray(bias, out.dtype)
     operands, size = (weights, x, start, np.array(offsets), out), x.shape[1] * out.shape[1]
     if has_few:
@@ -114,12 +119,12 @@ def _gemm(
 
 
 def _amx(weights: Array, x: Array, start: Array, offsets: Array, out: Array, top: int, bottom: int) -> bool:
-    scratch, is_right = amx.buffers(out), True
+    scratch, is_right, fewest = amx.buffers(out), True, 0 if x.itemsize == 2 else gemv.MOST_ROWS
     for group in range(len(weights)):
         first, last, own = max(offsets[group], top), min(offsets[group + 1], bottom), group % len(start)
-        if is_right and first < last and offsets[group + 1] - offsets[group] > gemv.MOST_ROWS:
+        if first < last and offsets[group + 1] - offsets[group] > fewest:
             weight, following = weights[group], weights[min(group + 1, len(weights) - 1)]
-            is_right = amx.multiply(x[first:last], weight, start[own : own + 1], out[first:last], following, scratch)
+            is_right &= amx.multiply(x[first:last], weight, start[own : own + 1], out[first:last], following, scratch)
     return is_right
 
 
@@ -134,6 +139,7 @@ def _by_gemm(weights: Array, x: Array, *others: Array | int) -> None:
     _by_gemm_at(weights, x, *others, gemm.address(x.dtype, weights.dtype))
 
 
-def _by_amx_or_gemm(*arguments: Any) -> None:
-    if not _by_amx(*arguments):
-        _by_gemm(*arguments)
+def _by_amx_or_gemm(weights: Array, x: Array, *others: Any) -> None:
+    """A NaN may have come from splitting an infinity into terms, which bfloat16 rows do not need."""
+    if not _by_amx(weights, x, *others) and x.itemsize != 2:
+        _by_gemm(weights, x, *others)

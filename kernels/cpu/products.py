@@ -4,7 +4,7 @@ With AVX2, BLAS and `gemm` are equally near the processor's peak, and BLAS needs
 arithmetic is so fast that what BLAS spends on copying shows, so `gemm` takes the products that fit in the caches.
 
 BLAS would need a float32 copy of a 16-bit matrix, so `groups` takes all those products. Any array here may be of 16-bit
-floats: activations are widened first, weights as they are read, and a 16-bit result is rounded once.
+floats: weights are widened as they are read, and a 16-bit result is rounded once.
 """
 
 import itertools
@@ -12,6 +12,7 @@ import itertools
 import numpy as np
 
 from shardwise.kernels.cpu import groups
+from shardwise.kernels.cpu.halves import convert, converted, unrounded
 from shardwise.kernels.cpu.vectors import BITS, VECTOR_BYTES
 from shardwise.kernels.runtime.jit import Array, compiled
 from shardwise.kernels.runtime.shapes import rows
@@ -28,7 +29,7 @@ def matmul(x: Array, y: Array, out: Array) -> None:
     if is_small and x.dtype is y.dtype is out.dtype is _FLOAT32 and x.flags.forc and y.flags.forc:
         _quiet_matmul(x, y, out)  # the choices below would take longer than the product
         return
-    result = _unrounded(out)
+    result = unrounded(out)
     if result.dtype == _FLOAT32 and y.dtype in BITS and y.ndim > 1:
         _multiply_batches(x, y, result)
     elif result.dtype == _FLOAT32 and x.dtype in BITS and x.ndim == 2 and y.ndim <= 2 and x.size > y.size:
@@ -45,15 +46,15 @@ def matmul(x: Array, y: Array, out: Array) -> None:
 def linear(x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     if weight.dtype in BITS and groups.multiply_few(x, weight, bias, out):
         return
-    result = _unrounded(out)
+    result = unrounded(out)
     _multiply(rows(x), weight, bias, rows(result))
     _store(result, out)
 
 
 def grouped_linear(offsets: list[int], x: Array, weight: Array, bias: Array | None, out: Array) -> None:
-    result = _unrounded(out)
+    result = unrounded(out)
     if result.dtype == _FLOAT32:
-        groups.multiply(offsets, x.astype(_FLOAT32, copy=False), weight, bias, result)
+        groups.multiply(offsets, x, weight, bias, result)
     else:
         for group, (start, stop) in enumerate(itertools.pairwise(offsets)):
             if start < stop:
@@ -61,14 +62,9 @@ def grouped_linear(offsets: list[int], x: Array, weight: Array, bias: Array | No
     _store(result, out)
 
 
-def _unrounded(out: Array) -> Array:
-    return np.empty(out.shape, _FLOAT32) if out.dtype in BITS else out
-
-
 def _store(result: Array, out: Array) -> None:
     if result is not out:
-        with np.errstate(all="ignore"):
-            out[...] = result
+        convert(result, out)
 
 
 def _multiply_batches(x: Array, y: Array, out: Array) -> None:
@@ -78,7 +74,7 @@ def _multiply_batches(x: Array, y: Array, out: Array) -> None:
         return
     if x.ndim == 1:
         x, out = x[None], out[..., None, :]
-    x = np.broadcast_to(x.astype(_FLOAT32, copy=False), out.shape[:-2] + x.shape[-2:])
+    x = np.broadcast_to(x, out.shape[:-2] + x.shape[-2:])
     y = np.broadcast_to(y, out.shape[:-2] + y.shape[-2:])
     offsets = [group * out.shape[-2] for group in range(out.shape[-3] + 1)]
     for outer in np.ndindex(out.shape[:-3]):
@@ -87,10 +83,9 @@ def _multiply_batches(x: Array, y: Array, out: Array) -> None:
 
 def _multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     """`x @ y + bias`, with NumPy's rules for vectors and batches."""
-    x = _usable(x, out)
     is_narrow = y.dtype in BITS and x.ndim == y.ndim == 2 and out.dtype == _FLOAT32
     if not is_narrow:
-        y = _usable(y, out)
+        x, y = _usable(x, out), _usable(y, out)
     if is_narrow or (PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out)):
         groups.multiply([0, len(x)], x, y[None], None if bias is None else bias[None], out)
         return
@@ -106,7 +101,7 @@ def _quiet_matmul(x: Array, y: Array, out: Array) -> None:
 
 def _usable(operand: Array, out: Array) -> Array:
     usable = operand.flags.forc or (operand.itemsize in operand.strides[-2:] and min(operand.strides[-2:]) > 0)
-    return operand if usable and operand.dtype is out.dtype else np.ascontiguousarray(operand, out.dtype)
+    return converted(operand if usable else np.ascontiguousarray(operand), out.dtype)
 
 
 def _suits_own_gemm(x: Array, y: Array, out: Array) -> bool:

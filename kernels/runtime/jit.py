@@ -98,18 +98,19 @@ def call_at(typing: Any, address: Any, arguments: Any) -> Any:
 def strided(function: Function, reads: int) -> Function:
     """A kernel that is compiled once for all strides. It only reads its first `reads` arguments, which are arrays.
 
-    Numba would compile it anew for each mix of contiguous, transposed and read-only arrays.
+    The dtypes of the first two must decide all the other types. Numba would compile it anew for each mix of contiguous,
+    transposed and read-only arrays.
     """
     ready: dict[Any, Function] = {}
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
-        kernel: Any = ready.get(arguments[0].dtype)
+        kernel: Any = ready.get(dtypes := (arguments[0].dtype, arguments[1].dtype))
         if kernel is None:
             kernel, kinds = _cached(function, nogil=True, no_cfunc_wrapper=True), map(numba.typeof, arguments)
             kernel.compile(tuple(_any_strides(kind, position < reads) for position, kind in enumerate(kinds)))
             kernel.disable_compile()
-            ready[arguments[0].dtype] = kernel
+            ready[dtypes] = kernel
         return kernel(*arguments)
 
     return run

@@ -133,4 +133,6 @@ def outer(x: Tensor, y: Tensor) -> Tensor:
     return x.reshape(x.size, 1) * y.flatten()
 
 
+einsum.autocast(rounds="operands")
+
 OPS = [einsum, outer, _contract]

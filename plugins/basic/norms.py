@@ -45,4 +45,7 @@ def norm(x: Tensor, ord: float | Literal["fro"] | None = None, axis: Axis = None
     return raised(raised(abs(x), float(ord)).sum(axes, keepdims), 1 / float(ord))
 
 
+logsumexp.autocast(widens="x")
+norm.autocast(widens="x")
+
 OPS = [logsumexp, norm]

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, op, result_type
+from shardwise.core import FLOATS, HALVES, Factors, Meta, Tensor, arithmetic_dtype, op, result_type
 from shardwise.kernels import cpu, cuda
 from shardwise.kernels.ops.products import outer_sum
+from shardwise.plugins.halves import widens_on_cpu
 
 
 def _matmul_rule(x: Meta, y: Meta) -> Factors:
@@ -34,6 +35,7 @@ def matmul(x: Meta, y: Meta) -> Meta:
 
 matmul.kernel("cpu", strided=True, widens=True)(cpu.products.matmul)
 matmul.kernel("cuda", strided=True)(lambda x, y, out: cuda.products.matmul(x, y, out))  # imported at the first call
+matmul.autocast(rounds="x y")
 matmul.cost(lambda x, y, out: 2 * out.size * x.shape[-1])
 
 
@@ -44,22 +46,23 @@ def _(grad: Tensor, x: Meta, y: Tensor) -> Tensor:
     return (y @ grad[..., None])[..., 0] if x.ndim == 1 else grad @ y.swapaxes(-1, -2)
 
 
-@matmul.grad(of="y")
+@matmul.grad(of="y", widens=True)
 def _(grad: Tensor, x: Tensor, y: Meta) -> Tensor:
-    if y.ndim == 1:
-        return grad[..., None] * x
     if y.ndim == 2:
         return _outer_sum(x, grad)
+    grad = grad.astype(FLOATS[0]) if grad.dtype in HALVES else grad
+    if y.ndim == 1:
+        return grad[..., None] * x
     return x[:, None] * grad[..., None, :] if x.ndim == 1 else x.swapaxes(-1, -2) @ grad
 
 
 @op(spmd=Factors("... m, ... n -> m n", summed="...", linear="x | y"), samples=[((2, 5, 4), (2, 5, 3))])
 def _outer_sum(x: Meta, y: Meta) -> Meta:
-    """A weight's gradient. Flattening the leading dimensions for a matmul would lose all splits but the first."""
-    return Meta((x.shape[-1], y.shape[-1]), result_type(x.dtype, y.dtype))
+    """A weight's gradient, unrounded. Flattening the leading dimensions would lose all their splits but the first."""
+    return Meta((x.shape[-1], y.shape[-1]), arithmetic_dtype(result_type(x.dtype, y.dtype)))
 
 
-_outer_sum.kernel("cpu cuda", strided=True)(outer_sum)
+widens_on_cpu(_outer_sum, strided=True)(outer_sum)
 _outer_sum.cost(lambda x, y, out: 2 * x.size * y.shape[-1])
 _outer_sum.grad(lambda grad, y: y @ grad.T, of="x")
 _outer_sum.grad(lambda grad, x: x @ grad, of="y")
@@ -83,9 +86,10 @@ linear.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(cpu.products.line
 linear.kernel("cuda", dtypes=FLOATS, strided=True)(
     lambda x, weight, bias, out: cuda.products.linear(x, weight, bias, out)
 )
+linear.autocast(rounds="x weight bias")
 linear.cost(lambda x, weight, bias, out: 2 * out.size * x.shape[-1])
 linear.grad(lambda grad, weight: grad @ weight.T, of="x")
-linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight")
+linear.grad(lambda grad, x: _outer_sum(x, grad), of="weight", widens=True)
 linear.grad(lambda grad: grad, of="bias")
 
 OPS = [matmul, linear, _outer_sum]

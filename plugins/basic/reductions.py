@@ -152,4 +152,7 @@ def as_float(x: Tensor) -> Tensor:
 
 _extremes = [_extreme("max", reduce.largest), _extreme("min", reduce.smallest)]
 
+for _reduction in (sum, prod, mean, var, std):
+    _reduction.autocast(widens="x")
+
 OPS = [sum, prod, count_nonzero, *_extremes, mean, var, std, any, all]

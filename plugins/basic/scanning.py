@@ -46,4 +46,6 @@ def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     return _running_sum(x.flatten(), 0, False) if axis is None else _running_sum(x, one_axis(axis, x.ndim), False)
 
 
+cumsum.autocast(widens="x")
+
 OPS = [cumsum, _running_sum]

@@ -16,6 +16,7 @@ import numpy as np
 from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, op, ops
 from shardwise.kernels.ops import products
 from shardwise.plugins.basic.gathering import require_integers
+from shardwise.plugins.halves import widens_on_cpu
 
 _COUNTS = np.array([2, 0, 3])  # of 6 rows, so that one is left over
 _OPTIONS: dict[str, Any] = {"constant": "counts", "on_host": "counts", "dtype_of": "x"}
@@ -50,32 +51,33 @@ def grouped_linear(counts: Meta, x: Meta, weight: Meta, bias: Meta | None = None
 
 @op(spmd=lambda counts, x, y: _rule(counts, "r k, r n -> e k n"), samples=[(_COUNTS, (6, 4), (6, 5))], **_OPTIONS)
 def grouped_outer_sum(counts: Meta, x: Meta, y: Meta) -> Meta:
-    """`x[rows].T @ y[rows]` for each group's rows. It is the gradient of `grouped_linear`'s weight."""
+    """`x[rows].T @ y[rows]` for each group's rows. It is the gradient of `grouped_linear`'s weight, so never 16-bit."""
     _check(counts, x, y)
     if y.shape[:-1] != x.shape[:1]:
         raise ValueError("x and y must be matrices with the same number of rows")
-    return Meta((counts.shape[-1], x.shape[1], y.shape[1]), x.dtype)
+    return Meta((counts.shape[-1], x.shape[1], y.shape[1]), arithmetic_dtype(x.dtype))
 
 
 @op(spmd=lambda counts, x: _rule(counts, "r n -> e n"), samples=[(_COUNTS, (6, 4))], **_OPTIONS)
 def grouped_sum(counts: Meta, x: Meta) -> Meta:
-    """The sum of each group's rows. It is the gradient of `grouped_linear`'s bias."""
+    """The sum of each group's rows. It is the gradient of `grouped_linear`'s bias, so never 16-bit."""
     _check(counts, x)
-    return Meta((counts.shape[-1], x.shape[1]), x.dtype)
+    return Meta((counts.shape[-1], x.shape[1]), arithmetic_dtype(x.dtype))
 
 
 grouped_linear.kernel("cpu", dtypes=FLOATS, strided=True, widens=True)(products.grouped_linear)
 grouped_linear.kernel("cuda", dtypes=FLOATS, strided=True)(products.grouped_linear)
-grouped_outer_sum.kernel("cpu cuda", dtypes=FLOATS)(products.grouped_outer_sum)
-grouped_sum.kernel("cpu cuda", dtypes=FLOATS)(products.grouped_sum)
+widens_on_cpu(grouped_outer_sum, dtypes=FLOATS)(products.grouped_outer_sum)
+widens_on_cpu(grouped_sum, dtypes=FLOATS)(products.grouped_sum)
+grouped_linear.autocast(rounds="x weight bias")
 grouped_linear.cost(lambda counts, x, weight, bias, out: 2 * out.size * x.shape[-1])
 grouped_outer_sum.cost(lambda counts, x, y, out: 2 * x.size * y.shape[-1])
 
 # The ops are looked up by name, so that a plugin may replace any of them.
 # The weight's gradient comes first, so that a recomputed `x` is freed before its own gradient is allocated.
-grouped_linear.grad(lambda grad, counts, x: ops.grouped_outer_sum(counts, x, grad), of="weight")
+grouped_linear.grad(lambda grad, counts, x: ops.grouped_outer_sum(counts, x, grad), of="weight", widens=True)
 grouped_linear.grad(lambda grad, counts, weight: ops.grouped_linear(counts, grad, weight.mT), of="x")
-grouped_linear.grad(lambda grad, counts: ops.grouped_sum(counts, grad), of="bias")
+grouped_linear.grad(lambda grad, counts: ops.grouped_sum(counts, grad), of="bias", widens=True)
 grouped_outer_sum.grad(lambda grad, counts, y: ops.grouped_linear(counts, y, grad.mT), of="x")
 grouped_outer_sum.grad(lambda grad, counts, x: ops.grouped_linear(counts, x, grad), of="y")
 

@@ -195,4 +195,6 @@ def _beside_rows(parameter: Tensor, owners: Tiling) -> Tensor:
     return ops.reshard_to(parameter, whole.with_dim(0, owners.layout.splits[1], owners.dim_offsets(1)))
 
 
+_mix_experts.autocast(rounds="x parameters biases")
+
 OPS = [_mix_experts]

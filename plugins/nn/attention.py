@@ -250,4 +250,6 @@ def _(
     return scores @ keys, *terms
 
 
+scaled_dot_product_attention.autocast(rounds="q k v")
+
 OPS = [scaled_dot_product_attention, _attention, _attention_grad]

@@ -168,4 +168,7 @@ def _(grad: Tensor, logits: Tensor, targets: Tensor, weight: Tensor | None, igno
     return excess * (grad * weights)[..., None]
 
 
+cross_entropy.autocast(widens="logits")
+nll_loss.autocast(widens="scores")
+
 OPS = [cross_entropy, nll_loss, _label_total, _token_losses, _token_losses_grad]

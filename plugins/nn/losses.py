@@ -93,4 +93,7 @@ def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction | Literal["batchme
     return losses.sum() / len(losses) if reduction == "batchmean" else _reduced(losses, reduction)
 
 
+for _loss in (mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div):
+    _loss.autocast(widens=_loss.schema.tensors)
+
 OPS = [mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div]

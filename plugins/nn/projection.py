@@ -203,4 +203,6 @@ def _(grad_log_total: Tensor, grad_picked: Tensor, mean_column: Tensor, picked_c
 
 _summarize_logits.grad(_summarize_logits_grad, of="weight bias")
 
+linear_cross_entropy.autocast(widens="x")
+
 OPS = [linear_cross_entropy, _summarize_logits, _summarize_logits_grad]

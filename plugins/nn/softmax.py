@@ -57,4 +57,7 @@ def _(x: Tensor, axis: int) -> Tensor:
     return shifted - shifted.exp().sum(axis, True).log()
 
 
+softmax.autocast(widens="x")
+log_softmax.autocast(widens="x")
+
 OPS = [softmax, log_softmax, _softmax_grad, _log_softmax_grad.op]

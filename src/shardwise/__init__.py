@@ -145,6 +145,7 @@ from shardwise._training.signals import StopSignal
 from shardwise.core import FLOATS, INTEGERS, Factors, Meta, Tensor, collective, composite, hookimpl, op, ops
 from shardwise.core.autograd._tape import grad
 from shardwise.core.autograd.grad_mode import is_grad_enabled, no_grad
+from shardwise.core.dispatch.autocast import autocast
 from shardwise.core.opdef.registry import PluginWarning, register
 from shardwise.core.opdef.registry import registry as _registry
 from shardwise.core.tensor._methods import add_hints as _add_hints
@@ -190,6 +191,7 @@ __all__ = [
     "argmin",
     "argsort",
     "astype",
+    "autocast",
     "barrier",
     "bincount",
     "bitwise_and",

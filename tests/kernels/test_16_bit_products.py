@@ -54,6 +54,15 @@ def check_edges(dtype):
             np.testing.assert_array_equal(by_groups(ROWS, given[0], form, bias), expected)
 
 
+def test_rows_that_are_bfloat16_too():
+    for k, n in [(0, 3), (1, 1), (17, 31), (64, 64), (45, 600), (1061, 121)]:
+        x, weights = integers((sum(ROWS), k), bfloat16), integers((len(ROWS), k, n), bfloat16)
+        for given, form in itertools.product(forms(x[None]), forms(weights)[:2]):
+            np.testing.assert_array_equal(by_groups(ROWS, given[0], form), in_float64(ROWS, x, weights))
+    x[40, 3], x[41, 5] = np.inf, np.nan
+    np.testing.assert_array_equal(by_groups(ROWS, x, weights), in_float64(ROWS, x, weights))
+
+
 def check_every_number(dtype):
     """Zeros, subnormal numbers, infinities and NaN among them."""
     numbers = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(1, 1, -1)

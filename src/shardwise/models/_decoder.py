@@ -2,7 +2,7 @@
 
 from shardwise import nn
 from shardwise._functions.shapes import broadcast_to, concat
-from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor._tensor import Tensor, remade_for_backward
 from shardwise.models._config import Config, LatentConfig, MoEConfig
 from shardwise.nn import functional as F
 
@@ -24,7 +24,8 @@ class Block(nn.Module):
         self, x: Tensor, table: Tensor | None, segment_ids: Tensor | None, real: Tensor | None, cache: nn.KVCache | None
     ) -> tuple[Tensor, nn.MoEStats | None]:
         """`table` has the rotary angles, and `real` is False for padding."""
-        x = self._added(x, self.self_attn(self.input_layernorm(x), table, segment_ids=segment_ids, cache=cache))
+        normed = remade_for_backward(self.input_layernorm, x) if x.requires_grad else self.input_layernorm(x)
+        x = self._added(x, self.self_attn(normed, table, segment_ids=segment_ids, cache=cache))
         normed = self.post_attention_layernorm(x)
         y, stats = (
             self.mlp(normed, real, stats=cache is None) if isinstance(self.mlp, nn.MoE) else (self.mlp(normed), None)

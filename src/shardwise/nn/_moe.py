@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from shardwise._functions.creation import like, zeros, zeros_like
 from shardwise._functions.random import uniform
 from shardwise.core.autograd.grad_mode import is_grad_enabled
+from shardwise.core.dispatch.autocast import without_autocast
 from shardwise.core.errors import describe, naming
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor, as_tensor, remade_for_backward
@@ -178,7 +179,8 @@ class MoE(Module):
         x = _unpadded(x, real)  # padding may hold anything, NaN too
         if self.training and self.input_jitter:
             x = _jittered(x, self.input_jitter)
-        decision, spared, own = self._decide(x), None, self._own_experts
+        with without_autocast():
+            decision, spared, own = self._decide(x), None, self._own_experts
         weights, choices = decision.weights, decision.choices
         if self._rule == "gshard" and self.training:
             spared = ops.random_routing(_draws(choices[..., 0], x), weights.detach(), choices) >= 0

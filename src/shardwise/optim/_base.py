@@ -14,6 +14,7 @@ import numpy as np
 
 from shardwise._functions.placing import tensor
 from shardwise.core.autograd.grad_mode import no_grad
+from shardwise.core.dispatch.autocast import without_autocast
 from shardwise.core.errors import describe, naming
 from shardwise.core.opdef.registry import ops
 from shardwise.core.parallel.agreement import agree_after_step
@@ -84,7 +85,7 @@ class Optimizer(ABC):
                         f"its parameter {parameter._spec} has been replaced in the model by a placed copy; "
                         f"use shard_layer(), which keeps parameters, or make the optimizer afterwards"
                     )
-        with no_grad():
+        with no_grad(), without_autocast():
             self._step([(p, group) for p, group in self._grouped() if p.grad is not None])
         agree_after_step(f"{type(self).__name__}.step", self._parameters)
         self._trained.update(p for p in self._parameters if p.grad is not None)
