@@ -118,6 +118,7 @@ def training_loss(logits: sw.Tensor, routing: list[nn.MoEStats], targets: sw.Ten
     return F.cross_entropy(logits, targets) + BALANCE_WEIGHT * sum(stats.balance_loss for stats in routing)
 
 
+@sw.compile
 def train_step(model: LanguageModel, optimizer: optim.AdamW, ids: sw.Tensor, targets: sw.Tensor) -> tuple[float, int]:
     """Returns the loss, and how many choices of experts were dropped."""
     logits, routing = model(ids)

@@ -93,7 +93,7 @@ def backward(list roots, list seeds, bint retain_graph=False):
                 current.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
             leaf._grad = total = current.total(leaf, 0).alias()
             # One term may reach several leaves, and DLPack lets others write to a gradient.
-            if id(total._buffer) in handed_out:
+            if id(total.local()) in handed_out:
                 total.prepare_write()
             handed_out.add(id(total._buffer))
 
@@ -337,7 +337,7 @@ cdef class BackwardPass:
                         value if is_read_in_place(node.op, source, of) else widened(value, node.op.schema.result_type)
                         for value, source in zip(arguments, sources)
                     ]
-                if modes is None:
+                if modes is None or not modes.gradient_modes:
                     gradients = wanted_gradients(node.op, function, arguments, of, wanted)
                 else:
                     gradients = modes.gradient(

@@ -14,6 +14,7 @@ cdef class Dispatcher:
     cdef readonly dict plans  # the plan cache
     cdef readonly Py_ssize_t revision  # counts changes to the declaration, after each of which all plans are stale
 
+    cdef dict plans_under(self, tuple planners)
     cdef make_plan(self, list arguments, modes)
 
 
@@ -33,15 +34,20 @@ cdef class KernelPlan:
     cdef readonly uint64_t lineage  # of the op, its attributes, and its operands' shapes and dtypes
     cdef readonly bint distributed
     cdef object gpu  # the module that holds its buffers, or None on the CPU
-    cdef object kernel
-    cdef object c_loop  # None, or from the dtypes of the operands and the output to the kernel's address
+    cdef readonly object kernel
+    cdef readonly object c_loop  # None, or from the dtypes of the operands and the output to the kernel's address
     cdef CLoop loop
-    cdef bint returns, is_view, needs_finishing
-    cdef tuple operand_specs, needs_contiguous
+    cdef bint returns, is_view
+    cdef readonly bint needs_finishing
+    cdef readonly tuple operand_specs
+    cdef tuple needs_contiguous
     cdef object outputs
-    cdef tuple output_specs, output_dtypes, lengths  # copied from `outputs`, for speed
+    cdef readonly tuple output_specs, output_dtypes, lengths  # copied from `outputs`, for speed
     cdef object localize  # operands' shard offsets -> LocalPlan
     cdef LocalPlan latest
+    # A mode may set these on the plans in its own cache.
+    cdef public object on_launch  # called with no arguments
+    cdef public object defer  # (the output's local shape, the operands) -> a Deferred, or None to run the kernel now
 
     cpdef list as_tensors(self, list operands)
     cdef LocalPlan local_plan(self, list operands)

@@ -7,6 +7,7 @@ from shardwise.core.dispatch.outputs import Outputs
 from shardwise.core.opdef.kernel import Kernel
 from shardwise.core.opdef.schema import Schema
 from shardwise.core.tensor._tensor import Tensor
+from shardwise.core.tensor.deferred import Deferred
 from shardwise.core.tensor.meta import Spec
 from shardwise.dist.layout.tiling import Offsets, Shape, Tiling
 
@@ -28,6 +29,13 @@ class KernelPlan:
     kind: Literal["kernel"]
     lineage: int
     distributed: bool
+    kernel: Callable[..., Any]
+    c_loop: Callable[..., int] | None
+    needs_finishing: bool
+    operand_specs: tuple[Spec, ...]
+    output_specs: tuple[Spec, ...]
+    on_launch: Callable[[], None] | None
+    defer: Callable[[Shape, list[Tensor]], Deferred | None] | None
     def __init__(
         self,
         *,

@@ -59,7 +59,8 @@ cdef class Dispatcher:
                 return other._dispatch(self, values)
             self.parser.prepare(operands, values)
 
-            key, plans = self.parser.key(values, operands), self.plans if modes is None else modes.plan_cache(self)
+            key = self.parser.key(values, operands)
+            plans = self.plans if modes is None else self.plans_under(modes.planners)
             if (plan := plans.get(key)) is None:
                 plan = plans[key] = self.make_plan(self.parser.with_operands(values, operands), modes)
                 if len(plans) > MAX_PLANS_PER_OP:
@@ -68,6 +69,16 @@ cdef class Dispatcher:
         except INPUT_ERRORS as error:
             name_error(error, self.name, zip(self.schema.names, values))
             raise
+
+    cdef dict plans_under(self, tuple planners):
+        """The cache belongs to the last mode that will not live for good, so that it can die."""
+        cdef Py_ssize_t last = len(planners) - 1
+        if last < 0:
+            return self.plans
+        while last and planners[last].is_permanent:
+            last -= 1
+        key = planners[:last], planners[last + 1:], self, self.revision
+        return (<dict?>planners[last]._plan_caches).setdefault(key, {})
 
     cdef make_plan(self, list arguments, modes):
         global plans_made
@@ -143,8 +154,14 @@ cdef class KernelPlan:
         """The output tensors, from operands that lie where the kernel needs them."""
         cdef list buffers = None
         cdef Py_ssize_t index
+        if self.on_launch is not None:
+            self.on_launch()
         if local.output_shapes is None:  # this rank is outside the mesh
             buffers = [None] * len(self.output_specs)
+        elif self.defer is not None and (deferred := self.defer(local.output_shapes[0], operands)) is not None:
+            result = new_tensor(None, self.output_specs[0], local.output_offsets[0], output_lineage(lineage, 0))
+            result._deferred = deferred
+            return [result]
         elif self.c_loop is not None:
             buffers = self.call_c_loop(local.output_shapes[0], operands)
         if buffers is None:

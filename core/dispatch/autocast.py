@@ -23,6 +23,8 @@ _CASTABLE = (*HALVES, FLOATS[0])
 
 
 class _Autocast(Mode):
+    is_permanent = True
+
     def __init__(self, dtype: DType) -> None:
         self._dtype = dtype
 
@@ -41,12 +43,11 @@ class _CastPlan:
     targets: dict[str, DType]  # by the name of the parameter
 
     def run(self, op: Any, values: list[Any], operands: list[Any]) -> Any:
-        if in_backward.get():
-            return self.plain.run(op, values, operands)
         with without_autocast():
             names = [name for name, _ in op.schema.operands(values)] if self.targets else []
             tensors = [(name, x) for name, x in zip(names, operands, strict=False) if isinstance(x, Tensor)]
-            if not (casts := _casts(self.targets, tensors)):
+            casts = {} if in_backward.get() else _casts(self.targets, tensors)
+            if not casts and self.plain.kind != "kernel":
                 return self.plain.run(op, values, operands)
             cast = {x: x.astype(dtype) for x, dtype in casts.items()}
             given = [
@@ -64,7 +65,7 @@ def _casts(targets: dict[str, DType], tensors: list[tuple[str, Tensor]]) -> dict
     return {x: dtype for x, dtype in named.items() if x.dtype != dtype and x.dtype in _CASTABLE}
 
 
-_MODES = {dtype: _Autocast(dtype) for dtype in HALVES}  # for good, and with them their plans
+_MODES = {dtype: _Autocast(dtype) for dtype in HALVES}
 
 
 def without_autocast() -> setting:

@@ -21,6 +21,8 @@ class Mode:
     is never used outside it, and dies with it. Enter the same instance again to keep its plans.
     """
 
+    is_permanent = False  # whether the instance is kept for the life of the process
+
     def call(self, op: Any, values: list[Any]) -> Any:
         """Make a call of an op. The calls that the op makes in turn do not come here."""
         return op.schema.call(op, values)

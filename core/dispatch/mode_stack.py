@@ -35,11 +35,6 @@ class ModeStack(NamedTuple):
         with setting(active_modes, ModeStack(self.interceptors[:-1], self.planners, self.gradient_modes)):
             return self.interceptors[-1].call(op, values)
 
-    def plan_cache(self, op: Any) -> dict[Any, OpPlan]:
-        if not self.planners:
-            return op.plans
-        return self.planners[-1]._plan_caches.setdefault((self.planners[:-1], op, op.revision), {})
-
     def plan(self, op: Any, arguments: list[Any], plan: OpPlan) -> OpPlan:
         for mode in self.planners:
             plan = mode.plan(op, arguments, plan)

@@ -7,6 +7,7 @@ cdef class Tensor(Methods):
     cdef readonly object _spec
     cdef readonly object _offsets
     cdef object _buffer  # this rank's shard; None outside the mesh, and until `_initializer` has run
+    cdef readonly object _deferred  # None, or the Deferred that gives the buffer when it is first read
     cdef public object _initializer  # makes the values from a placeholder, when they are first read
     cdef public uint64_t _lineage  # 0 without a mesh
     cdef readonly uint64_t _version  # counts mutations

@@ -27,6 +27,7 @@ class Tensor:
     _spec: Spec
     _offsets: Offsets
     _tiling: Tiling
+    _deferred: Any
     _initializer: Callable[[Tensor], Tensor] | None
     _read_hook: Callable[[Tensor], Tensor] | None
     _grad_tiling: Tiling | None

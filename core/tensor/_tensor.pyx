@@ -15,6 +15,7 @@ from operator import methodcaller
 import numpy as np
 
 from shardwise.core.tensor._dlpack import exported, is_shared, share
+from shardwise.core.tensor.deferred import finish_all
 from shardwise.core.tensor.dtypes import BFLOAT16, arithmetic_dtype, as_array, is_float
 from shardwise.core.errors import describe, naming
 from shardwise.core.autograd.grad_mode import recording
@@ -186,6 +187,10 @@ cdef class Tensor(Methods):
     # Storage
 
     cdef object local(self):
+        if (deferred := self._deferred) is not None:
+            array = deferred.computed()
+            if self._deferred is deferred:  # unless another thread has been quicker
+                self._buffer, self._deferred = array, None
         if self._initializer is not None:
             spec = self._spec
             values = self._initializer(placeholder(self._tiling.with_partial(()), spec.dtype, 0, spec.device))
@@ -201,7 +206,7 @@ cdef class Tensor(Methods):
         if self._spec.widened is not None and self.is_dense():
             array = cast(array, self._spec.stored_dtype)
         self._buffer, self._lineage, self._initializer, self._copies = array, lineage, None, None
-        self._remat = self._reduced = None
+        self._remat = self._reduced = self._deferred = None
         self._version, self._hashed, self._is_moderate = self._version + 1, 0, False
 
     cdef prepare_write(self):
@@ -216,8 +221,10 @@ cdef class Tensor(Methods):
             self._buffer = self._buffer.copy()
 
     cdef Tensor alias(self):
-        cdef Tensor alias = new_tensor(self.local(), self._spec, self._offsets, self._lineage)
-        alias._hashed = self._hashed
+        cdef Tensor alias = new_tensor(None, self._spec, self._offsets, self._lineage)
+        alias._deferred = self._deferred
+        if alias._deferred is None:
+            alias._buffer, alias._hashed = self.local(), self._hashed
         return alias
 
     cpdef uint64_t _fingerprint(self) except 0:
@@ -348,6 +355,8 @@ cdef class Tensor(Methods):
             parts.append(f"mesh={self.process_mesh}")
         if self._requires_grad:
             parts.append("requires_grad=True")
+        if self._deferred is not None:
+            self.local()
         if self._buffer is not None:
             label = ("local=" if self.is_dist() else "data=") + "\n" * (self.ndim > 1)
             parts.append(label + np.array2string(to_device(self._buffer, CPU)))
@@ -381,6 +390,7 @@ cdef class Tensor(Methods):
 
     def _shared(self, protocol):
         layout = self._spec.layout
+        finish_all()
         if self._requires_grad:
             raise BufferError(f"{protocol}: no gradient would reach this {self._spec}; detach() it first")
         if self.local() is None or ways(layout, layout.split_axes + layout.partial) > 1:

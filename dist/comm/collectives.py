@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwise.dist import devices
 from shardwise.dist.comm.staging import StagedTransport
-from shardwise.dist.comm.tracing import announce, listeners
+from shardwise.dist.comm.tracing import announce, journal, listeners
 from shardwise.dist.comm.transport import Messages, Transport
 from shardwise.dist.guard.agreement import require_same_plugins
 from shardwise.dist.guard.handshake import Handshake
@@ -133,6 +133,8 @@ def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: C
         return communicate(transport)
     if on_gpu:
         devices.synchronize()  # a rank that is to raise must do so before the others count on it
+    if (note := journal.get()) is not None:
+        note(Handshake(handshake.kind, group, Piece(None, *handshake.subject[1:]), handshake.purpose))
     entry = announce(handshake, nbytes) if listeners.get() else None
     with transport.guard.lock(group):
         transport.guard.shake_hands(handshake, with_data=entry is None)

@@ -61,7 +61,7 @@ def is_wanted() -> bool:
     return given != "0" and hasattr(os, "memfd_create")
 
 
-def open_channel(node: MPI.Intracomm, rank: int, wanted: bool) -> Channel:
+def open_channel(node: MPI.Comm, rank: int, wanted: bool) -> Channel:
     """All the ranks of `node` call it. The channel reaches no other rank, unless all have `wanted` it and can map it.
 
     The memory is a file with no name, so it needs no room in /dev/shm, and a killed job leaves nothing behind.

@@ -51,6 +51,8 @@ class Collective:
 
 
 listeners: ContextVar[tuple[Callable[[Collective], None], ...]] = ContextVar("listeners", default=())
+# Gets each collective's `Handshake`, without its data. Unlike a listener, it costs next to nothing.
+journal: ContextVar[Callable[[Handshake], None] | None] = ContextVar("journal", default=None)
 current_step: ContextVar[Any] = ContextVar("step", default=None)  # of the reshard plan that is being run
 implicit_reshard = ContextVar("implicit_reshard", default=False)  # whether an op is resharding its operand
 

@@ -208,7 +208,9 @@ def _emit_copy_of_columns(code: Emitter, a: Matrix, terms: Matrix) -> None:
             count = build.select(build.icmp_signed("<", k, a.width), build.sub(a.height, top), index(0))
             columns.append(code.load_bits(a.at(top, k), _LINES, code.first_lanes(count, _LINES)))
         picks = [lane // 2 + lane % 2 * _LINES for lane in range(_STEP)]
-        pairs = [build.bitcast(code.shuffle(*columns[k : k + 2], picks), code.vector) for k in range(0, _STEP, 2)]
+        pairs = [
+            build.bitcast(code.shuffle(columns[k], columns[k + 1], picks), code.vector) for k in range(0, _STEP, 2)
+        ]
         for line, vector in enumerate(code.transposed(pairs)):
             code.store(vector, terms.at(step, build.mul(top, index(code.lanes)), 0, line * code.lanes))
 

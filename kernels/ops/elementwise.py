@@ -19,7 +19,7 @@ def elementwise(function: Function) -> Function:
     in the dtype of the output; or if that is bool, in their common dtype. The function must not raise.
 
     On the CPU the loop is cached on disk, a large array is shared among threads, and for a small one the dispatcher
-    calls the machine code with no Python in between.
+    calls the machine code with no Python in between. `sw.compile` fuses it with its neighbours.
     """
     names = _operand_names(function)
     function = function if isinstance(function, np.ufunc) else inlined(function)
@@ -41,9 +41,13 @@ def elementwise(function: Function) -> Function:
             raise TypeError(misuse)
         return cpu.elementwise.c_loop(function, *dtypes)
 
+    def run_loops(*arguments: Any) -> None:
+        cpu.chains.run(*arguments)
+
     parameters = [*names, "result" if "out" in names else "out"]
     signature = inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in parameters])
-    vars(kernel).update(__signature__=signature, c_loop=None if isinstance(function, np.ufunc) else c_loop)
+    own_loop = None if isinstance(function, np.ufunc) else c_loop
+    vars(kernel).update(__signature__=signature, c_loop=own_loop, run_loops=run_loops)
     return kernel
 
 

@@ -4,6 +4,7 @@ import functools as _functools
 import typing as _typing
 
 from shardwise import nn, optim, testing
+from shardwise._compile import compile
 from shardwise._debug.drawing import visualize
 from shardwise._debug.trace import trace
 from shardwise._functions.creation import arange, eye, full, full_like, linspace, ones, ones_like, zeros, zeros_like
@@ -202,6 +203,7 @@ __all__ = [
     "ceil",
     "clip",
     "collective",
+    "compile",
     "composite",
     "concat",
     "concatenate",
