@@ -18,6 +18,7 @@ nav:
       - attention.md
       - moe.md
       - optimizers.md
+      - speed.md
       - dgc.md
       - checkpoints.md
       - scripts.md

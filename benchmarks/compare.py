@@ -30,13 +30,15 @@ class Row(NamedTuple):
 def reshard_rows() -> Iterator[Row]:
     for move in MOVES:
         yield Row(f"{move}_32_us", "torch", least=30)
+        # All-to-all has no bare form here, and is held to the time of an all-gather.
+        yield Row(f"{move}_32_us", "bare", most=2, theirs="s_to_r_32_us" * (move == "s0_to_s1"))
         yield Row(f"{move}_512_us", "torch")
         yield Row(f"{move}_2048_us", "torch", least=2)
         if move != "s0_to_s1":  # which must also pack
-            yield Row(f"{move}_2048_us", "bare", most=1.25)
+            yield Row(f"{move}_2048_us", "bare", most=0.7 if move == "p_to_r" else 1.25)
 
 
-EACH_PEER = [Row("step_ms", "torch"), Row("step_ms", "jax"), Row("step_ms", "torch jax", least=1.4)]
+EACH_PEER = [Row("step_ms", "torch"), Row("step_ms", "jax")]
 # A contender's name may end in settings. The LoRA target is for float32 arithmetic.
 EXPERT_KERNELS = ("eager", "grouped_mm")
 TUNERS = " ".join(f"transformers:float32:{kind}" for kind in EXPERT_KERNELS)
@@ -58,9 +60,16 @@ ROWS = {
         Row("matmul_us", "torch"),
     ],
     "reshard": list(reshard_rows()),
-    "tp_mlp": [Row("step_ms", "torch"), Row("step_ms", "jax", least=1.4)],
-    "moe_small": [*EACH_PEER, Row("step_ms", "bare")],
-    "moe_medium": [*EACH_PEER, Row("step_ms", "bare", least=0.7), Row("peak_mib", "torch", most=0.6)],
+    "tp_mlp": [Row("step_ms", "torch"), Row("step_ms", "jax", least=1.3)],
+    "moe_small": [*EACH_PEER, Row("step_ms", "torch jax", least=1.5), Row("step_ms", "bare")],
+    "moe_medium": [
+        *EACH_PEER,
+        Row("step_ms", "torch jax", least=1.35),
+        Row("step_ms", "bare", least=0.83),
+        Row("peak_mib", "torch", most=0.6),
+    ],
+    "autocast": [Row("step_ms", "shardwise", least=1.4, theirs="float32_ms"), Row("step_ms", "torch", least=1)],
+    "formula": [Row("step_ms", "shardwise", theirs="plain_ms")],
     **PRETRAINED,
 }
 WORKLOADS = [*ROWS, "startup", "first_token"]

@@ -16,6 +16,7 @@ from pathlib import Path
 from measure import TIMEOUT_SECONDS, Figures
 
 _OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "wire"}
+_OVER_TCP["SHARDWISE_SHARED_MEMORY"] = "0"
 
 
 def output_across(arguments: list[str], megabits: int) -> Figures:

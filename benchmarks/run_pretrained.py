@@ -17,6 +17,7 @@ def lora() -> Figures:
     optimizer = optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     model.train()
 
+    @sw.compile
     def step() -> None:
         ids = sw.shard_tensor(rng.integers(measure.MODEL_VOCABULARY, size=measure.LORA_BATCH), mesh, [sw.Shard(0)])
         model(ids, labels=ids).loss.backward()

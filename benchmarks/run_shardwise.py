@@ -42,6 +42,18 @@ def reshard() -> Figures:
     return figures
 
 
+def formula() -> Figures:
+    """A GELU that is written out in ten ops, forward and backward, on 4 MiB for each rank."""
+    x = sw.randn((2048, 1024), mesh=mesh, placements=[sw.Shard(0)]).requires_grad_()
+
+    def step() -> None:
+        (0.5 * x * (1 + (0.79788 * (x + 0.044715 * x * x * x)).tanh())).sum().backward()
+        x.grad = None
+
+    steps = {"step_ms": sw.compile(step), "plain_ms": step}
+    return {name: 1e3 * median_seconds(work, 3, sw.barrier) for name, work in steps.items()}
+
+
 def tp_mlp() -> Figures:
     return {"step_ms": 1e3 * median_seconds(tp_mlp_step(), 10, sw.barrier)}
 
@@ -55,6 +67,7 @@ def tp_mlp_step() -> Callable[[], None]:
     optimizer = optim.AdamW([w for block in blocks for w in block], lr=1e-3)
     x = sw.randn((measure.TP_BATCH, width), mesh=mesh)
 
+    @sw.compile
     def step() -> None:
         h = x
         for up, down in blocks:
@@ -72,17 +85,27 @@ def moe(size: str) -> Figures:
     return {"step_ms": 1e3 * seconds, "peak_mib": max(peaks.tolist())}
 
 
-def moe_step(size: str, device: str = "cpu", experts: int = measure.EXPERTS, **changes: int) -> Callable[[], None]:
+def autocast() -> Figures:
+    steps = {"step_ms": moe_step("medium", is_cast=True), "float32_ms": moe_step("medium")}
+    return {name: 1e3 * median_seconds(step, 1, sw.barrier) for name, step in steps.items()}
+
+
+def moe_step(
+    size: str, device: str = "cpu", experts: int = measure.EXPERTS, is_cast: bool = False, **changes: int
+) -> Callable[[], None]:
     """The example's own model and loss."""
     shape, train_moe.EXPERTS = train_moe.Size(**measure.MOE_SIZES[size] | changes), experts
     model = train_moe.build(shape, mesh).to(device)
     optimizer = optim.AdamW(model.parameters(), lr=1e-3)
     rng = np.random.default_rng(0)
 
+    @sw.compile
     def step() -> None:
         windows = rng.integers(measure.VOCABULARY, size=(shape.batch, shape.context + 1), dtype=np.uint8)
         ids, targets = train_moe.place(windows, mesh, device)
-        train_moe.training_loss(*model(ids), targets).backward()
+        with sw.autocast(enabled=is_cast):
+            loss = train_moe.training_loss(*model(ids), targets)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -90,6 +113,6 @@ def moe_step(size: str, device: str = "cpu", experts: int = measure.EXPERTS, **c
 
 
 if __name__ == "__main__":
-    figures = measure.chosen(dispatch, reshard, tp_mlp, moe)()
+    figures = measure.chosen(dispatch, reshard, tp_mlp, moe, autocast, formula)()
     if sw.get_rank() == 0:
         measure.emit(figures)

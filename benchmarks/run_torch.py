@@ -109,7 +109,7 @@ class Experts(nn.Module):
             mine = parts[e :: self.owned]
             results[e :: self.owned] = expert(torch.cat(mine)).split([len(p) for p in mine])
         back = self.exchange(torch.cat(results), received, sent) * weight.flatten()[order, None]
-        return torch.zeros_like(tokens).index_add(0, source, back).view_as(x), balance
+        return torch.zeros_like(tokens).index_add(0, source, back.to(tokens.dtype)).view_as(x), balance
 
 
 class Block(nn.Module):
@@ -148,7 +148,11 @@ def moe(size: str, mesh: DeviceMesh) -> Figures:
     return {"step_ms": 1e3 * seconds, "peak_mib": peak.item()}
 
 
-def moe_step(name: str, ranks: int) -> Callable[[], None]:
+def autocast(mesh: DeviceMesh) -> Figures:
+    return {"step_ms": 1e3 * median_seconds(moe_step("medium", mesh.size(), is_cast=True), 1)}
+
+
+def moe_step(name: str, ranks: int, is_cast: bool = False) -> Callable[[], None]:
     size = dict(MOE_SIZES[name])
     batch = size.pop("batch")
     model = LanguageModel(**size)
@@ -158,7 +162,9 @@ def moe_step(name: str, ranks: int) -> Callable[[], None]:
 
     def step() -> None:
         ids = torch.randint(VOCABULARY, (batch // ranks, size["context"] + 1))
-        (model(ids[:, :-1], ids[:, 1:]) / ranks).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_cast):
+            loss = model(ids[:, :-1], ids[:, 1:])
+        (loss / ranks).backward()
         if ranks > 1:
             bucket = torch.cat([p.grad.flatten() for p in shared])
             dist.all_reduce(bucket)
@@ -184,5 +190,5 @@ def run(rank: int, workload: Callable[[DeviceMesh], Figures], store: str) -> Non
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(
-            run, (measure.chosen(dispatch, reshard, tp_mlp, moe), f"{folder}/store"), measure.RANKS
+            run, (measure.chosen(dispatch, reshard, tp_mlp, moe, autocast), f"{folder}/store"), measure.RANKS
         )

@@ -30,7 +30,7 @@ def report(turns: int) -> None:
         first_step = [str(EXAMPLE), "--steps", "1", "--log", "/dev/stdout"]
         cold, *warm = (seconds_to_a_line(first_step, RANKS, NUMBA_CACHE_DIR=cache) for _ in range(1 + turns))
     print("\nstartup")
-    for name, times, most in (("import", imports, 1), ("first step, warm", warm, 3), ("first step, cold", [cold], 45)):
+    for name, times, most in (("import", imports, 1), ("first step, warm", warm, 3), ("first step, cold", [cold], 10)):
         _show(name, times, most)
 
 

@@ -3,6 +3,7 @@
     collectives   the functions that everything else calls; each is checked by the guard and seen by a trace
     transport     the interface that moves bytes, with every collective written in terms of send and receive
     mpi           the transport over MPI
+    shared_memory the transport among the ranks of one machine, over the ring buffers of `_channel`
     staging       a transport that passes CUDA buffers to another through host memory
     tracing       the record of a collective that `sw.trace()` collects
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwise import models, optim
+from shardwise._compile import compile
 from shardwise._finetune.batches import Rows
 from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.tensor._tensor import Tensor
@@ -53,6 +54,7 @@ class Trainer:
         if recipe.zero and self._ways > 1:
             shard_optimizer(self.optimizer, _ZERO_STAGES[recipe.zero](max(axes, key=axes.__getitem__)), model=model)
 
+    @compile
     def step(self, batch: Rows) -> tuple[float, float]:
         """The mean loss of the batch's counted tokens, and its gradient's norm. Unless finite, nothing is updated."""
         mean = 0.0
