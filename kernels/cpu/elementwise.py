@@ -16,20 +16,22 @@ from numba.extending import intrinsic
 
 from shardwise.kernels.cpu import halves
 from shardwise.kernels.cpu.vectors import BITS
-from shardwise.kernels.runtime.jit import Array, Function, compiled
+from shardwise.kernels.math import scalar
+from shardwise.kernels.runtime.jit import Array, Function, compiled, inlined
 from shardwise.kernels.runtime.shapes import bits, spread
 from shardwise.kernels.runtime.threads import threaded
 
 _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
 _STRETCH = 512  # elements
+_ROUNDINGS = np.floor, np.ceil, np.trunc, np.rint  # the ufuncs that LLVM has an instruction for
 
 _kept: list[Function] = []  # an address is valid for as long as its kernel lives
 
 
 def apply(function: Function, out: Array, *operands: Array) -> None:
     """It computes in the dtype of `out`; or if that is bool, in the operands' common one."""
-    if isinstance(function, np.ufunc):
+    if isinstance(function, np.ufunc) and not (function in _ROUNDINGS and halves.has_halves(out)):
         with_numpy(function, out, *operands)
         return
     dtypes, flat, broadcasts = [], [], False
@@ -112,16 +114,25 @@ def rounded(x: Array, decimals: int, out: Array) -> None:
     if x.dtype.kind in "iu":
         with np.errstate(all="ignore"):
             out[...] = np.round(x, decimals)
+    elif decimals == 0:
+        apply(np.rint, out, x)
     else:
         with_numpy(lambda x, out: np.round(x, decimals, out), out, x)
 
 
 def clip(x: Array, min: Array | None, max: Array | None, out: Array) -> None:
-    if min is not None and max is not None:
-        with_numpy(partial(np.clip, casting="unsafe"), out, x, min, max)
-    else:
+    if min is None or max is None:
         limit, bound = (np.maximum, min) if max is None else (np.minimum, max)
         with_numpy(lambda x, y, out: limit(x, y, out=out, casting="unsafe"), out, x, x if bound is None else bound)
+    elif halves.has_halves(out):
+        apply(_clipped, out, x, min, max)
+    else:
+        _quietly(partial(np.clip, casting="unsafe"), x, min, max, out)
+
+
+@inlined
+def _clipped(x: Any, low: Any, high: Any) -> Any:
+    return scalar.minimum(scalar.maximum(x, low), high)
 
 
 def where(condition: Array, x: Array, y: Array, out: Array) -> None:

@@ -136,6 +136,8 @@ def converted(x: Array, dtype: np.dtype[Any]) -> Array:
     """`x` itself if it has that dtype. A transposed array stays so."""
     if x.dtype == dtype:
         return x
+    if x.size < _FEWEST and x.itemsize == 2 and dtype == FLOAT32:  # which cannot warn
+        return x.astype(dtype)
     out = np.empty(x.shape, dtype, "F" if x.flags.fnc else "C")
     convert(x, out)
     return out
@@ -143,9 +145,7 @@ def converted(x: Array, dtype: np.dtype[Any]) -> Array:
 
 def widened(x: Array) -> Array:
     """`x`, or a float32 copy if it holds 16-bit floats."""
-    if x.itemsize != 2 or x.dtype not in BITS:
-        return x
-    return x.astype(FLOAT32) if x.size < _FEWEST else converted(x, FLOAT32)
+    return converted(x, FLOAT32) if x.itemsize == 2 and x.dtype in BITS else x
 
 
 def unrounded(out: Array) -> Array:

@@ -189,6 +189,12 @@ def swiglu_gate_grad(upstream: Any, gate: Any, up: Any) -> Any:
 
 
 @inlined
+def huber(gap: Any, delta: Any) -> Any:
+    near = abs(gap) if abs(gap) < delta else delta
+    return near * (abs(gap) - type(gap)(0.5) * near)
+
+
+@inlined
 def select(condition: Any, x: Any, y: Any) -> Any:
     return x if condition else y
 

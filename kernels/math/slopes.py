@@ -15,6 +15,11 @@ _HALF, _ONE, _TWO = np.float32(0.5), np.float32(1), np.float32(2)
 
 
 @inlined
+def scaling_grad(grad: Any, factor: Any) -> Any:
+    return grad * factor
+
+
+@inlined
 def square_grad(grad: Any, x: Any) -> Any:
     return grad * (_TWO * x)
 

@@ -4,13 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import FLOATS, Factors, Meta, Tensor, arithmetic_dtype, as_dtype, op, ops, widening
+from shardwise.core import (
+    FLOATS,
+    HALVES,
+    Factors,
+    Meta,
+    Tensor,
+    arithmetic_dtype,
+    as_dtype,
+    is_grad_enabled,
+    op,
+    ops,
+    tiling_of,
+    widening,
+)
 from shardwise.kernels import Array, cpu, elementwise
 from shardwise.kernels.cpu import halves
 from shardwise.kernels.math import scalar, slopes
 from shardwise.kernels.ops.elementwise import convert
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Function
+from shardwise.kernels.runtime.shapes import bits
 from shardwise.plugins.basic.fusing import fused_gradient
 from shardwise.plugins.basic.logic import where
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, unary
@@ -72,8 +86,9 @@ widens_on_cpu(round)(lambda x, decimals, out: backend(x).elementwise.rounded(x, 
 add.grad(lambda grad: (grad, grad))
 subtract.grad(lambda grad: grad, of="x")
 subtract.grad(lambda grad: -grad, of="y")
-multiply.grad(lambda grad, y: grad * y, of="x")
-multiply.grad(lambda grad, x: grad * x, of="y")
+_scaling_grad = fused_gradient(slopes.scaling_grad)
+multiply.grad(lambda grad, y: _times(grad, y), of="x")
+multiply.grad(lambda grad, x: _times(grad, x), of="y")
 divide.grad(lambda grad, y: grad / y, of="x")
 divide.grad(widening(lambda grad, y, out: -(grad * out) / y), of="y")
 floor_divide.grad(lambda: (None, None))
@@ -92,6 +107,12 @@ absolute.grad(lambda grad, x: grad * sign(x))
 square.grad(lambda grad, x: grad * (2 * x))
 for _flat in (sign, round, *_steps):
     _flat.grad(lambda: None)
+
+
+def _times(grad: Tensor, factor: Tensor) -> Tensor:
+    """A Python number is saved in float32, and would make a 16-bit gradient take a pass in that dtype."""
+    is_number = grad.dtype in HALVES and factor.dtype == FLOATS[0] and not tiling_of(grad).layout.partial
+    return _scaling_grad(grad, factor) if is_number and not is_grad_enabled() else grad * factor
 
 
 def _to_winner(grad: Tensor, x_wins: Tensor, tie: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,10 +164,12 @@ def full_like(x: Meta, fill_value: Meta) -> Meta:
 
 @widens_on_cpu(full_like, strided=True)
 def _(x: Array, fill_value: Array, out: Array) -> None:
-    out[...] = (halves.converted(fill_value, out.dtype) if halves.has_halves(out, fill_value) else fill_value)[()]
+    if halves.has_halves(out):  # NumPy would fill with bfloat16 one element at a time
+        out, fill_value = bits(out), bits(halves.converted(fill_value, out.dtype))
+    out[...] = fill_value[()]
 
 
 OPS = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, maximum, minimum),
-    *(negative, absolute, square, sign, round, *_steps, astype, full_like, _convert, _power_grad.op),
+    *(negative, absolute, square, sign, round, *_steps, astype, full_like, _convert, _power_grad.op, _scaling_grad.op),
 ]

@@ -5,6 +5,8 @@ from typing import Literal
 import numpy as np
 
 from shardwise.core import Tensor, composite, ops, widening
+from shardwise.kernels.math import scalar
+from shardwise.plugins.basic.fusing import fused
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -44,9 +46,11 @@ def huber_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean", delt
     _require_same_shape(x, target)
     if not delta > 0:
         raise ValueError("delta must be positive")
-    gap = x - target
-    near = gap.clip(-float(delta), float(delta))
-    return _reduced(near * (gap - near / 2), reduction)
+    return _reduced(_huber(x - target, float(delta)), reduction)
+
+
+_huber = fused(scalar.huber, constant="delta")
+_huber.grad(lambda grad, gap, delta: grad * gap.clip(-delta, delta), of="gap")
 
 
 @composite(samples=[(_PROBABILITIES, (5, 3)), (_PROBABILITIES, _PROBABILITIES > 0.4, (3,))])
@@ -96,4 +100,4 @@ def kl_div(x: Tensor, target: Tensor, *, reduction: Reduction | Literal["batchme
 for _loss in (mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div):
     _loss.autocast(widens=_loss.schema.tensors)
 
-OPS = [mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div]
+OPS = [mse_loss, l1_loss, huber_loss, binary_cross_entropy, binary_cross_entropy_with_logits, kl_div, _huber]

@@ -76,6 +76,8 @@ CALLS = {
     "number": lambda x, row: F.leaky_relu(x, 0.3),
     "ufunc": lambda x, row: sw.arctan2(x, row),
     "clip": lambda x, row: x.clip(-0.3, row),
+    "round": lambda x, row: sw.round(x * 8),
+    "full_like": lambda x, row: sw.full_like(x, 0.3),
     "where": lambda x, row: sw.where(x > row, x, 0.3),
     "sum": lambda x, row: x.sum(0),
     "sum in two passes": lambda x, row: x.reshape(10, 15, -1).sum((0, 2)),
@@ -106,6 +108,13 @@ def test_several_blocks_give_the_float32_gradients_rounded_once(name):
     for found, wanted in zip(narrow, wide, strict=True):
         if wanted.grad is not None:
             np.testing.assert_allclose(found.grad.numpy().astype(np.float32), wanted.grad.numpy(), 2**-8, 1e-9)
+
+
+def test_a_number_keeps_its_digits_in_the_gradient_of_a_product():
+    leaf, seed = sw.ones(40, dtype="bfloat16", requires_grad=True), sw.randn(40, dtype="bfloat16")
+    (0.3 * -leaf).backward(seed)
+    wanted = (seed.numpy().astype(np.float32) * np.float32(0.3)).astype(ml_dtypes.bfloat16)
+    np.testing.assert_array_equal(leaf.grad.numpy(), -wanted.astype(np.float32))
 
 
 def test_three_operands_of_which_one_is_a_number():
