@@ -56,6 +56,7 @@ bench: .venv/with-bench .venv/with-models .venv/with-pytorch
 ifndef ARGS
 	$(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/ops.py
 endif
 
 docs: .venv/with-docs
