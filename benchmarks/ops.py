@@ -109,7 +109,7 @@ def measured(case: Case, dtype: str) -> Iterator[tuple[float, float, str]]:
     ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
     def timed(direction: str, *works: Callable[[], Any]) -> tuple[float, float, str]:
-        label = f"{case.name:36}{dtype if has_floats(case) else '':10}{direction}"
+        label = f"{case.name:46}{dtype if has_floats(case) else '':10}{direction}"
         require_same(label, works[0](), works[1](), TOLERANCES[dtype], case.is_random)
         first, second = best_seconds(*works)
         return first, second, label
