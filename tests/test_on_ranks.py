@@ -2,14 +2,14 @@
 
 | ranks | `make test`                              | `make test-slow`                          |
 |-------|------------------------------------------|-------------------------------------------|
-| 2     |                                          | all                                       |
+| 2     |                                          | all, through MPI and not shared memory    |
 | 3     | those not marked `slow` or `two_axes`    | the rest                                  |
 | 4     | those marked `two_axes`, and not `slow`  | the rest, and some under the full check   |
 | 5, 8  |                                          | the few that gain from so many            |
 """
 
 import pytest
-from support.launching import ROOT, succeeds
+from support.launching import ROOT, THROUGH_MPI, succeeds
 
 # Each rank would otherwise import every other test file as well, only to deselect it.
 FILES = sorted(path for path in ROOT.glob("tests/*/test_*.py") if "pytest.mark.ranks" in path.read_text())
@@ -29,11 +29,20 @@ def passes_on(ranks, *arguments, **env):
         (4, "two_axes and not slow"),
         pytest.param(4, "not two_axes or slow", marks=pytest.mark.slow),
         pytest.param(3, "two_axes or slow", marks=pytest.mark.slow),
-        pytest.param(2, "ranks", marks=pytest.mark.slow),
     ],
 )
 def test_ranks(ranks, marked):
     passes_on(ranks, "-m", f"ranks and ({marked})", *FILES)
+
+
+@pytest.mark.slow
+def test_two_ranks_through_mpi():
+    passes_on(2, "-m", "ranks", *FILES, **THROUGH_MPI)
+
+
+@pytest.mark.slow
+def test_every_reshard_on_three_ranks_through_mpi():
+    passes_on(3, "tests/dist/test_reshard.py", **THROUGH_MPI)
 
 
 @pytest.mark.slow

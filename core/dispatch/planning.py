@@ -44,12 +44,13 @@ class Call:
     ) -> None:
         schema.check_types(values)
         self.schema = schema
-        self.operands = _operand_specs(list(schema.operands(values)))
+        given = list(schema.operands(values))
+        self.operands = _operand_specs(given)
         self.mesh = common_mesh([spec.layout for _, spec in self.operands])
         if not self.operands:
             raise ValueError("it needs at least one tensor")
-        self.sparse = _sparse_names(list(schema.operands(values)))
-        self.moderate = _moderate_names(list(schema.operands(values)))
+        self.sparse = _sparse_names(given)
+        self.moderate = _moderate_names(given)
         self._infer(infer, values)
         self._widen_integers(infer, values)
         for name, meta in self.outputs:
@@ -63,13 +64,11 @@ class Call:
                 raise TypeError(f"its infer-meta must return a list for {name} exactly if that is annotated list[Meta]")
         self._check_updates()
         self.device = common_device(
-            x.device
-            for name, x in schema.operands(values)
-            if isinstance(x, Tensor) and (name not in on_host or x.device != CPU)
+            x.device for name, x in given if isinstance(x, Tensor) and (name not in on_host or x.device != CPU)
         )
         # Arithmetic on 16-bit floats runs in float32, so a Python number need not lose its digits first.
         widens = self.updated or all(is_float(meta.dtype) for _, meta in self.outputs)
-        for index, ((name, spec), (_, value)) in enumerate(zip(self.operands, schema.operands(values), strict=True)):
+        for index, ((name, spec), (_, value)) in enumerate(zip(self.operands, given, strict=True)):
             if not isinstance(value, Tensor):
                 dtype = arithmetic_dtype(spec.dtype) if widens else spec.dtype
                 self.operands[index] = name, Spec(spec.layout, (), dtype, CPU if name in on_host else self.device)

@@ -85,6 +85,7 @@ class Factors:
         self.each, self.added, self.combine = split_names(each), split_names(added), combine
         self.termwise = split_names(termwise)
         self.linear = tuple(tuple(group.split()) for group in linear.split("|") if group.strip())
+        self._terms: dict[Schema, dict[str, Term]] = {}
 
     def __repr__(self) -> str:
         sides = (", ".join(" ".join(map(str, term)) for term in side) for side in self._sides)
@@ -97,6 +98,11 @@ class Factors:
 
     def _terms_for(self, schema: Schema) -> dict[str, Term]:
         """The term of each tensor parameter and output, by name. A rule is checked here, where its op is known."""
+        if (terms := self._terms.get(schema)) is None:
+            terms = self._terms[schema] = self._checked_terms(schema)
+        return terms
+
+    def _checked_terms(self, schema: Schema) -> dict[str, Term]:
         outputs = [] if not schema.outputs and self.outputs == [()] else self.outputs
         if problem := self._problem(schema, outputs):
             raise schema.error("rule", f"in {self}, {problem}")

@@ -77,8 +77,8 @@ class Problem:
 
     def solve(self) -> Strategy:
         """Fewest bytes moved, then least local work, then the fewest placements given up, earlier operands last."""
-        candidates = itertools.product(*map(self._candidates, range(self.mesh.ndim)))
-        return min(map(self.strategy, candidates), key=self._cost)
+        strategies = [*map(self.strategy, itertools.product(*map(self._candidates, range(self.mesh.ndim))))]
+        return min(strategies, key=self._cost) if len(strategies) > 1 else strategies[0]
 
     def strategy(self, choices: Sequence[Choice]) -> Strategy:
         factor_axes = {
@@ -159,6 +159,8 @@ class Problem:
 
     def _ordered(self, factor: str, axes: list[int]) -> Axes:
         """Nest the axes as some operand already does, since another order would move it."""
+        if len(axes) < 2:
+            return tuple(axes)
         existing = (tuple(axis for axis in present if axis in axes) for present in self._splits_of(factor))
         kept = max(existing, key=len, default=())
         return (*kept, *(axis for axis in axes if axis not in kept))
@@ -180,13 +182,13 @@ class Problem:
 
 
 def _value(name: str, meta: Meta, term: Term, rule: Factors, position: int | None) -> Value:
-    dims = dims_of(term, meta.shape)
+    dims, unknown = dims_of(term, meta.shape), meta._unknown_dims
     for index, dim in enumerate(dims):
         if dim and position is not None and declared_name(dim.factor) in rule.each:
             dims[index] = dim = dim._replace(factor=f"{dim.factor}#{position}")
-        if dim and index in meta._unknown_dims:
+        if dim and index in unknown:
             dims[index] = Window(dim.factor, 0, 1)  # split along with the factor, but free of its length
-    return Value(name, Meta(meta._known_shape, meta.dtype), dims, position)
+    return Value(name, Meta(meta._known_shape, meta.dtype) if unknown else meta, dims, position)
 
 
 def _traffic(have: Layout, want: Layout, mesh: ProcessMesh) -> int:

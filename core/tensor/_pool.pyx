@@ -141,6 +141,8 @@ cdef void *pool_malloc(void *_context, size_t wanted) noexcept with gil:
     cdef size_t size = rounded_up(wanted + HEADER_BYTES, HEADER_BYTES)
     if wanted > SIZE_MAX // 2:
         return NULL
+    if wanted >= 1 << 17:  # a loop's loads stall on its stores if its arrays lie just over a power of two apart
+        size += 4096
     if wanted < SMALLEST_BLOCK:
         if posix_memalign(<void **>&block, HEADER_BYTES, size):
             return NULL

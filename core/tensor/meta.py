@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from shardwise.core.tensor.dtypes import DType, arithmetic_dtype, as_dtype
 from shardwise.dist.layout.interning import Interned
@@ -12,6 +12,8 @@ from shardwise.dist.layout.tiling import MAX_DIMS, Layout, Shape, Tiling
 from shardwise.dist.reshard.precision import stored_dtype
 
 MAX_ELEMENTS = 2**60  # so that a size in bytes fits in 64 bits
+
+_name_of = cache(str)  # NumPy takes several microseconds to name a dtype
 
 
 def checked_shape(lengths: Iterable[int]) -> Shape:
@@ -32,10 +34,12 @@ class Meta:
 
     def __post_init__(self) -> None:
         given = tuple(self.shape)
-        known = checked_shape(0 if length is None else length for length in given)
-        object.__setattr__(
-            self, "shape", tuple(n if old is not None else old for n, old in zip(known, given, strict=True))
-        )
+        if any([length is None for length in given]):  # noqa: C419  (a list is faster)
+            known = checked_shape(0 if length is None else length for length in given)
+            given = tuple(n if old is not None else old for n, old in zip(known, given, strict=True))
+        else:
+            given = checked_shape(given)
+        object.__setattr__(self, "shape", given)
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
 
     @property
@@ -48,15 +52,15 @@ class Meta:
 
     @property
     def _unknown_dims(self) -> tuple[int, ...]:
-        return tuple(dim for dim, length in enumerate(self.shape) if length is None)
+        return tuple(dim for dim, length in enumerate(self.shape) if length is None) if None in self.shape else ()
 
     @property
     def _known_shape(self) -> Shape:
         """The shape with 0 for each length that depends on data."""
-        return tuple(length or 0 for length in self.shape)
+        return tuple(length or 0 for length in self.shape) if None in self.shape else self.shape
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{_name_of(self.dtype)}{list(self.shape)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from posix import _exit  # since the guard replaces `os._exit`
 from typing import NamedTuple, NoReturn
 
 from mpi4py import MPI
@@ -52,7 +53,7 @@ class Aborter:
             flush_output()
             time.sleep(0.2)  # the launcher drops output that it has not forwarded by the time of the abort
         finally:
-            MPI.COMM_WORLD.Abort(request.exit_code)
+            _abort(request.exit_code)
 
     def fail(self, error: BaseException, show: Callable[[], object]) -> NoReturn:
         """Stop the job for an exception, whose traceback `show` prints."""
@@ -124,7 +125,16 @@ class Aborter:
                 self._mailbox.send(peer, "status", [None, status, _thread_name()])
             askers = ()
             time.sleep(0.005)
-        MPI.COMM_WORLD.Abort(1)
+        _abort(1)
+
+
+def _abort(exit_code: int) -> NoReturn:
+    """MPICH's abort returns once it has asked the launcher to end the job, and the program must not go on meanwhile."""
+    try:
+        MPI.COMM_WORLD.Abort(exit_code)
+    finally:
+        time.sleep(10 * _GRACE_SECONDS)  # an exit would race with the abort for the job's status
+        _exit(exit_code)
 
 
 def _thread_name() -> str:

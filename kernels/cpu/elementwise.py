@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from shardwise.kernels.cpu import halves
 from shardwise.kernels.cpu.vectors import BITS
 from shardwise.kernels.math import scalar
-from shardwise.kernels.runtime.jit import Array, Function, compiled, inlined
+from shardwise.kernels.runtime.jit import Array, Function, address_of, compiled, inlined
 from shardwise.kernels.runtime.shapes import bits, spread
 from shardwise.kernels.runtime.threads import threaded
 
@@ -25,8 +25,6 @@ _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
 _STRETCH = 512  # elements
 _ROUNDINGS = np.floor, np.ceil, np.trunc, np.rint  # the ufuncs that LLVM has an instruction for
-
-_kept: list[Function] = []  # an address is valid for as long as its kernel lives
 
 
 def apply(function: Function, out: Array, *operands: Array) -> None:
@@ -92,10 +90,7 @@ def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
             for k in range(span if start + span < size else size - start):
                 result[k] = write(function(cast(read_x(a[k])), cast(read_y(b[k])), cast(read_z(c[k]))))
 
-    loop: Any = compiled([of_one, of_two, of_three][len(dtypes) - 2])
-    loop.compile(_C_LOOP)
-    _kept.append(loop)
-    return types.CompileResultWAP(loop.overloads[_C_LOOP]).__wrapper_address__()
+    return address_of([of_one, of_two, of_three][len(dtypes) - 2], *_C_LOOP, counts_references=True)
 
 
 def with_numpy(function: Function, out: Array, *operands: Array) -> None:

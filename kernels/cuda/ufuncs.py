@@ -8,8 +8,6 @@ import numpy as np
 from shardwise.kernels.math import libm
 from shardwise.kernels.runtime.jit import Function, inlined
 
-_LN2 = math.log(2)
-
 
 @inlined
 def _is_infinite(x: Any) -> bool:
@@ -50,13 +48,6 @@ def _float_floor_divide(x: Any, y: Any) -> Any:
 
 
 @inlined
-def _log_add_exp(x: Any, y: Any) -> Any:
-    if x == y:  # also for two infinities, whose difference is NaN
-        return x + type(x)(_LN2)
-    return (x if x > y else y) + libm.log1p(libm.exp(-abs(x - y)))
-
-
-@inlined
 def _nearest(x: Any) -> Any:
     """Halves go to the even neighbour."""
     half, low = type(x)(0.5), libm.floor(x)
@@ -85,5 +76,4 @@ SCALAR_FORMS: dict[Function, Function] = {
     np.isfinite: _is_finite,
     np.floor_divide: _float_floor_divide,
     np.remainder: _float_remainder,
-    np.logaddexp: _log_add_exp,
 }

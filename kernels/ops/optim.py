@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.kernels.ops import sparse
+from shardwise.kernels.ops.elementwise import convert
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array, Function
 
@@ -37,9 +38,16 @@ def update(
     with np.errstate(all="ignore"):
         for array, result in zip(stored, working, strict=True):
             if rows is not _EVERY_ROW or array.dtype != result.dtype:
-                array[rows] = result
+                _store(result, array, rows)
         if master is not None:
-            param[rows] = weights
+            _store(weights, param, rows)
+
+
+def _store(result: Array, array: Array, rows: Any) -> None:
+    if rows is _EVERY_ROW:
+        convert(result, array)
+    else:
+        array[rows] = result
 
 
 def unscale(x: Array, scale: float, overflowed: Array) -> None:
@@ -48,7 +56,7 @@ def unscale(x: Array, scale: float, overflowed: Array) -> None:
     with np.errstate(all="ignore"):
         backend(x).optim.multiply_and_check(wide.ravel(), wide.dtype.type(np.divide(1, scale)), overflowed)
         if wide is not x:
-            x[...] = wide
+            convert(wide, x)
             backend(x).optim.multiply_and_check(sparse.upcast(x).ravel(), wide.dtype.type(1), overflowed)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.kernels.cpu.halves import FLOAT32, converted
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
 
@@ -21,7 +22,9 @@ def merged(x: Any) -> tuple[Array, Array]:
 
 def upcast(array: Array) -> Array:
     """`array`, or a float32 copy if it holds 16-bit floats, which numba lacks."""
-    return array.astype(np.float32) if array.itemsize == 2 else array
+    if array.itemsize != 2:
+        return array
+    return converted(array, FLOAT32) if isinstance(array, np.ndarray) else array.astype(FLOAT32)
 
 
 def _added(rows: Array, value: Array, height: int) -> Array:

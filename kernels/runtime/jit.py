@@ -42,12 +42,12 @@ def overloaded(function: Function, choose: Function, strict: bool = True) -> Fun
 
 def outlined(function: Function) -> Function:
     """As `inlined`, for a function too large to be worth a copy in each caller."""
-    return register_jitable(**EXACT)(function)
+    return register_jitable(**EXACT, no_cfunc_wrapper=True)(function)
 
 
 def summing(function: Function) -> Function:
     """Let CPU kernels call a function whose sums may be reordered, without which a sum does not vectorise."""
-    return register_jitable(**REORDERED)(function)
+    return register_jitable(**REORDERED, no_cfunc_wrapper=True)(function)
 
 
 def compiled(function: Function) -> Function:
@@ -57,7 +57,7 @@ def compiled(function: Function) -> Function:
     compiled again after an edit to its module, or to any that it calls into. It releases the GIL, checks no bounds, and
     divides by zero as NumPy does.
     """
-    return _cached(function, nogil=True)
+    return _cached(function, nogil=True, no_cfunc_wrapper=True)
 
 
 def _cached(function: Function, **options: bool) -> Any:
@@ -66,12 +66,13 @@ def _cached(function: Function, **options: bool) -> Any:
     return dispatcher
 
 
-def address_of(function: Function, *kinds: Any) -> int:
-    """Compile a function for these numba types, for kernels to `call_at`. It may neither allocate nor return a value.
+def address_of(function: Function, *kinds: Any, counts_references: bool = False) -> int:
+    """Compile a function for these numba types, for kernels to `call_at`. It must return nothing.
 
-    Numba would optimise and compile a callee again within each kernel, which for a large one takes seconds.
+    Numba would optimise and compile a callee again within each kernel, which for a large one takes seconds. Unless it
+    `counts_references`, which costs each slice an atomic operation, it can make no array.
     """
-    kernel = _cached(function, no_cpython_wrapper=True, _nrt=False)  # or each slice would count a reference, atomically
+    kernel = _cached(function, no_cpython_wrapper=True, _nrt=counts_references)
     kernel.compile(kinds)
     _addressed.append(kernel)
     return types.CompileResultWAP(kernel.overloads[kinds]).__wrapper_address__()
@@ -107,7 +108,7 @@ def strided(function: Function, reads: int) -> Function:
     def run(*arguments: Any) -> Any:
         kernel: Any = ready.get(dtypes := (arguments[0].dtype, arguments[1].dtype))
         if kernel is None:
-            kernel, kinds = _cached(function, nogil=True, no_cfunc_wrapper=True), map(numba.typeof, arguments)
+            kernel, kinds = compiled(function), map(numba.typeof, arguments)
             kernel.compile(tuple(_any_strides(kind, position < reads) for position, kind in enumerate(kinds)))
             kernel.disable_compile()
             ready[dtypes] = kernel

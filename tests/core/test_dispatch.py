@@ -20,7 +20,9 @@ def misses(work):
     return _dispatch.plan_misses() - before
 
 
-@pytest.mark.parametrize(("shape", "kernel_files"), [((8, 8), set()), ((), set()), ((8,), {"elementwise.py"})])
+@pytest.mark.parametrize(
+    ("shape", "kernel_files"), [((8, 8), set()), ((), set()), ((8,), {"elementwise.py", "halves.py"})]
+)
 def test_a_hit_runs_no_python_but_the_kernel(shape, kernel_files):
     a = sw.ones((8, 8), mesh=line(), placements=[Shard(0)], requires_grad=True)
     b = sw.ones(shape, mesh=line(), placements=[Shard(0)] if len(shape) == 2 else None, requires_grad=True)

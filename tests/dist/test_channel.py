@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.launching import run_python, succeeds
+from support.launching import THROUGH_MPI, run_python, succeeds
 
 from shardwise.dist.comm._channel import Channel, ring_bytes, segment_bytes
 
@@ -136,7 +136,7 @@ TWO_MACHINES = {"MPIR_CVAR_NUM_CLIQUES": "2"}  # MPICH then takes odd and even r
 
 @pytest.mark.parametrize(
     ("env", "sharing"),
-    [({}, "333"), ({"SHARDWISE_SHARED_MEMORY": "0"}, "111"), (TWO_MACHINES, "122")],
+    [({}, "333"), (THROUGH_MPI, "111"), (TWO_MACHINES, "122")],
     ids=["one machine", "turned off", "two machines"],
 )
 def test_large_reshards_take_shared_memory_where_there_is_any(env, sharing):

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from support.launching import succeeds
+from support.launching import THROUGH_MPI, succeeds
 
 pytestmark = pytest.mark.slow
 
@@ -16,7 +16,6 @@ def test_nothing_piles_up_over_5000_steps():
     program = """
 import gc, json, sys, numpy as np, shardwise as sw
 from shardwise import Shard, nn, optim
-from shardwise.dist.runtime.world import current_transport
 mesh = sw.init_mesh(ep=-1)
 model = sw.shard_layer(nn.MoE(4, 4, 3, capacity_factor=1.1), mesh, {"experts.*": [Shard(0)]})
 optimizer = optim.AdamW(model.parameters())
@@ -32,20 +31,32 @@ for step in range(1, 5001):
     sw.ones(2, mesh=sw.ProcessMesh([1, 0], ["other"]), placements=[Shard(0)]).sum()
     if step in (2000, 5000):
         gc.collect()
-        counts.append([sys.getallocatedblocks(), len(current_transport.get()._communicators)])
+        counts.append(sys.getallocatedblocks())
 if sw.get_rank() == 0:
     print(json.dumps(counts))
 """
     # Ranks that share a core sleep as they wait. On two, each would spin whenever another test held the other up.
     one_core = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0)))]
     result = succeeds("-c", program, ranks=2, wrapper=one_core)
-    (blocks, communicators), (later_blocks, later_communicators) = json.loads(result.stdout)
-    assert later_communicators == communicators == 2
+    blocks, later_blocks = json.loads(result.stdout)
     assert later_blocks - blocks < 1000  # a leak of one object a step would be 3000
 
 
+def test_meshes_that_are_made_again_share_their_communicators():
+    program = """
+import shardwise as sw
+from shardwise.dist.runtime.world import current_transport
+for _ in range(50):
+    for mesh in (sw.init_mesh(ep=-1), sw.ProcessMesh([1, 0], ["other"])):
+        sw.ones(2, mesh=mesh, placements=[sw.Shard(0)]).sum()
+assert len(current_transport.get()._communicators) == 2
+"""
+    succeeds("-c", program, ranks=2, env=THROUGH_MPI)
+
+
+@pytest.mark.parametrize("env", [{}, THROUGH_MPI], ids=["shared memory", "MPI"])
 @pytest.mark.skipif(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 12 GiB")
-def test_a_reshard_of_more_than_2_to_the_31_elements():
+def test_a_reshard_of_more_than_2_to_the_31_elements(env):
     program = """
 import numpy as np, shardwise as sw
 from shardwise import Partial, Replicate, Shard
@@ -72,7 +83,7 @@ x = sw.reshard(sw.reshard(x, mesh[:1], [Replicate()]), mesh[1:], [Replicate()]) 
 if rank == 1:
     require(x)
 """
-    succeeds("-c", program, ranks=2)
+    succeeds("-c", program, ranks=2, env=env)
 
 
 CROWD = """
