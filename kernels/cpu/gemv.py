@@ -16,7 +16,7 @@ from shardwise.kernels.runtime.jit import Array, address_of, any_matrix
 
 MOST_ROWS = 8
 _REGISTERS = 16 if VECTOR_BYTES == 64 else 8  # that hold sums or weights; half of those that there are
-_AHEAD = 768  # bytes of each stream are prefetched
+_AHEAD = 512 if VECTOR_BYTES == 64 else 768  # bytes of each stream are prefetched
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def _dots(typing: Any, a: Any, columns: Any, start: Any, out: Any) -> Any:
             with build.if_then(build.and_(is_enough, build.icmp_signed(">", a.height, index(height // 2)))):
                 # What lies beyond the result repeats its last row or column.
                 rows = [code.smaller(index(down), build.sub(a.height, index(1))) for down in range(height)]
-                count, last = min(4, _REGISTERS // height), build.sub(columns.height, index(1))
+                count, last = _REGISTERS // max(height, 2), build.sub(columns.height, index(1))
                 span = build.udiv(build.add(last, index(count)), index(count))
                 with code.loop(index(0), span) as first:
                     streams = [code.smaller(build.add(first, build.mul(span, index(s))), last) for s in range(count)]
