@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.core.autograd.grad_mode import in_backward
 from shardwise.core.dispatch.mode import Mode
-from shardwise.core.dispatch.mode_stack import active_modes, current_modes
+from shardwise.core.dispatch.mode_stack import ModeStack, active_modes, current_modes
 from shardwise.core.dispatch.op_plan import Kind, OpPlan
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import FLOATS, HALVES, DType, as_dtype
@@ -66,6 +66,10 @@ def _casts(targets: dict[str, DType], tensors: list[tuple[str, Tensor]]) -> dict
 
 
 _MODES = {dtype: _Autocast(dtype) for dtype in HALVES}
+
+
+def is_autocast(modes: ModeStack) -> bool:
+    return any(type(mode) is _Autocast for mode in modes.planners)
 
 
 def without_autocast() -> setting:

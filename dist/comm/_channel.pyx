@@ -114,7 +114,6 @@ cdef class Channel:
 
     cdef public bint spins  # whether to wait on the processor for a while, before sleeping
     cdef readonly bytes other_header  # that differs from this rank's, if that is why `progress` has returned
-    cdef bint is_under_way
     cdef object memory
     cdef tuple ranks
     cdef dict places
@@ -265,8 +264,6 @@ cdef class Channel:
     cpdef clear(self):
         """Forget all that is queued."""
         cdef Peer *peer
-        if self.is_under_way:
-            raise RuntimeError("a collective began within another; let a signal handler only set a flag")
         for index in range(self.active_count):
             peer = &self.peers[self.active[index]]
             peer.outgoing.first = peer.incoming.first = -1
@@ -282,11 +279,10 @@ cdef class Channel:
         Unless `spin`, it sleeps at once if nothing moves.
         """
         cdef Outcome outcome
-        self.other_header, self.is_under_way = None, True
+        self.other_header = None
         with nogil:
             outcome = self.run(spin)
         if outcome == FINISHED:
-            self.is_under_way = False
             self.clear()
         elif outcome == HEADERS_DIFFER:
             self.other_header = self.culprit.header[:HEADER_BYTES]

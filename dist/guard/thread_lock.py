@@ -23,11 +23,17 @@ class ThreadLock:
 
     def __init__(self, fail: Callable[[Exception], NoReturn]) -> None:
         self._fail, self._lock, self._holder = fail, threading.RLock(), threading.get_ident()
+        self._depth = 0  # of the holder's `with` blocks
         self._is_forked, self._allows_any_thread = False, MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
 
     def require_usable(self) -> None:
-        """Raise if this thread may not call MPI at all."""
+        """Raise if this thread may not begin a collective."""
+        if self._depth and self._holder == threading.get_ident():
+            raise RuntimeError(
+                "a collective began within another, as from a signal handler; let the handler only set a flag, "
+                "or use sw.StopSignal"
+            )
         if self._is_forked:
             raise RuntimeError(
                 "a process that a rank has forked is no part of the job, and cannot run its collectives; "
@@ -49,6 +55,7 @@ class ThreadLock:
         # This stops the job instead of raising, since on another rank the other thread may have come second.
         if self._lock.acquire(False):  # inlined, since a call of `acquire` would add to every collective
             self._holder = threading.get_ident()
+            self._depth += 1
         else:
             own = threading.current_thread().name
             other = next((thread.name for thread in threading.enumerate() if thread.ident == self._holder), "unknown")
@@ -57,6 +64,7 @@ class ThreadLock:
             )
 
     def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
         self._lock.release()
 
 

@@ -23,7 +23,7 @@ from shardwise.kernels.runtime.threads import threaded
 
 _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
-_STRETCH = 512  # elements
+_STRETCH = 256  # elements
 _ROUNDINGS = np.floor, np.ceil, np.trunc, np.rint  # the ufuncs that LLVM has an instruction for
 
 
@@ -53,9 +53,11 @@ def compare(function: Function, out: Array, x: Array, y: Array) -> None:
 def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
     """The address of `void loop(void **data, intptr *steps, intptr size)`. The last dtype and pointer are the output's.
 
-    Each operand's step is 1, or 0 if it is one number for all; but not all are 0.
+    Each operand's step is 1, or 0 if it is one number for all; but not all are 0. A number is read from a stretch of
+    copies, so that one loop serves every mix of arrays and numbers, and all of them round alike.
     """
-    kinds = tuple(BITS.get(dtype, dtype).type for dtype in dtypes)
+    # Numba has no pointers to booleans.
+    kinds = tuple(np.uint8 if dtype.kind == "b" else BITS.get(dtype, dtype).type for dtype in dtypes)
     *given, wanted = map(halves.computed_in, dtypes)
     cast = (np.result_type(*given) if wanted.kind == "b" else wanted).type
     read_x, read_y, read_z, *_ = map(halves.reader, dtypes * 2)
@@ -68,20 +70,13 @@ def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
 
     def of_two(data: Any, steps: Any, size: int) -> None:
         x, y, out = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
-        if steps[0] and steps[1]:
-            for k in range(size):
-                out[k] = write(function(cast(read_x(x[k])), cast(read_y(y[k]))))
-        elif steps[0]:
-            right = cast(read_y(y[0]))
-            for k in range(size):
-                out[k] = write(function(cast(read_x(x[k])), right))
-        else:
-            left = cast(read_x(x[0]))
-            for k in range(size):
-                out[k] = write(function(left, cast(read_y(y[k]))))
+        span = size if steps[0] & steps[1] else _STRETCH
+        for start in range(0, size, span):
+            a, b, result = _stretch(x, steps[0], start), _stretch(y, steps[1], start), _stretch(out, 1, start)
+            for k in range(span if start + span < size else size - start):
+                result[k] = write(function(cast(read_x(a[k])), cast(read_y(b[k]))))
 
     def of_three(data: Any, steps: Any, size: int) -> None:
-        # One loop serves all seven mixes of arrays and numbers, since it reads a number from a stretch of copies.
         x, y, z = carray(data[0], size, kinds[0]), carray(data[1], size, kinds[1]), carray(data[2], size, kinds[2])
         out, span = carray(data[3], size, kinds[3]), size if steps[0] & steps[1] & steps[2] else _STRETCH
         for start in range(0, size, span):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import types
 from collections import deque
 from collections.abc import Callable
@@ -74,8 +75,11 @@ class Compiled(Generic[Arguments, Result]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._function,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken its function's name, by which pickle must then find it."""
+        name, module = vars(self).get("__qualname__", ""), sys.modules.get(self.__module__)
+        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        return name if found is self else (Compiled, (self._function,))
 
 
 def compile(fn: Callable[Arguments, Result]) -> Compiled[Arguments, Result]:

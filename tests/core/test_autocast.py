@@ -151,6 +151,32 @@ def test_routed_rows_travel_in_16_bits():
     assert 2 * sent(CAST) == plain and (plain > 0) == (WORLD > 1)
 
 
+def test_a_pipeline_passes_on_the_terms_of_a_partial_sum_unrounded():
+    first, second = nn.Linear(2, 1, bias=False), nn.Linear(1, 1, bias=False)
+    first.weight.assign(np.array([[255], [-254]], "f4")), second.weight.assign(1)
+    sw.shard_layer(first, line(), {"weight": [Shard(0)]}), sw.shard_layer(second, line())
+    with sw.autocast(), sw.no_grad():
+        y = sw.Pipeline([first, second], lambda y, _: y.sum(), 1)(sw.full((2, 2), 129.0, mesh=line()))
+    assert y.astype("float32").tolist() == [[129], [129]]
+
+
+def test_experts_of_ones_own_are_cast_like_any_module():
+    seen = set()
+
+    class Expert(nn.Linear):
+        def forward(self, rows):
+            h = super().forward(rows)
+            seen.add((self.weight.dtype.name, h.dtype.name, F.softmax(h).dtype.name))
+            return h * X[0] if len(rows) % 2 else h
+
+    layer = sw.shard_layer(nn.MoE(7, 1, 4, experts=[Expert(7, 7) for _ in range(4)]), line())
+    x = sw.shard_tensor(X, line(), [Shard(0)])
+    with sw.autocast():
+        y = layer(x)[0]
+    assert seen == {("float32", "bfloat16", "float32")}
+    near(y, layer(x)[0], 0.02)
+
+
 def test_an_optimizer_is_never_cast():
     def stepped(enabled):
         w = nn.Parameter(sw.tensor(W))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import threading
 import tracemalloc
 import weakref
@@ -196,12 +197,14 @@ def test_a_plugins_op_is_fused_too():
 
     blend.kernel("cpu")(elementwise(blended))
     step = sw.compile(lambda x: blend(x * 2, x) + 1)
-    np.testing.assert_allclose(step(sw.tensor(X)).numpy(), 2 * X + 3 * X + 1, atol=1e-5)
+    np.testing.assert_allclose(step(sw.tensor(X)).numpy(), 2 * X + X * X + 1, atol=1e-5)
     assert passes(step) == ["one pass for multiply, blend, add, which stores 1 result(s)"]
+    repeated = sw.tensor(X), sw.broadcast_to(sw.tensor(X[..., :1]), SHAPE)  # where LLVM could hoist the square
+    identical([sw.compile(blend)(*repeated)], [blend(*repeated)])
 
 
 def blended(x, y):
-    return x + 3 * y
+    return x + y * y
 
 
 def test_with_autocast_recompute_and_itself():
@@ -242,6 +245,8 @@ def test_methods_and_copies():
     second.factor = 3
     assert [module.twice(sw.ones(())).item() for module in (first, second)] == [4, 9]
     assert first(sw.ones(())).item() == 2 and "multiply" in str(first.forward.program)
+    assert pickle.loads(pickle.dumps(Scaler.forward)) is Scaler.forward
+    assert pickle.loads(pickle.dumps(sw.compile(blended)))(1, 2) == 5
     for wrong in (first, 3):
         with pytest.raises(TypeError, match="compile takes a function"):
             sw.compile(wrong)

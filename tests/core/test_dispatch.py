@@ -99,7 +99,7 @@ with _pool.pooled():
     start = min(array.ctypes.data for array in live.values() if array.size >= _pool.SMALLEST_POOLED)
     live = old = None
     assert _pool.idle_bytes() == 2**26
-    whole = np.empty(2**26 - 64, np.uint8)
+    whole = np.empty(2**26 - 64 - 4096, np.uint8)  # less the header and the padding
     assert whole.ctypes.data <= start and _pool.idle_bytes() == 0
     try:
         np.empty(2**62, np.uint8)

@@ -39,6 +39,15 @@ def test_the_example_agrees_with_itself():
     assert "stopped after 150.0 MiB" in result.stdout
 
 
+def test_float32_values_may_carry_the_rounding_of_16_bit_ones(compare):
+    script = """
+        nudge = 1 + 0.01 * (mesh.size > 1)
+        h = x.astype("bfloat16") * nudge if {} else x
+        (h.astype("float32") * nudge).sum()
+    """
+    assert [compare(script.format(is_narrow))[0] for is_narrow in (True, False)] == [0, 1]
+
+
 def test_sums_logging_on_one_rank_and_local_work_are_no_difference(compare):
     status, text = compare("""
         total = lambda y: y.sum(0)

@@ -98,13 +98,6 @@ def test_a_message_of_another_size_is_an_error(channels):
         channels[2].progress()
 
 
-def test_a_collective_cannot_begin_within_another(channels):
-    channels[2].swap_headers(HEADER, GROUP)
-    assert not channels[2].progress()
-    with pytest.raises(RuntimeError, match="within another"):
-        channels[2].swap_headers(HEADER, GROUP)
-
-
 def test_buffers_that_do_not_fit_are_refused(channels):
     channel, x = channels[2], np.ones(6)
     for refused in (

@@ -259,6 +259,21 @@ if rank == 1: saver.start(), saver.join()
     assert "thread 'MainThread' on ranks 0, 2 and thread 'saver' on rank 1" in report and "disagree" not in report
 
 
+def test_a_signal_handler_cannot_communicate_within_a_collective(job):
+    body = """
+def barrier(*_):
+    try: sw.barrier()
+    except RuntimeError as error: print(error)
+def signal_once_queued(frame, event, _):
+    if event == "call" and frame.f_code.co_name == "finish": signal.raise_signal(signal.SIGUSR1)
+x.numpy(), signal.signal(signal.SIGUSR1, barrier), sys.setprofile(signal_once_queued)
+found = y.tolist()
+sys.setprofile(None)
+assert found == [*range(0, 18, 2)]
+"""
+    assert succeeds(job(body), ranks=3, warm=True, timeout=120).stdout.count("began within another") == 3
+
+
 def test_threads_may_hand_the_job_over(job, mpi):
     body = """
 from concurrent.futures import ThreadPoolExecutor

@@ -66,6 +66,14 @@ def test_moe_uses_a_plugin_s_kernels_in_forward_and_backward(own_kernels):
     assert calls == {"grouped_linear": 4, "grouped_outer_sum": 2, "grouped_sum": 2}
 
 
+def test_frozen_and_decoding_experts_use_them_too(own_kernels):
+    layer, x = nn.MoE(3, 4, 5, activation="swiglu", bias=False).requires_grad_(False), sw.randn((4, 3))
+    expected, calls = layer(x)[0].numpy(), own_kernels()
+    for run in (layer, sw.no_grad()(layer.forward)):
+        np.testing.assert_allclose(run(x)[0].numpy(), expected, rtol=1e-4, atol=1e-6)
+    assert calls == {"grouped_linear": 6}
+
+
 def test_grouped_linear_by_itself():
     x, weight, bias = (np.arange(np.prod(shape), dtype=float).reshape(shape) for shape in ((6, 2), (3, 2, 4), (3, 4)))
     expected = np.concatenate([x[:2] @ weight[0] + bias[0], x[2:5] @ weight[2] + bias[2], np.zeros((1, 4))])

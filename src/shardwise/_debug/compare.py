@@ -11,7 +11,7 @@ import numpy as np
 from shardwise._debug.recording import Entry, magnitude
 from shardwise._debug.runs import Run
 from shardwise._debug.tables import printable, size
-from shardwise.core.tensor.dtypes import as_dtype, is_float
+from shardwise.core.tensor.dtypes import HALVES, as_dtype, is_float
 from shardwise.dist.layout.tiling import Array
 
 _TOLERANCES = {8: 1e-8, 4: 1e-3, 2: 5e-2}  # by the size of a float, as a share of the largest magnitude
@@ -26,19 +26,25 @@ def compare(script: Sequence[str], ranks: int, launcher: list[str], tolerance: f
         if alone.failure:
             return _say(f"on one rank the script fails, with {alone.failure}", 2)
         together = Run(Path(folder, "together"), [*launcher, "-n", str(ranks)], script, most_bytes)
-        compared = 0
+        compared, least = 0, 0.0
         for key, ((_, entry),) in alone.shards.items():
             if key not in together.shards or together.is_local_work(key):
                 continue
             ((_, expected),), other = alone.versions(key), together.shards[key][0][1]
             versions = list(together.versions(key))
             for replica, found in versions:
-                if how := _difference(entry, other, expected, found, tolerance, f"{ranks} ranks{replica}"):
+                allowed = (
+                    max(least, _TOLERANCES.get(as_dtype(entry.dtype).itemsize, 0)) if tolerance is None else tolerance
+                )
+                if how := _difference(entry, other, expected, found, allowed, f"{ranks} ranks{replica}"):
                     lines = [f"{entry.source}: {entry.what} is the first to differ", f"  of {other.operands}"]
                     lines += [f"  {how}", f"{compared} earlier value(s) agree"]
                     lines += _unmatched(alone, together, ranks, key)
                     is_update = entry.what.endswith("_") and entry.dtype != "float64" and " element(s) " in how
                     return _say("\n".join(lines + [_ROUNDING] * is_update), 1)
+                # One 16-bit number that has rounded the other way shows in all that is computed from it.
+                if as_dtype(entry.dtype) in HALVES and not np.array_equal(found, expected, equal_nan=True):
+                    least = allowed
             compared += bool(versions)
     if together.failure:
         return _say(
@@ -62,12 +68,11 @@ def _unmatched(alone: Run, together: Run, ranks: int, before: str | None = None)
             yield f"{len(extra)} on {name} had no counterpart, the first {extra[0].what} at {extra[0].source}"
 
 
-def _difference(entry: Entry, other: Entry, expected: Array, found: Array, tolerance: float | None, ranks: str) -> str:
+def _difference(entry: Entry, other: Entry, expected: Array, found: Array, tolerance: float, ranks: str) -> str:
     if (entry.shape, entry.dtype) != (other.shape, other.dtype):
         return f"1 rank gives {entry.dtype}{entry.shape}, and {ranks} give {other.dtype}{other.shape}"
-    if not is_float(dtype := as_dtype(entry.dtype)):
+    if not is_float(as_dtype(entry.dtype)):
         return _elements(expected != found, expected, found, ranks)
-    tolerance = _TOLERANCES[dtype.itemsize] if tolerance is None else tolerance
     # A result that cancels to nothing still has the rounding of its operands.
     slack = tolerance * max(magnitude(expected), entry.scale / 10)
     if how := _elements(~np.isclose(found, expected, tolerance, slack, equal_nan=True), expected, found, ranks):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.core.dispatch.autocast import is_autocast
+from shardwise.core.dispatch.mode_stack import current_modes, planning_as
 from shardwise.core.tensor._tensor import Tensor, from_piece
 from shardwise.core.tensor.parameter import Parameter, convert
 from shardwise.dist.layout.tiling import Box, Piece, Tiling
@@ -66,7 +68,7 @@ class Runner:
 
     def __init__(self, modules: Sequence[Module], stacks: Module) -> None:
         self._modules, self._modes = modules, [module.training for module in stacks.modules()]
-        self._streams = Streams()
+        self._streams, self._callers = Streams(), current_modes()
 
     def __call__(self, expert: int, rows: Tensor, numbers: Tensor, slices: list[Tensor]) -> Any:
         module = self._modules[expert]
@@ -77,8 +79,9 @@ class Runner:
         try:
             for original in swapped:
                 original._initializer = _refuse
-            with substituted(module, swapped):
-                return self._streams.run(expert, module, rows, numbers)
+            with substituted(module, swapped), planning_as(self._callers):
+                result = self._streams.run(expert, module, rows, numbers)
+            return result.astype(rows.dtype) if is_autocast(self._callers) and isinstance(result, Tensor) else result
         finally:
             for original, initializer in initializers.items():
                 original._initializer = initializer

@@ -185,12 +185,14 @@ class MoE(Module):
         if self._rule == "gshard" and self.training:
             spared = ops.random_routing(_draws(choices[..., 0], x), weights.detach(), choices) >= 0
         counted = real.sum() if real is not None and (stats or self.capacity_factor is not None) else None
-        y, demand, served = ops._mix_experts(
+        experts = Runner(own, self.experts) if own else self.activation
+        mix = without_autocast()(ops._mix_experts) if own else ops._mix_experts  # the runner casts within each expert
+        y, demand, served = mix(
             x,
             _unpadded(choices, real, -1),
             weights if self._routing.scale == 1 else weights * float(self._routing.scale),
             *((list(self.experts.parameters()), None) if own else self.experts.stacks()),
-            Runner(own, self.experts) if own else self.activation,
+            experts,
             _checked_factor(self.capacity_factor),
             counted,
             spared,

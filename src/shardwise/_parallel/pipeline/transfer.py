@@ -48,7 +48,7 @@ def transfer(
     """`values` as new leaves on `target`. The ranks of both meshes call it; those outside `source` pass nothing."""
 
     def moved(value: Tensor) -> Tensor:
-        piece = piece_of(value, value._tiling if value.is_dist() else Tiling.of(source, value.shape))
+        piece = piece_of(value, value._tiling if value.is_dist() else Tiling.of(source, value.shape), rounded=False)
         return from_piece(redistribute(piece, carried_over(piece.tiling, target))).requires_grad_(value.requires_grad)
 
     return [None if value is None else moved(value) for value in announce(values, source, target)]
