@@ -61,6 +61,7 @@ cdef enum:
 
 cdef uint64_t IS_HEADER = 1ULL << 63  # in a prefix
 cdef double STALL_SECONDS = 0.01
+cdef double DATA_SPIN_SECONDS = 2e-4  # a peer that stalls longer within a collective has lost its core, and may need ours
 
 ctypedef fused Number:
     float
@@ -319,7 +320,7 @@ cdef class Channel:
                 since = seconds()
             elif seconds() - since > STALL_SECONDS:
                 break
-            elif spin and self.spins:
+            elif spin and self.spins and (self.unchecked or seconds() - since < DATA_SPIN_SECONDS):
                 relax()
             else:
                 # A rank that moves something after this look at the rings is sure to see the doorbell set.

@@ -17,12 +17,10 @@ from shardwise.dist.comm.staging import StagedTransport
 from shardwise.dist.comm.tracing import announce, journal, listeners
 from shardwise.dist.comm.transport import Messages, Transport
 from shardwise.dist.guard.agreement import require_same_plugins
-from shardwise.dist.guard.handshake import Handshake
+from shardwise.dist.guard.handshake import NOTHING, Handshake
 from shardwise.dist.layout.mesh import Group
-from shardwise.dist.layout.tiling import Array, Piece, Tiling
+from shardwise.dist.layout.tiling import Array, Piece
 from shardwise.dist.runtime.world import current_transport, get_rank
-
-_NOTHING = Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))
 
 
 def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
@@ -91,19 +89,19 @@ def broadcast(description: Any, root: int, group: Group) -> Any:
         transport.exchange([], [(root, received)])
         return received
 
-    return json.loads(_run(Handshake("broadcast", group, _NOTHING), text.size, None, spread).tobytes())
+    return json.loads(_run(Handshake("broadcast", group, NOTHING), text.size, None, spread).tobytes())
 
 
 def barrier() -> None:
     """Wait until every rank of the job has arrived."""
     everyone = tuple(range(current_transport.get().size))
-    _run(Handshake("barrier", everyone, _NOTHING), 0, None, lambda transport: transport.barrier(everyone))
+    _run(Handshake("barrier", everyone, NOTHING), 0, None, lambda transport: transport.barrier(everyone))
 
 
 def all_gather_json(value: Any, purpose: str) -> list[Any]:
     """The JSON value that each rank of the job passes."""
     everyone = tuple(range(current_transport.get().size))
-    handshake = Handshake("all_gather", everyone, _NOTHING, purpose)
+    handshake = Handshake("all_gather", everyone, NOTHING, purpose)
     return _run(handshake, len(json.dumps(value)), None, lambda transport: transport.gather_json(value, everyone))
 
 
@@ -119,7 +117,7 @@ def agree(
     """A handshake with no data after it. Returns the lineage of `subject`, which ranks that pass 0 learn here."""
     guard = current_transport.get().guard
     with guard.lock(group):
-        return guard.shake_hands(Handshake(call, group, subject or _NOTHING, purpose, sizes, data, replicas))
+        return guard.shake_hands(Handshake(call, group, subject or NOTHING, purpose, sizes, data, replicas))
 
 
 def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: Callable[[Transport], Any]) -> Any:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -30,12 +31,15 @@ class MpiTransport(Transport):
         self.reads_cuda = _is_cuda_aware()
         # Ranks must agree on a collective's transport, though only some of them may have a CUDA buffer in it.
         self._channel = open_channel(self._node, self._world.rank, is_wanted() and not self.reads_cuda)
-        super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self._channel, self.gather_json))
+        super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self._channel, self._gather_json))
         self._shared = SharedMemoryTransport(self.rank, self.size, self.guard, self._channel)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
 
     def among(self, group: Group) -> Transport:
         return self._shared if self._channel.reaches(group) else self
+
+    def _gather_json(self, value: Any, group: Group) -> list[Any]:
+        return self.among(group).gather_json(value, group)
 
     def survey_node(self, cores: set[int]) -> tuple[int, int]:
         """This rank's number on its machine, and how many ranks there may run on the first of its `cores`.

@@ -7,8 +7,10 @@ import numpy as np
 
 from shardwise.dist.guard.fingerprint import stable_hash
 from shardwise.dist.layout.mesh import Group
-from shardwise.dist.layout.tiling import Layout, Piece, Shape
+from shardwise.dist.layout.tiling import Layout, Piece, Shape, Tiling
 from shardwise.dist.runtime.process import this_process
+
+NOTHING = Piece(None, Tiling.of(None, ()), np.dtype(np.uint8))  # the subject of a collective that is about no tensor
 
 
 class Header(NamedTuple):

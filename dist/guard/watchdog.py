@@ -28,7 +28,7 @@ from shardwise.dist.comm._channel import Channel
 from shardwise.dist.guard.abort import Aborter
 from shardwise.dist.guard.base import Guard
 from shardwise.dist.guard.checksums import Entry, first_difference
-from shardwise.dist.guard.handshake import Handshake, Header
+from shardwise.dist.guard.handshake import NOTHING, Handshake, Header
 from shardwise.dist.guard.mailbox import Mailbox
 from shardwise.dist.guard.report import Status, first_line
 from shardwise.dist.guard.settings import ENABLED, FULL, NOTICE_SECONDS, TIMEOUT_SECONDS
@@ -102,7 +102,10 @@ class Watchdog(Guard):
                     self.aborter.stop("exit", status)
                 time.sleep(0.002)
             if FULL:
-                self._compare_checksums(tuple(range(self._size)))
+                everyone = tuple(range(self._size))
+                self._handshake = Handshake("exit", everyone, NOTHING)
+                self.channel.clear()
+                self._compare_checksums(everyone)
 
     def before_finalizing(self, action: Callable[[], None]) -> None:
         """Run `action` if the program finalizes MPI itself, which begins by deleting the attributes of COMM_SELF."""

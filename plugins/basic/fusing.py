@@ -11,9 +11,13 @@ from shardwise.plugins.basic.pointwise import POSITIVE, broadcast
 from shardwise.plugins.halves import widens_on_cpu
 
 
-def fused(function: Function, constant: str = "") -> Op:
-    """An op with the parameters of a function of single numbers, and its name after an underscore."""
-    declared = _declared(function, lambda *dtypes: result_type(*dtypes, 1.0), (5, 3), "", constant)
+def fused(function: Function, constant: str = "", positive: str = "") -> Op:
+    """An op with the parameters of a function of single numbers, and its name after an underscore.
+
+    `positive` names a parameter that its callers keep above zero.
+    """
+    sample = [POSITIVE if name == positive else (5, 3) for name in inspect.signature(function).parameters]
+    declared = _declared(function, lambda *dtypes: result_type(*dtypes, 1.0), sample, "", constant)
     widens_on_cpu(declared)(elementwise(function))
     return declared
 
@@ -29,7 +33,8 @@ def fused_gradient(
     A backward that is itself recorded runs `formula` on tensors instead; by default, `function` is that too.
     """
     linear = "grad" if is_linear else ""
-    declared = _declared(function, lambda grad, *others: grad, POSITIVE, linear, "")
+    sample = [POSITIVE for _ in inspect.signature(function).parameters]
+    declared = _declared(function, lambda grad, *others: grad, sample, linear, "")
     recorded = widening(formula or function)
     widens_on_cpu(declared, dtypes=FLOATS)(kernel(function))
 
@@ -40,7 +45,7 @@ def fused_gradient(
     return gradient
 
 
-def _declared(function: Function, dtype_of: Function, sample: Any, linear: str, constant: str) -> Op:
+def _declared(function: Function, dtype_of: Function, sample: list[Any], linear: str, constant: str) -> Op:
     def infer(*operands: Meta) -> Meta:
         return Meta(broadcast(*operands), dtype_of(*(x.dtype for x in operands)))
 
@@ -48,4 +53,4 @@ def _declared(function: Function, dtype_of: Function, sample: Any, linear: str, 
     infer.__name__ = infer.__qualname__ = f"_{function.__name__}"
     vars(infer).update(__signature__=inspect.Signature(parameters, return_annotation=Meta))
     rule = Factors(", ".join(["..."] * len(parameters)) + " -> ...", linear=linear)
-    return op(spmd=rule, constant=constant, samples=[(sample,) * len(parameters)])(infer)
+    return op(spmd=rule, constant=constant, samples=[tuple(sample)])(infer)

@@ -49,7 +49,7 @@ def huber_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean", delt
     return _reduced(_huber(x - target, float(delta)), reduction)
 
 
-_huber = fused(scalar.huber, constant="delta")
+_huber = fused(scalar.huber, constant="delta", positive="delta")
 _huber.grad(lambda grad, gap, delta: grad * gap.clip(-delta, delta), of="gap")
 
 
