@@ -38,15 +38,17 @@ def _is_two(y: Array) -> bool:
 
 
 def _power_kernel(function: Function) -> Function:
-    raise_to = elementwise(function)
+    raise_to, squared = elementwise(function), elementwise(scalar.square)
 
     def kernel(x: Array, y: Array, out: Array) -> None:
         if out.dtype.kind in "biu" and y.size and y.min() < 0:
             raise ValueError("an integer has no negative power; convert the base to a float dtype")
-        if backend(out) is cpu and out.dtype.kind not in "biu" and not _is_two(y):  # NumPy's loop is vectorised
-            cpu.elementwise.with_numpy(lambda x, y, out: np.power(x, y, out=out, dtype=out.dtype), out, x, y)
-        else:
+        if backend(out) is not cpu or out.dtype.kind in "biu":
             raise_to(x, y, out)
+        elif _is_two(y):
+            squared(x.reshape(out.shape), out)
+        else:  # NumPy's loop is vectorised
+            cpu.elementwise.with_numpy(lambda x, y, out: np.power(x, y, out=out, dtype=out.dtype), out, x, y)
 
     return kernel
 
