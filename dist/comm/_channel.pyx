@@ -61,7 +61,7 @@ cdef enum:
 
 cdef uint64_t IS_HEADER = 1ULL << 63  # in a prefix
 cdef double STALL_SECONDS = 0.01
-cdef double DATA_SPIN_SECONDS = 2e-4  # a peer that stalls longer within a collective has lost its core, and may need ours
+cdef double DATA_SPIN_SECONDS = 2e-4  # a peer that stalls longer in a collective has lost its core, and may need ours
 
 ctypedef fused Number:
     float
