@@ -46,7 +46,8 @@ def as_rank(workload: str) -> None:
             op.kernels[key] = kernel._replace(function=timed(kernel.function, part))
     transport = current_transport.get()
     shake_hands, carrier = timed(transport.guard.shake_hands, WAITING), transport.among(tuple(range(transport.size)))
-    transport.guard.shake_hands = lambda handshake, with_data=False: shake_hands(handshake)  # to time the wait apart
+    transport.guard.shake_hands = lambda handshake, **_: shake_hands(handshake)  # to time the wait apart
+    transport.guard.repeatable = lambda group: None
     for name in ("all_reduce", "all_gather", "all_to_all"):
         setattr(carrier, name, timed(getattr(carrier, name), MOVING))
 

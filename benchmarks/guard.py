@@ -28,7 +28,7 @@ def measured() -> measure.Figures:
     def timed(work: Callable[..., Any], part: str) -> Callable[..., Any]:
         """Each part is charged its own time, without that of the parts and barriers within it."""
 
-        def run(*arguments: Any, with_data: bool = False) -> Any:
+        def run(*arguments: Any, **_: bool) -> Any:
             entered = time.perf_counter()
             if part == "handshakes":
                 transport.among(arguments[0].group).barrier(arguments[0].group)
@@ -42,6 +42,7 @@ def measured() -> measure.Figures:
 
         return run
 
+    transport.guard.repeatable = lambda group: None  # so that every handshake is a call that can be timed
     step = run_shardwise.moe_step("small")
     step_seconds = measure.median_seconds(step, 10, sw.barrier)
     transport.guard.shake_hands = timed(transport.guard.shake_hands, "handshakes")

@@ -75,27 +75,16 @@ cdef class Node:
 
 def backward(list roots, list seeds, bint retain_graph=False):
     """One pass from several roots at once, each of which requires a gradient. A seed of None stands for ones."""
-    cdef Tensor leaf, total
     cdef BackwardPass current = BackwardPass(None, retain_graph)
-    cdef set handed_out = set()
     with setting(recording, False), setting(in_backward, True), setting(sites.backward_pass, current):
-        current.start(roots, seeds)
+        try:
+            current.start(roots, seeds)
+            for work in current.unfinished.values():
+                work.finish()
+        finally:
+            current.unfinished.clear()  # which may refer back to it
         for leaf in current.leaves:
-            if isinstance(leaf._grad, Tensor):
-                current.receive(leaf, 0, as_dtype(leaf._grad, gradient_spec(leaf, 0).dtype))
-            elif leaf._grad is not None:
-                current.receive_rows(leaf, 0, leaf._grad)
-            if id(leaf) in current.sparse_terms:
-                rows = sparse_sum(current.sparse_terms.pop(id(leaf)))
-                if (id(leaf), 0) not in current.terms:
-                    leaf._grad = rows
-                    continue
-                current.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
-            leaf._grad = total = current.total(leaf, 0).alias()
-            # One term may reach several leaves, and DLPack lets others write to a gradient.
-            if id(total.local()) in handed_out:
-                total.prepare_write()
-            handed_out.add(id(total._buffer))
+            current.settle(leaf)
 
 
 cdef bint is_recording() except -1:
@@ -217,6 +206,8 @@ cdef class BackwardPass:
     cdef list queue
     cdef set seen
     cdef list leaves
+    cdef set handed_out  # ids of the buffers that have become a `.grad`
+    cdef readonly dict unfinished  # where gradient hooks leave objects to `finish()` before the leaves are settled
     cdef readonly tuple site  # of the node that is being run
     cdef readonly object op  # likewise
 
@@ -224,7 +215,32 @@ cdef class BackwardPass:
         if targets is not None:
             self.targets = {(id(origin), index) for origin, index in targets}
         self.retain_graph, self.terms, self.queue, self.seen, self.leaves = retain_graph, {}, [], set(), []
-        self.sparse_terms = {}
+        self.sparse_terms, self.handed_out, self.unfinished = {}, set(), {}
+
+    def add(self, Tensor leaf not None, Tensor term not None):
+        """For a `_grad_hook` to pass on a term, then or later."""
+        self.receive(leaf, 0, term)
+
+    cpdef settle(self, Tensor leaf):
+        """Add all that `leaf` has received so far to its `.grad`."""
+        cdef Tensor total
+        if (id(leaf), 0) not in self.terms and id(leaf) not in self.sparse_terms:
+            return
+        if isinstance(leaf._grad, Tensor):
+            self.receive(leaf, 0, as_dtype(leaf._grad, gradient_spec(leaf, 0).dtype))
+        elif leaf._grad is not None:
+            self.receive_rows(leaf, 0, leaf._grad)
+        if id(leaf) in self.sparse_terms:
+            rows = sparse_sum(self.sparse_terms.pop(id(leaf)))
+            if (id(leaf), 0) not in self.terms:
+                leaf._grad = rows
+                return
+            self.receive(leaf, 0, densified(rows, leaf._tiling))  # a tied weight has a dense term too
+        leaf._grad = total = self.total(leaf, 0).alias()
+        # One term may reach several leaves, and DLPack lets others write to a gradient.
+        if id(total.local()) in self.handed_out:
+            total.prepare_write()
+        self.handed_out.add(id(total._buffer))
 
     cdef start(self, list roots, list seeds):
         cdef Tensor root
@@ -366,7 +382,10 @@ cdef class BackwardPass:
             result = unbroadcast(result, spec, node.op.name)
         if found.device != spec.device:
             result = result.to(spec.device)
-        self.receive(origin, index, result)
+        if type(origin) is not Node and (<Tensor>origin)._grad_hook is not None and self.targets is None:
+            (<Tensor>origin)._grad_hook(origin, result, self)
+        else:
+            self.receive(origin, index, result)
 
     cdef argument(self, Node node, source, dict totals):
         position, is_gradient, form = source

@@ -31,6 +31,7 @@ class Declaration(Dispatcher):
         super().__init__(schema, has_kernels=has_kernels, only_reads=runs_read_hooks and not schema.updated)
         functools.update_wrapper(self, function)
         self.function, self.samples, self.override = function, tuple(samples), override
+        self.is_overridden = override  # whether it replaces an op, or a kernel of it has been replaced
         self.sparse_decompositions: dict[tuple[str, ...], OpPlan] = {}  # by the parameters that are SelectedRows
         self.autocast_rounds: tuple[str, ...] = ()
         self.autocast_widens: tuple[str, ...] = ()

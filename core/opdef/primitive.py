@@ -121,6 +121,7 @@ class Op(Differentiable):
             if not override and (taken := [key for key in keys if key in self.kernels]):
                 raise self.schema.error("kernel", f"there is one for {taken[0]} already; pass override=True")
             kernel = Kernel.checked(self.schema, function, keys, returns=returns, strided=strided)
+            self.is_overridden |= any(key in self.kernels for key in keys)
             self.kernels |= dict.fromkeys(keys, kernel._replace(widens=widens))
             self.forget_plans()
             return function

@@ -22,7 +22,8 @@ cdef class Tensor(Methods):
     cdef tuple _reduced  # (the one of those that has no partial sum, the `recompute` run that last asked for it)
     cdef public object _read_hook  # None, or from this tensor to what an op that only reads it gets instead
     cdef public object _grad_tiling  # None, or where backward is to put each term of a leaf's gradient at once
-    cdef public object _zero  # the ZeroSpec of a parameter, which sets those two
+    cdef public object _grad_hook  # None, or what backward gives (this leaf, a term of its gradient, the BackwardPass)
+    cdef public object _zero  # the ZeroSpec of a parameter, which sets those three
     cdef public object _stands_for  # None, or the TensorLike that this represents in a call of a kernel
     cdef object _remat  # None, or the Remat that the tape keeps in place of this tensor
     cdef dict _lent  # the buffers that __cuda_array_interface__ has pointed to
@@ -39,6 +40,7 @@ cdef class Tensor(Methods):
     cpdef uint64_t _fingerprint(self) except 0
     cpdef uint64_t _identity(self) except 0
     cpdef Tensor _resharded(self, tiling)
+    cpdef Tensor _same_value(self, piece)
     cpdef _hold(self, piece)
 
 

@@ -6,7 +6,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t
 
 from shardwise.core.tensor._methods cimport Methods
-from shardwise.core.tensor._pool cimport pooled
+from shardwise.core.tensor._pool cimport enter_pool, leave_pool
 
 import math
 from functools import lru_cache, partial
@@ -75,8 +75,11 @@ def piece_of(Tensor tensor not None, tiling=None, *, bint rounded=True):
     fields = tensor.local(), tensor._tiling, tensor._spec.dtype, tensor._lineage, tensor._spec.device
     piece = tuple.__new__(Piece, fields)
     if tiling is not None:
-        with pooled():
+        allocator = enter_pool()
+        try:
             piece = redistribute(piece, tiling)
+        finally:
+            leave_pool(allocator)
     if rounded and tensor._spec.stored_dtype is not tensor._spec.dtype and tensor.is_dense():
         return piece._replace(array=cast(piece.array, piece.dtype))
     return piece
@@ -243,12 +246,17 @@ cdef class Tensor(Methods):
 
     cpdef Tensor _resharded(self, tiling):
         """The same value under another tiling. Its gradient goes straight to where this tensor's goes."""
-        cdef Tensor copy = from_piece(piece_of(self, tiling, rounded=False))
+        cdef Tensor copy = self._same_value(piece_of(self, tiling, rounded=False))
+        if self._remat is not None:
+            copy._remat = self._remat.then(methodcaller("_resharded", tiling))
+        return copy
+
+    cpdef Tensor _same_value(self, piece):
+        """As `_resharded`, for a caller that has moved the data itself."""
+        cdef Tensor copy = from_piece(piece)
         if self._requires_grad:
             copy._requires_grad, copy._index = True, self._index
             copy._origin = self if self._origin is None else self._origin
-        if self._remat is not None:
-            copy._remat = self._remat.then(methodcaller("_resharded", tiling))
         return copy
 
     cdef Tensor resharded_once(self, tiling):

@@ -43,9 +43,10 @@ class Parameter(Tensor):
 
 def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None = None) -> None:
     """Give `tensor` the value of `source`, which may be itself, under `tiling`. A lazy value stays lazy."""
-    if tensor._zero is not None:
-        ZeroSpec.of(tiling, tensor._zero.stage, tensor._zero.axis_name).attach(tensor)
-        tiling = tensor._zero.stored
+    if (zero := tensor._zero) is not None:
+        zero = ZeroSpec.of(tiling, zero.stage, zero.axis_name, zero.prefetcher)
+        zero.attach(tensor)
+        tiling = zero.stored
     if source._initializer is None:
         lineage = 0 if tiling.layout.mesh is None else source._identity()
         tensor._hold(placed_copy(piece_of(source, rounded=False)._replace(lineage=lineage), tiling, device))

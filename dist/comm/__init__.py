@@ -1,8 +1,10 @@
 """Collectives, and the transports that carry them.
 
     collectives   the functions that everything else calls; each is checked by the guard and seen by a trace
+    _persistent   the same collectives for a reshard, which repeats them with less overhead
     transport     the interface that moves bytes, with every collective written in terms of send and receive
     mpi           the transport over MPI
+    background    the thread that keeps MPI's non-blocking collectives moving
     shared_memory the transport among the ranks of one machine, over the ring buffers of `_channel`
     staging       a transport that passes CUDA buffers to another through host memory
     tracing       the record of a collective that `sw.trace()` collects

@@ -96,6 +96,11 @@ cdef enum Outcome:
     STALLED, MOVED, FINISHED, HEADERS_DIFFER, LENGTHS_DIFFER
 
 
+def adds_at_once(cnp.ndarray term not None, int ranks):
+    """Whether each rank should add up all of a sum, in one round. Otherwise each adds a part, and they gather those."""
+    return cnp.PyArray_ITEMSIZE(term) >= 4 and (ranks - 2) * cnp.PyArray_NBYTES(term) <= 2**17
+
+
 def ring_bytes(int ranks):
     """A power of two. A rank writes about 2 MiB of rings at most."""
     return max(min(2**21 >> (ranks - 1).bit_length(), 2**18), 2**13)

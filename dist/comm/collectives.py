@@ -3,6 +3,9 @@
 Every rank of `group` must make the call. `subject` is the tensor that the collective is about, and `purpose` says in a
 few words what becomes of it. The guard stops the job unless the ranks agree on the purpose, and on the subject's global
 shape, dtype, placements and lineage.
+
+Given a `Pending`, a collective may run in the background. Its result is there, and its input may be written to again,
+once `wait()` has returned.
 """
 
 import json
@@ -14,8 +17,8 @@ import numpy as np
 
 from shardwise.dist import devices
 from shardwise.dist.comm.staging import StagedTransport
-from shardwise.dist.comm.tracing import announce, journal, listeners
-from shardwise.dist.comm.transport import Messages, Transport
+from shardwise.dist.comm.tracing import Collective, announce, journal, listeners
+from shardwise.dist.comm.transport import Messages, Transport, Waits
 from shardwise.dist.guard.agreement import require_same_plugins
 from shardwise.dist.guard.handshake import NOTHING, Handshake
 from shardwise.dist.layout.mesh import Group
@@ -23,7 +26,24 @@ from shardwise.dist.layout.tiling import Array, Piece
 from shardwise.dist.runtime.world import current_transport, get_rank
 
 
-def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> Array:
+class Pending:
+    """Collectives that have begun, and may not have finished."""
+
+    def __init__(self) -> None:
+        self._waits: Waits = []
+        self._traced: Collective | None = None
+
+    def wait(self) -> None:
+        """Other ranks need not call it at the same point, or at all."""
+        start = time.perf_counter()
+        while self._waits:
+            self._waits[-1]()
+            self._waits.pop()
+        if self._traced is not None:
+            self._traced.seconds += time.perf_counter() - start
+
+
+def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum", pending: Pending | None = None) -> Array:
     """Combine the ranks' arrays element by element, and return the result on every rank of `group`.
 
     `how` is "sum", "max", "min", "prod", "any" or "all". `subject` is the tensor that the array belongs to, which the
@@ -33,11 +53,13 @@ def all_reduce(term: Array, group: Group, subject: Piece, how: str = "sum") -> A
         return term
     total = np.empty(term.shape, term.dtype, like=term)
     handshake = Handshake("all_reduce", group, subject, "" if how == "sum" else f"by {how}", (term.size, term.itemsize))
-    _run(handshake, term.nbytes, term, lambda transport: transport.all_reduce(term.ravel(), total.ravel(), group, how))
+    _run(handshake, term.nbytes, term, lambda via: via.all_reduce(term.ravel(), total.ravel(), group, how), pending)
     return total
 
 
-def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
+def all_gather(
+    part: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "", pending: Pending | None = None
+) -> Array:
     """Concatenate the ranks' arrays, flattened and in the order of `group`, and return the result on each.
 
     `counts` has each rank's number of elements. `subject` is as for `all_reduce`, and `purpose` is a few words for the
@@ -47,18 +69,20 @@ def all_gather(part: Array, counts: Sequence[int], group: Group, subject: Piece,
         return part.ravel()
     whole = np.empty(sum(counts), part.dtype, like=part)
     handshake = Handshake("all_gather", group, subject, purpose, (*counts, part.itemsize))
-    _run(handshake, part.nbytes, part, lambda transport: transport.all_gather(part.ravel(), whole, counts, group))
+    _run(handshake, part.nbytes, part, lambda via: via.all_gather(part.ravel(), whole, counts, group), pending)
     return whole
 
 
-def reduce_scatter(term: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "") -> Array:
+def reduce_scatter(
+    term: Array, counts: Sequence[int], group: Group, subject: Piece, purpose: str = "", pending: Pending | None = None
+) -> Array:
     """Sum the ranks' arrays, split the flattened sum into parts of `counts` elements, and return this rank's part.
 
     `subject` and `purpose` are as for `all_gather`.
     """
     handshake = Handshake("reduce_scatter", group, subject, purpose, (*counts, term.itemsize))
     part, flat = np.empty(counts[group.index(get_rank())], term.dtype, like=term), term.ravel()
-    _run(handshake, term.nbytes, term, lambda transport: transport.reduce_scatter(flat, part, counts, group, "sum"))
+    _run(handshake, term.nbytes, term, lambda via: via.reduce_scatter(flat, part, counts, group, "sum"), pending)
     return part
 
 
@@ -72,7 +96,7 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
     for _, part in sends:
         nbytes += part.nbytes
     handshake = Handshake("all_to_all", group, subject, purpose)
-    _run(handshake, nbytes, any_buffer, lambda transport: transport.all_to_all(sends, receives))
+    _run(handshake, nbytes, any_buffer, lambda via: via.all_to_all(sends, receives))
 
 
 def broadcast(description: Any, root: int, group: Group) -> Any:
@@ -95,14 +119,14 @@ def broadcast(description: Any, root: int, group: Group) -> Any:
 def barrier() -> None:
     """Wait until every rank of the job has arrived."""
     everyone = tuple(range(current_transport.get().size))
-    _run(Handshake("barrier", everyone, NOTHING), 0, None, lambda transport: transport.barrier(everyone))
+    _run(Handshake("barrier", everyone, NOTHING), 0, None, lambda via: via.barrier(everyone))
 
 
 def all_gather_json(value: Any, purpose: str) -> list[Any]:
     """The JSON value that each rank of the job passes."""
     everyone = tuple(range(current_transport.get().size))
     handshake = Handshake("all_gather", everyone, NOTHING, purpose)
-    return _run(handshake, len(json.dumps(value)), None, lambda transport: transport.gather_json(value, everyone))
+    return _run(handshake, len(json.dumps(value)), None, lambda via: via.gather_json(value, everyone))
 
 
 def agree(
@@ -120,7 +144,13 @@ def agree(
         return guard.shake_hands(Handshake(call, group, subject or NOTHING, purpose, sizes, data, replicas))
 
 
-def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: Callable[[Transport], Any]) -> Any:
+def _run(
+    handshake: Handshake,
+    nbytes: int,
+    buffer: Array | None,
+    communicate: Callable[[Transport], Any],
+    pending: Pending | None = None,
+) -> Any:
     """Shake hands, and then call `communicate` with the transport that suits `buffer`'s device.
 
     `nbytes` is the size of this rank's input, for a trace.
@@ -134,13 +164,20 @@ def _run(handshake: Handshake, nbytes: int, buffer: Array | None, communicate: C
     if (note := journal.get()) is not None:
         note(Handshake(handshake.kind, group, Piece(None, *handshake.subject[1:]), handshake.purpose))
     entry = announce(handshake, nbytes) if listeners.get() else None
-    with transport.guard.lock(group):
-        transport.guard.shake_hands(handshake, with_data=entry is None)
-        transport = transport.among(group)
-        require_same_plugins(transport, group)
-        if entry is not None:
-            entry.seconds = entry.waited = time.perf_counter() - entry.start
-        result = communicate(StagedTransport(transport) if on_gpu and not transport.reads_cuda else transport)
+    guard, carrier = transport.guard, transport.among(group)
+    with guard.lock(group):
+        if group not in guard.same_plugins:
+            guard.shake_hands(handshake)
+            require_same_plugins(carrier, group)
+        if on_gpu and not carrier.reads_cuda:
+            carrier = StagedTransport(carrier)
+        elif pending is not None and not on_gpu and transport.overlaps:
+            # MPI would match a non-blocking collective with no blocking one.
+            carrier, handshake = carrier.non_blocking(pending._waits), handshake._replace(data=1)
+        guard.shake_hands(handshake, with_data=True, timed=entry is not None)
+        result = communicate(carrier)
     if entry is not None:
-        entry.seconds = time.perf_counter() - entry.start
+        entry.seconds, entry.waited = time.perf_counter() - entry.start, max(guard.agreed_at - entry.start, 0)
+        if pending is not None and pending._waits:
+            pending._traced, entry.overlapped = entry, True
     return result

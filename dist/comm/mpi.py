@@ -1,5 +1,6 @@
 """The transport over mpi4py. Importing this module starts MPI."""
 
+import atexit
 import ctypes
 import os
 from collections.abc import Callable, Sequence
@@ -9,8 +10,9 @@ import numpy as np
 from mpi4py import MPI
 
 from shardwise.dist import devices
+from shardwise.dist.comm.background import Progress
 from shardwise.dist.comm.shared_memory import SharedMemoryTransport, is_wanted, open_channel
-from shardwise.dist.comm.transport import Messages, Transport
+from shardwise.dist.comm.transport import Messages, Transport, Waits
 from shardwise.dist.guard.watchdog import Watchdog
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array
@@ -34,9 +36,18 @@ class MpiTransport(Transport):
         super().__init__(self._world.rank, self._world.size, Watchdog(self._world, self._channel, self._gather_json))
         self._shared = SharedMemoryTransport(self.rank, self.size, self.guard, self._channel)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
+        # Within a machine the cores do the copying themselves, so there is nothing to hide.
+        has_network = not self._channel.reaches(tuple(range(self.size)))
+        self.overlaps = self._world.allreduce(has_network and MPI.Query_thread() == MPI.THREAD_MULTIPLE, MPI.LAND)
+        self._progress = Progress(self.guard.time_out)
+        atexit.register(self._progress.drain)
+        self.guard.before_finalizing(self._progress.drain)
 
     def among(self, group: Group) -> Transport:
         return self._shared if self._channel.reaches(group) else self
+
+    def non_blocking(self, waits: Waits) -> Transport:
+        return _NonBlocking(self, waits) if self.overlaps else self
 
     def _gather_json(self, value: Any, group: Group) -> list[Any]:
         return self.among(group).gather_json(value, group)
@@ -53,38 +64,46 @@ class MpiTransport(Transport):
         return node.rank, int(users[node.rank])
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
+        self.guard.complete()
         if sends or receives:
             _await_kernels((sends or receives)[0][1])
         requests = self._post(self._world.Irecv, receives) + self._post(self._world.Isend, sends)
         MPI.Request.Waitall(requests)
 
     def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
-        if whole.nbytes > self.max_bytes:
+        is_even = counts.count(counts[0]) == len(counts)  # for which libraries have faster algorithms
+        if (parts := self.guard.complete(part if is_even else None)) is not None:
+            whole[...] = parts.ravel()
+        elif whole.nbytes > self.max_bytes:
             super().all_gather(part, whole, counts, group)
-            return
-        _await_kernels(part)
-        if is_half(part):
-            part, whole = _bits(part), _bits(whole)
-        if counts.count(counts[0]) == len(counts):  # for which libraries have faster algorithms
-            self._communicator(group).Allgather(part, whole)
+        elif is_even:
+            _await_kernels(part)
+            self._communicator(group).Allgather(_bits(part), _bits(whole))
         else:
-            self._communicator(group).Allgatherv(part, (whole, counts))
+            _await_kernels(part)
+            self._communicator(group).Allgatherv(_bits(part), (_bits(whole), counts))
 
     def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
         # Open MPI 5.0 reports CUDA support, but lacks it in this one collective.
-        if self._mpi_can_reduce(whole, how) and isinstance(whole, np.ndarray):
-            self._communicator(group).Reduce_scatter(whole, part, counts)
-        else:
+        if not self._mpi_can_reduce(whole, how) or not isinstance(whole, np.ndarray):
             super().reduce_scatter(whole, part, counts, group, how)
+        elif (terms := self.guard.complete(whole)) is not None:
+            start = sum(counts[: group.index(self.rank)])
+            _add_rows(terms[:, start : start + part.size], part)
+        else:
+            self._communicator(group).Reduce_scatter(whole, part, counts)
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
-        if self._mpi_can_reduce(term, how):
+        if not self._mpi_can_reduce(term, how):
+            super().all_reduce(term, total, group, how)
+        elif (terms := self.guard.complete(term)) is not None:
+            _add_rows(terms, total)
+        else:
             _await_kernels(term)
             self._communicator(group).Allreduce(term, total)
-        else:
-            super().all_reduce(term, total, group, how)
 
     def barrier(self, group: Group) -> None:
+        self.guard.complete()
         self._communicator(group).Barrier()
 
     def _mpi_can_reduce(self, term: Array, how: str) -> bool:
@@ -111,6 +130,46 @@ class MpiTransport(Transport):
             members.Free()
             everyone.Free()
         return self._communicators[group]
+
+
+class _NonBlocking(Transport):
+    """MPI's non-blocking collectives, on host buffers. What they cannot take blocks."""
+
+    reads_cuda = False
+
+    def __init__(self, mpi: MpiTransport, waits: Waits) -> None:
+        super().__init__(mpi.rank, mpi.size, mpi.guard)
+        self._mpi, self._waits = mpi, waits
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        self._mpi.exchange(sends, receives)
+
+    def all_gather(self, part: Array, whole: Array, counts: Sequence[int], group: Group) -> None:
+        if whole.nbytes > self._mpi.max_bytes:
+            self._mpi.all_gather(part, whole, counts, group)
+        else:
+            self._start(MPI.Comm.Iallgatherv, group, _bits(part), (_bits(whole), counts))
+
+    def reduce_scatter(self, whole: Array, part: Array, counts: Sequence[int], group: Group, how: str) -> None:
+        if self._mpi._mpi_can_reduce(whole, how):
+            self._start(MPI.Comm.Ireduce_scatter, group, whole, part, counts)
+        else:
+            self._mpi.reduce_scatter(whole, part, counts, group, how)
+
+    def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
+        if self._mpi._mpi_can_reduce(term, how):
+            self._start(MPI.Comm.Iallreduce, group, term, total)
+        else:
+            self._mpi.all_reduce(term, total, group, how)
+
+    def _start(self, start: Callable[..., MPI.Request], group: Group, *buffers: Any) -> None:
+        self._mpi.guard.complete()
+        self._waits.append(self._mpi._progress.add(start(self._mpi._communicator(group), *buffers), buffers))
+
+
+@np.errstate(all="ignore")  # as MPI's own sums do not warn
+def _add_rows(terms: Array, total: Array) -> None:
+    np.add.reduce(terms, 0, total.dtype, out=total)
 
 
 def _is_cuda_aware() -> bool:

@@ -8,14 +8,11 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
-from shardwise.dist.comm._channel import Channel, segment_bytes
+from shardwise.dist.comm._channel import Channel, adds_at_once, segment_bytes
 from shardwise.dist.comm.transport import Messages, Transport
 from shardwise.dist.guard.watchdog import Watchdog
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array, default_offsets
-
-# Up to here each rank adds up all of a sum, in one round. Beyond, each adds up a part, and they gather those.
-_MOST_ADDED_BYTES = 2**17
 
 
 class SharedMemoryTransport(Transport):
@@ -44,7 +41,7 @@ class SharedMemoryTransport(Transport):
             super().reduce_scatter(whole, part, counts, group, how)
 
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
-        if how == "sum" and term.itemsize >= 4 and (len(group) - 2) * term.nbytes <= _MOST_ADDED_BYTES:
+        if how == "sum" and adds_at_once(term, len(group)):
             self._channel.add(term, total, None, group)
             self.guard.finish()
             return

@@ -29,7 +29,8 @@ class Collective:
         source: The "file:line" of the innermost caller outside Shardwise. In backward, that of the forward op.
         implicit: Whether an op resharded an operand whose layout did not suit its sharding rule.
         op: The op that needed the collective.
-        seconds: The time that it took in all.
+        overlapped: Whether it ran in the background, while the rank went on.
+        seconds: The time for which it held the rank up.
         waited: The part of that time spent waiting for the other ranks to arrive. It is 0 without the guard.
     """
 
@@ -46,6 +47,7 @@ class Collective:
     lineage: int = field(repr=False)
     op: str = ""
     start: float = field(default=0, repr=False)  # by `time.perf_counter`
+    overlapped: bool = False
     seconds: float = 0
     waited: float = 0
 

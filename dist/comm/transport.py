@@ -4,7 +4,7 @@ import itertools
 import json
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from shardwise.dist.layout.tiling import Array, default_offsets
 from shardwise.dist.reshard.precision import is_half
 
 Messages = Sequence[tuple[int, Array]]  # (peer's rank, buffer)
+
+Waits = list[Callable[[], None]]  # each returns once one collective has finished
 
 REDUCERS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -30,6 +32,7 @@ class Transport(ABC):
     """One rank's connection to a job. The buffers of its collectives are contiguous and flat."""
 
     reads_cuda = True  # whether it takes CUDA buffers as they are
+    overlaps = False  # whether collectives can run while the ranks compute; it is the same on all ranks
     is_real = True  # False in a dry run, where no tensor has values
     collapses_meshes = False  # whether `init_mesh` makes every axis 1, so that any script runs on one rank
 
@@ -38,6 +41,10 @@ class Transport(ABC):
 
     def among(self, group: Group) -> "Transport":
         """The transport for a collective of these ranks, which each of them must choose alike."""
+        return self
+
+    def non_blocking(self, waits: Waits) -> "Transport":
+        """This transport, with collectives that may return before they finish. Each that does adds to `waits`."""
         return self
 
     @abstractmethod

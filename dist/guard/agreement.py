@@ -9,9 +9,7 @@ from shardwise.dist.runtime.process import this_process
 
 
 def require_same_plugins(transport: Transport, group: Group) -> None:
-    """Communicates, once for each group."""
-    if group in transport.guard.same_plugins:
-        return
+    """Communicates, and notes the group in the guard's `same_plugins`."""
     texts = transport.gather_json(this_process.describe_plugins(), group)
     if len(set(texts)) > 1:
         found = [set(text.splitlines()) for text in texts]

@@ -33,6 +33,7 @@ class ProcessMesh:
         self._names = _checked_names(dim_names, self._grid.ndim)
         self._ranks: Group = tuple(self._grid.ravel().tolist())
         self._coordinates = dict(zip(self._ranks, itertools.product(*map(range, self._grid.shape)), strict=True))
+        self._highest_rank = max(self._ranks)
         self._hash = hash((self.shape, self._ranks, self._names))
 
     @property

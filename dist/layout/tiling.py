@@ -14,6 +14,7 @@ from shardwise.dist.layout.mesh import Axes, Coordinate, ProcessMesh, coordinate
 from shardwise.dist.layout.placements import Partial, Placement, Placements, Replicate, Shard, per_axis
 
 MAX_DIMS = 32
+_PLACEMENTS = {Shard, Replicate, Partial}
 
 Array = NDArray[Any]
 """A NumPy array, or on a GPU a CuPy array."""
@@ -138,14 +139,16 @@ class Tiling(NamedTuple):
     @staticmethod
     def placed(mesh: ProcessMesh, shape: Shape, placements: Placements | None, dtype: np.dtype[Any]) -> "Tiling":
         """Make the tiling that `placements` describe. A `Partial` that is not a sum counts as `Replicate()`."""
-        return Tiling._from_placements(mesh, shape, dtype, *per_axis(mesh, placements))
+        if type(placements) is not list or not _PLACEMENTS.issuperset(map(type, placements)):
+            placements = per_axis(mesh, placements)
+        return Tiling._from_placements(mesh, shape, dtype, *placements)
 
     @staticmethod
     @lru_cache(maxsize=1024)
     def _from_placements(mesh: ProcessMesh, shape: Shape, dtype: np.dtype[Any], *placements: Placement) -> "Tiling":
         splits: list[Axes] = [()] * len(shape)
         partial = []
-        for axis, placement in enumerate(placements):
+        for axis, placement in enumerate(per_axis(mesh, placements)):
             if isinstance(placement, Shard):
                 if not -len(shape) <= placement.dim < len(shape):
                     raise ValueError(f"{placement} names no dimension of shape {shape}; name one, or use Replicate()")

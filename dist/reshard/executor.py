@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.dist.comm.collectives import agree, all_gather, all_reduce, all_to_all, reduce_scatter
-from shardwise.dist.comm.tracing import current_step
-from shardwise.dist.devices import CPU, empty
+from shardwise.dist.comm._persistent import AllGather, AllReduce, AllToAll, ReduceScatter
+from shardwise.dist.comm.collectives import agree, all_reduce
+from shardwise.dist.comm.tracing import current_step, listeners
 from shardwise.dist.guard.agreement import require_same_submesh
 from shardwise.dist.layout.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
-from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling
+from shardwise.dist.layout.tiling import Array, Box, Piece, Shape, Tiling
 from shardwise.dist.reshard.planner import Step, plan_reshard
 from shardwise.dist.reshard.precision import FLOAT32, cast, stored_dtype
+from shardwise.dist.runtime.context import setting
 from shardwise.dist.runtime.world import current_transport, get_rank, ranks_of
 
 # A step with this rank's boxes and peers worked out: (local array or None, the tensor) -> local array.
@@ -24,22 +25,22 @@ Action = Callable[[Any, Piece], Array | None]
 
 def redistribute(piece: Piece, target: Tiling, *, general: bool = False) -> Piece:
     """The same global value in another layout. Communicates; the result may share memory with `piece`."""
-    if piece.tiling.layout.partial and stored_dtype(piece.dtype, piece.tiling.layout) is not piece.dtype:
-        wide = piece._replace(array=cast(piece.array, FLOAT32), dtype=FLOAT32)
+    array, source, dtype, lineage, device = piece
+    if dtype.itemsize == 2 and stored_dtype(dtype, source.layout) is not dtype:
+        wide = piece._replace(array=cast(array, FLOAT32), dtype=FLOAT32)
         resharded = redistribute(wide, target, general=general)
-        return resharded._replace(
-            array=cast(resharded.array, stored_dtype(piece.dtype, target.layout)), dtype=piece.dtype
-        )
-    array, origin, destination = piece.array, piece.tiling.layout.mesh, target.layout.mesh
+        return resharded._replace(array=cast(resharded.array, stored_dtype(dtype, target.layout)), dtype=dtype)
+    origin, destination = source.layout.mesh, target.layout.mesh
     if origin is not destination and origin is not None and destination is not None:
         piece = _agree_across_meshes(piece, target, origin, destination)
-    for step, action in _actions(piece.tiling, target, get_rank(), general):
-        earlier = current_step.set(step)
-        try:
+        lineage = piece.lineage
+    for step, action in _actions(source, target, current_transport.get().rank, general):
+        if listeners.get():
+            with setting(current_step, step):
+                array = action(array, piece)
+        else:
             array = action(array, piece)
-        finally:
-            current_step.reset(earlier)
-    return Piece(array, target, piece.dtype, piece.lineage, piece.device)
+    return tuple.__new__(Piece, (array, target, dtype, lineage, device))
 
 
 def resolve(piece: Piece, how: str = "sum") -> Piece:
@@ -49,8 +50,12 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
     """
     layout, array = piece.tiling.layout, piece.array
     if array is not None:
-        array = all_reduce(array, group_along(layout.mesh, layout.partial, get_rank()), piece, how)
+        group = group_along(layout.mesh, layout.partial, get_rank())
+        array = _sum(group, array.shape)(array, piece) if how == "sum" else all_reduce(array, group, piece, how)
     return Piece(cast(array, piece.dtype), piece.tiling.with_partial(()), piece.dtype, piece.lineage, piece.device)
+
+
+_sum: Callable[[Group, Shape], AllReduce] = lru_cache(maxsize=256)(AllReduce)
 
 
 def _agree_across_meshes(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
@@ -104,34 +109,29 @@ def _to_partial(step: Step, rank: int, old: Box, new: Box) -> Action:
 
 
 def _all_reduce(step: Step, rank: int, old: Box, new: Box) -> Action:
-    group = group_along(step.source.layout.mesh, step.axes, rank)
-    return lambda array, subject: all_reduce(array, group, subject)
+    return AllReduce(group_along(step.source.layout.mesh, step.axes, rank), new.shape)
 
 
 def _all_gather(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _group_boxes(step.source, step, rank)
-    in_order = math.prod(new.shape[:dim]) == 1
+    if math.prod(new.shape[:dim]) == 1:
+        return AllGather(group, new.shape, counts)
+    gather_flat = AllGather(group, (sum(counts),), counts)
+    spans = [slice(*span) for span in itertools.pairwise(itertools.accumulate(counts, initial=0))]
 
     def gather(array: Array, subject: Piece) -> Array:
-        flat = all_gather(array, counts, group, subject)
-        if in_order:
-            return flat.reshape(new.shape)
-        parts = np.split(flat, list(itertools.accumulate(counts[:-1])))
-        return np.concatenate([part.reshape(box.shape) for part, box in zip(parts, boxes, strict=True)], dim)
+        flat = gather_flat(array, subject)
+        return np.concatenate([flat[span].reshape(box.shape) for span, box in zip(spans, boxes, strict=True)], dim)
 
     return gather
 
 
 def _reduce_scatter(step: Step, rank: int, old: Box, new: Box) -> Action:
     group, dim, boxes, counts = _group_boxes(step.target, step, rank)
-    purpose, in_order = _purpose(step), math.prod(old.shape[:dim]) == 1
-
-    def scatter(array: Array, subject: Piece) -> Array:
-        if not in_order:
-            array = np.concatenate([array[box.within(old)] for box in boxes], axis=None)
-        return reduce_scatter(array, counts, group, subject, purpose).reshape(new.shape)
-
-    return scatter
+    scatter, blocks = ReduceScatter(group, new.shape, counts, _purpose(step)), [box.within(old) for box in boxes]
+    if math.prod(old.shape[:dim]) == 1:
+        return scatter
+    return lambda array, subject: scatter(np.concatenate([array[block] for block in blocks], axis=None), subject)
 
 
 def _group_boxes(split: Tiling, step: Step, rank: int) -> tuple[Group, int, list[Box], list[int]]:
@@ -162,17 +162,12 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
         boxes = [(peer, theirs.box_of(peer)) for peer in group if replica(peer) == replica(rank)]
         return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
 
-    outgoing, incoming = overlaps(old, target), overlaps(new, source)
-    purpose = _purpose(step)
+    exchange = AllToAll(group, new.shape if new else (0,), overlaps(old, target), overlaps(new, source), _purpose(step))
 
-    def exchange(array: Array, subject: Piece) -> Array | None:
-        shape, dtype = new.shape if new else (0,), subject.dtype
-        result = empty(shape, dtype, subject.device or CPU) if array is None else np.empty(shape, dtype, like=array)
-        sends = [(peer, array[index]) for peer, index in outgoing]
-        all_to_all(sends, [(peer, result[index]) for peer, index in incoming], group, subject, purpose)
-        return result if new else None
+    def send(array: Array, subject: Piece) -> None:
+        exchange(array, subject)
 
-    return exchange
+    return exchange if new else send
 
 
 def _purpose(step: Step) -> str:

@@ -60,7 +60,7 @@ def require_usable(mesh: object) -> ProcessMesh:
     """Return `mesh`, or raise unless it is a `ProcessMesh` whose ranks this job has."""
     if not isinstance(mesh, ProcessMesh):
         raise TypeError(f"mesh must be a ProcessMesh, got {mesh!r}; make one with init_mesh")
-    needed = max(mesh._ranks) + 1
+    needed = mesh._highest_rank + 1
     if needed > current_transport.get().size:
         raise ValueError(f"{mesh} needs {needed} ranks but the job has {get_world_size()}; use mpiexec -n {needed}")
     return mesh

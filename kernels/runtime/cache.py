@@ -10,6 +10,7 @@ This is the only module that uses numba's private API for caching.
 
 import contextlib
 import fcntl
+import gc
 import os
 import pickle
 import tempfile
@@ -51,7 +52,8 @@ class KernelCache(NullCache):
         function.__qualname__ = f"{function.__name__}_{digest}"
         name = f"{function.__module__}.{function.__name__}"[-128:]
         path = self._paths[signature] = FOLDER / f"{name}.{digest}.{xxh3_64_hexdigest(repr(signature).encode())}.nbc"
-        with contextlib.nullcontext() if os.path.exists(path) else _locked_if_possible(path.with_suffix(".lock")):
+        lock = contextlib.nullcontext() if os.path.exists(path) else _locked_if_possible(path.with_suffix(".lock"))
+        with lock, _no_collections():
             return self._compile(signature)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -98,6 +100,18 @@ def _locked_if_possible(path: Path) -> Iterator[None]:
             path.parent.mkdir(parents=True, exist_ok=True)  # a cache may be cleared at any time
             fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """The compiler makes so many objects that Python's search for cycles would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

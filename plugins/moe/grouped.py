@@ -88,10 +88,4 @@ def _(grad: Tensor, counts: Tensor, x: Tensor) -> Tensor:
     return ops.grouped_linear(counts, ones, grad[:, None])
 
 
-def is_built_in() -> bool:
-    """Whether no plugin has replaced `grouped_linear`, or a kernel of it."""
-    kernels = [kernel.function for kernel in grouped_linear.kernels.values()]
-    return ops.grouped_linear is grouped_linear and kernels.count(products.grouped_linear) == len(kernels)
-
-
 OPS = [grouped_linear, grouped_outer_sum, grouped_sum]

@@ -23,7 +23,6 @@ from shardwise.core import (
 from shardwise.dist import Piece, Tiling, get_rank
 from shardwise.plugins.moe.direct import decode_swiglu, frozen_swiglu
 from shardwise.plugins.moe.exchange import combine, combine_sums, dispatch, dispatch_copies
-from shardwise.plugins.moe.grouped import is_built_in
 from shardwise.plugins.moe.operands import check_operands
 from shardwise.plugins.moe.route import Route, plan_route
 
@@ -66,7 +65,7 @@ def _mix_experts(
     lets through. Unless `counted`, None may come in place of the counts.
     """
     is_direct = experts == "swiglu" and biases is None and adapter is None and x.dtype not in HALVES
-    is_direct = is_direct and is_built_in()  # or the shortcuts would bypass a plugin's product
+    is_direct = is_direct and not ops.grouped_linear.is_overridden  # or the shortcuts would bypass a plugin's product
     if is_direct and capacity_factor is None and spared is None and _is_decoding(x, choices):
         y = decode_swiglu(x, choices, weights, *parameters)
         demand = ops.number_count(choices, len(parameters[0])) if counted else None

@@ -207,7 +207,7 @@ def _with_a_vector(sample: dict[str, Any]) -> dict[str, Any]:
     spmd=Factors("..., ..., *, ..., ..., ..., *, *, ... ->", each="..."),
     updates=_UPDATED,
     on_host=_NUMBERS,
-    samples=[_with_a_vector(_PLAIN), _with_a_vector(_PLAIN | _EXTRAS) | _SWITCHES],
+    samples=[_with_a_vector(_PLAIN), _with_a_vector(_PLAIN | _EXTRAS) | _SWITCHES | {"coeff": 0.5}],
 )
 def merged_adam_(
     param: list[Meta],
@@ -226,8 +226,12 @@ def merged_adam_(
     multi_precision: bool = False,
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
+    coeff: float = 0,
 ) -> None:
-    """`adam_` for each entry of the lists, which may differ in shape, dtype and layout. No tensor may recur."""
+    """`adam_` for each entry of the lists, which may differ in shape, dtype and layout. No tensor may recur.
+
+    With `coeff`, it is `adamw_` with that decay.
+    """
     lists = [grad, learning_rate, moment1, moment2, moment2_max, beta1_pow, beta2_pow, master_param]
     if any(entries is not None and len(entries) != len(param) for entries in lists):
         raise ValueError("every list must have an entry for each param")
@@ -254,12 +258,13 @@ def _(
     multi_precision: bool,
     use_global_beta_pow: bool,
     amsgrad: bool,
+    coeff: float,
 ) -> None:
     for i, entry in enumerate(param):
         master = master_param[i] if multi_precision else None
         moments = [moment1[i], moment2[i], moment2_max[i] if amsgrad else None]
         numbers = learning_rate[i].item(), (beta1, beta2), (beta1_pow[i], beta2_pow[i]), epsilon
-        _step(entry, master, grad[i], moments, *numbers, advance=not use_global_beta_pow)
+        _step(entry, master, grad[i], moments, *numbers, decay=coeff, advance=not use_global_beta_pow)
 
 
 @op(

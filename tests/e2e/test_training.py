@@ -10,6 +10,7 @@ from shardwise import Partial, Replicate, Shard, nn, optim
 from shardwise.core import Op
 from shardwise.core.dispatch import _dispatch
 from shardwise.core.parallel import buckets
+from shardwise.core.parallel.reducer import reduce_gradients
 from shardwise.nn import functional as F
 
 pytestmark = pytest.mark.ranks
@@ -115,7 +116,7 @@ def test_buckets_are_capped(monkeypatch):
     for value, leaf in enumerate(leaves):
         leaf.grad = sw.full(leaf.shape, float(value), mesh=line(), placements=[P])
     with sw.trace() as trace:
-        buckets.reduce_gradients(leaves)
+        reduce_gradients(leaves)
     assert [c.nbytes for c in trace.collectives] == if_parallel([80, 40, 160, 4])
     assert [(leaf.grad.placements, leaf.grad.to_local().mean().item()) for leaf in leaves] == [
         ([R], v) for v in range(5)
@@ -165,7 +166,7 @@ def test_a_tensor_parallel_block_costs_one_all_reduce_each_way():
         for _ in range(3):
             h = F.layer_norm(h + F.gelu(h @ up) @ down)
         h.sum().backward()
-        buckets.reduce_gradients([x, up, down])
+        reduce_gradients([x, up, down])
     assert kinds(trace) == if_parallel(["all_reduce"] * 6)
 
 

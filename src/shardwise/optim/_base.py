@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from shardwise.core.dispatch.autocast import without_autocast
 from shardwise.core.errors import describe, naming
 from shardwise.core.opdef.registry import ops
 from shardwise.core.parallel.agreement import agree_after_step
-from shardwise.core.parallel.buckets import gather_parameters, reduce_gradients
+from shardwise.core.parallel.gathering import gather_parameters
+from shardwise.core.parallel.reducer import reduce_gradients
 from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of, placeholder
 from shardwise.core.tensor.dtypes import HALVES, arithmetic_dtype
 from shardwise.core.tensor.parameter import convert, hold_copy
@@ -35,6 +36,15 @@ Gradient = Tensor | SelectedRows
 # By the id of each parameter, which its optimizer keeps alive. The one made last counts.
 optimizers: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
 after_step: ContextVar[Any] = ContextVar("after step", default=None)  # how a plan finds the end of a training step
+
+
+class Update(NamedTuple):
+    """The arguments of `Optimizer._update`."""
+
+    parameter: Tensor
+    grad: Gradient
+    state: State
+    group: Group
 
 
 class Optimizer(ABC):
@@ -184,9 +194,11 @@ class Optimizer(ABC):
         return ParameterNames(copy.deepcopy(self._names), self._parameters)
 
     def _step(self, stepping: list[tuple[Tensor, Group]]) -> None:
-        reduce_gradients([parameter for parameter, _ in stepping])
+        for prefetcher in {p._zero.prefetcher for p in self._parameters if p._zero is not None}:
+            prefetcher.restart()
+        reduce_gradients([parameter for parameter, _ in stepping], early=not self._needs_terms)
         shards = {}  # under ZeRO stages 1 and 2, the part of a parameter that this rank updates
-        masters = {}
+        masters, updates = {}, []
         for parameter, group in stepping:
             target, zero, state = parameter, parameter._zero, self._state_of(parameter, group)
             if zero is not None and zero.stored is not zero.split:
@@ -196,7 +208,8 @@ class Optimizer(ABC):
                 if self._synchronized.get(parameter) != (parameter._version, master._version):
                     # One of them was loaded or assigned. The master only adds digits to the parameter's value.
                     master.assign(ops.where(master.astype(target.dtype) == target, master, target.detach()))
-            self._update(target, parameter.grad, state, group)
+            updates.append(Update(target, parameter.grad, state, group))
+        self._update_all(updates)
         if shards:
             gather_parameters(shards)
         self._synchronized |= {parameter: (parameter._version, m._version) for parameter, m in masters.items()}
@@ -224,6 +237,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None: ...
+
+    def _update_all(self, updates: list[Update]) -> None:
+        for update in updates:
+            self._update(*update)
 
     def _checked_group(self, group: Mapping[str, Any], defaults: Group) -> Group:
         if "params" not in group or not group.keys() <= {"params", *defaults}:
@@ -298,7 +315,7 @@ def flat(nested: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return {f"{outer}.{inner}": value for outer, entry in nested.items() for inner, value in entry.items()}
 
 
-def arguments(state: State, group: Group) -> dict[str, Any]:
+def arguments(state: Mapping[str, Any], group: Group) -> dict[str, Any]:
     return {**state, "learning_rate": float(group["lr"]), "multi_precision": "master_param" in state}
 
 

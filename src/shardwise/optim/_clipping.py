@@ -8,7 +8,7 @@ from shardwise._functions.placing import tensor
 from shardwise.core.autograd.grad_mode import no_grad
 from shardwise.core.errors import describe
 from shardwise.core.opdef.registry import ops
-from shardwise.core.parallel.buckets import reduce_gradients
+from shardwise.core.parallel.reducer import reduce_gradients
 from shardwise.core.tensor._tensor import Tensor, placeholder
 from shardwise.core.tensor.dtypes import FLOATS, is_float, result_type
 from shardwise.dist.layout.mesh import ProcessMesh

@@ -81,6 +81,8 @@ class DGCMomentum(Optimizer):
         )
         if any(parameter._zero is not None for parameter in self._parameters):
             raise ValueError("DGCMomentum: it compresses whole gradients, which ZeRO splits; use one or the other")
+        for parameter in self._parameters:
+            parameter._grad_hook = None  # by which an earlier optimizer may have had backward reduce the terms
         self._steps = tensor([0], np.int64)
         self._own: dict[Tensor, State] = {}
         self._carried: dict[Tensor, int] = {}  # the version of each velocity when `u` took it over

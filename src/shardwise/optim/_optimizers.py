@@ -1,13 +1,25 @@
 """The optimizers: thin layers over the in-place update ops, whose arguments their state is named after."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwise.core.opdef.registry import ops
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.dtypes import arithmetic_dtype
 from shardwise.core.tensor.sparse import densified
-from shardwise.optim._base import Gradient, Group, Optimizer, Params, State, arguments, require_options, require_within
+from shardwise.optim._base import (
+    Gradient,
+    Group,
+    Optimizer,
+    Params,
+    State,
+    Update,
+    arguments,
+    require_options,
+    require_within,
+)
+
+_MOST_MERGED = 32  # parameters in one call, whose plan takes a time that grows with their square
 
 
 class SGD(Optimizer):
@@ -63,7 +75,7 @@ class _WithBetas(Optimizer):
         moments = dict.fromkeys(["moment1", "moment2"] + ["moment2_max"] * group["amsgrad"])
         return {**moments, "beta1_pow": group["betas"][0], "beta2_pow": group["betas"][1]}
 
-    def _arguments(self, state: State, group: Group) -> dict[str, Any]:
+    def _arguments(self, state: Mapping[str, Any], group: Group) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
         return arguments(state, group) | {"beta1": beta1, "beta2": beta2, "epsilon": group["eps"]}
 
@@ -108,6 +120,27 @@ class AdamW(_WithBetas):
     def _update(self, parameter: Tensor, grad: Gradient, state: State, group: Group) -> None:
         grad, common = densified(grad, parameter._tiling), self._arguments(state, group)
         ops.adamw_(parameter, grad, **common, amsgrad=group["amsgrad"], coeff=group["weight_decay"], with_decay=True)
+
+    def _update_all(self, updates: list[Update]) -> None:
+        """In few calls, since for most parameters a call of its own would take longer than the arithmetic."""
+        if ops.adamw_.is_overridden or type(self)._update is not AdamW._update:
+            super()._update_all(updates)
+            return
+        alike: dict[Any, list[Update]] = {}
+        for update in updates:
+            spec = update.parameter._spec
+            if isinstance(update.grad, Tensor):
+                alike.setdefault(
+                    (id(update.group), spec.layout.mesh, spec.layout.per_rank, spec.dtype, spec.device), []
+                ).append(update)
+            else:
+                self._update(*update)
+        for own in alike.values():
+            for first in range(0, len(own), _MOST_MERGED):
+                parameters, grads, states, (group, *_) = zip(*own[first : first + _MOST_MERGED], strict=True)
+                lists = {name: [state[name] for state in states] for name in states[0]}
+                common = self._arguments(lists, group) | {"learning_rate": [float(group["lr"])] * len(parameters)}
+                ops.merged_adam_(parameters, grads, **common, amsgrad=group["amsgrad"], coeff=group["weight_decay"])
 
 
 class Adamax(_WithBetas):

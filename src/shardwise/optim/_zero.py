@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from shardwise.core.errors import naming
+from shardwise.core.parallel.buckets import share_of, size_within_a_pass
+from shardwise.core.parallel.gathering import Prefetcher
 from shardwise.core.parallel.zero import ZeroSpec
 from shardwise.core.tensor.parameter import declared_tiling, hold_copy
 from shardwise.optim._base import Optimizer
@@ -54,9 +56,10 @@ def shard_optimizer(
         if optimizer._needs_terms:
             raise ValueError("DGCMomentum compresses whole gradients, which ZeRO would split; use one or the other")
         frozen = [] if model is None else [p for p in model.parameters() if not p.requires_grad]
+        tilings = {p: declared_tiling(p) for p in [*optimizer._parameters, *frozen]}
+        prefetcher = Prefetcher(size_within_a_pass(sum(share_of(tiling, p.dtype) for p, tiling in tilings.items())))
         specs = {
-            p: ZeroSpec.of(declared_tiling(p), shard_fn._stage, shard_fn.axis_name)
-            for p in [*optimizer._parameters, *frozen]
+            p: ZeroSpec.of(tiling, shard_fn._stage, shard_fn.axis_name, prefetcher) for p, tiling in tilings.items()
         }
     for parameter, zero in specs.items():
         zero.attach(parameter)
