@@ -2,9 +2,10 @@
 
 As with a ufunc, each function is compiled into just one inner loop for each set of dtypes. The dispatcher calls that
 loop itself where nothing but a single number broadcasts. Otherwise `_by_rows`, which all functions share, calls it.
-The loop widens and rounds 16-bit floats in its registers.
+So a slice or a broadcast view is read where it lies. The loop widens and rounds 16-bit floats in its registers.
 """
 
+import math
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -14,9 +15,9 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from shardwise.kernels.cpu import halves
-from shardwise.kernels.cpu.vectors import BITS
-from shardwise.kernels.math import scalar
+from shardwise.kernels.cpu import copying, halves
+from shardwise.kernels.cpu.vectors import BITS, VECTOR_BYTES
+from shardwise.kernels.math import estimates, scalar
 from shardwise.kernels.runtime.jit import Array, Function, address_of, compiled, inlined
 from shardwise.kernels.runtime.shapes import bits, spread
 from shardwise.kernels.runtime.threads import threaded
@@ -24,24 +25,69 @@ from shardwise.kernels.runtime.threads import threaded
 _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
 _STRETCH = 256  # elements
-_ROUNDINGS = np.floor, np.ceil, np.trunc, np.rint  # the ufuncs that LLVM has an instruction for
+_SHORTEST_ROW = 32  # a call for each shorter row costs more than a contiguous copy
+_FEWEST_WALKED = 2**16  # elements; for fewer, spreading a number is too quick to repay compiling a loop that need not
+# With AVX-512, NumPy has vectorised loops of its own for the series.
+_ESTIMATES = estimates.DIVISIONS | (estimates.SERIES if VECTOR_BYTES < 64 else {})
+
+
+def _keeping_sign(rounding: Function) -> Function:
+    """Which changes no result. But LLVM would otherwise round in float16, one element at a time."""
+    return inlined(lambda x: math.copysign(rounding(x), x))
+
+
+_ROUNDINGS = {ufunc: _keeping_sign(ufunc) for ufunc in (np.floor, np.ceil, np.trunc, np.rint)}
+_ON_SIGN_BIT = {
+    scalar.negative: inlined(lambda half: half ^ 0x8000),
+    scalar.absolute: inlined(lambda half: half & 0x7FFF),
+}
 
 
 def apply(function: Function, out: Array, *operands: Array) -> None:
-    """It computes in the dtype of `out`; or if that is bool, in the operands' common one."""
-    if isinstance(function, np.ufunc) and not (function in _ROUNDINGS and halves.has_halves(out)):
-        with_numpy(function, out, *operands)
+    """It computes in the dtype of `out`; or if that is bool, in the operands' common one. Any strides will do."""
+    if isinstance(function, np.ufunc):
+        _apply_ufunc(function, out, *operands)
         return
-    dtypes, flat, broadcasts = [], [], False
+    dtypes, starts, is_contiguous, broadcasts = [], [], True, False
     for x in operands:
         dtypes.append(x.dtype)
-        flat.append(halves.as_bits(x).ravel())
         broadcasts |= x.shape != out.shape
-    loop, result = c_loop(function, *dtypes, out.dtype), halves.as_bits(out).ravel()
-    if broadcasts:
-        _by_rows(loop, _walk(out.shape, *[x.shape for x in operands]), result, tuple(flat))
+        if not x.flags.c_contiguous:
+            x, is_contiguous = x[(0,) * (x.ndim - 1)][:1], False  # a walk needs only the address
+        starts.append(halves.as_bits(x).ravel())
+    loop, result = c_loop(function, *dtypes, out.dtype), halves.as_bits(out)
+    if is_contiguous and not broadcasts:
+        (_unary_in_threads if len(starts) == 1 else _in_threads)(loop, _ONE_ROW, 0, result.ravel(), tuple(starts))
+        return
+    walk = _walk(out.shape, *[(x.shape, x.strides, x.itemsize) for x in operands])
+    if walk is None or not (is_contiguous or walk[0, 0] >= _SHORTEST_ROW):
+        apply(function, out, *map(copying.contiguous, operands))
+    elif out.size:
+        rows = result.reshape(-1, walk[0, 0] or 1)
+        _some_rows(loop, walk, range(len(rows)), rows, tuple(starts))
+
+
+def _apply_ufunc(ufunc: Function, out: Array, *operands: Array) -> None:
+    if ufunc in _ROUNDINGS and halves.has_halves(out):
+        apply(_ROUNDINGS[ufunc], out, *operands)
+    elif ufunc in _ESTIMATES and all(halves.computed_in(x.dtype) == halves.FLOAT32 for x in (out, *operands)):
+        apply(_ESTIMATES[ufunc], out, *operands)
+        if _has_nan(halves.as_bits(out).ravel()):
+            left = np.isnan(halves.widened(out))
+            redone = np.empty(np.count_nonzero(left), out.dtype)
+            with_numpy(ufunc, redone, *[np.broadcast_to(x, out.shape)[left] for x in operands])
+            out[left] = redone
     else:
-        (_unary_in_threads if len(flat) == 1 else _in_threads)(loop, _ONE_ROW, result, tuple(flat))
+        with_numpy(ufunc, out, *operands)
+
+
+@compiled
+def _has_nan(x: Array) -> bool:
+    found = 0
+    for k in range(x.size):
+        value = halves.number(x[k], 0.0)
+        found = np.int32(found | (value != value))
+    return found != 0
 
 
 def compare(function: Function, out: Array, x: Array, y: Array) -> None:
@@ -56,6 +102,8 @@ def c_loop(function: Function, *dtypes: np.dtype[Any]) -> int:
     Each operand's step is 1, or 0 if it is one number for all; but not all are 0. A number is read from a stretch of
     copies, so that one loop serves every mix of arrays and numbers, and all of them round alike.
     """
+    if function in _ON_SIGN_BIT and dtypes[0] == dtypes[1] in BITS:
+        return c_loop(_ON_SIGN_BIT[function], *[np.dtype(np.uint16)] * 2)
     # Numba has no pointers to booleans.
     kinds = tuple(np.uint8 if dtype.kind == "b" else BITS.get(dtype, dtype).type for dtype in dtypes)
     *given, wanted = map(halves.computed_in, dtypes)
@@ -126,8 +174,11 @@ def _clipped(x: Any, low: Any, high: Any) -> Any:
 
 
 def where(condition: Array, x: Array, y: Array, out: Array) -> None:
-    x, y = (bits(spread(halves.converted(operand, out.dtype), out.shape).ravel()) for operand in (x, y))
-    _select(spread(condition.astype(bool, copy=False), out.shape).ravel(), x, y, bits(out.ravel()))
+    operands = condition.astype(bool, copy=False), *[bits(halves.converted(each, out.dtype)) for each in (x, y)]
+    if out.size < _FEWEST_WALKED:
+        _select(*[spread(each, out.shape).ravel() for each in operands], bits(out.ravel()))
+    else:
+        apply(scalar.select, bits(out), *operands)
 
 
 @compiled
@@ -146,25 +197,26 @@ def _quietly(function: Function, *arrays: Array) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _walk(out_shape: tuple[int, ...], *shapes: tuple[int, ...]) -> Array:
-    """Rows of a length and the step in each operand, innermost first. Dimensions that broadcast alike are merged.
+def _walk(out_shape: tuple[int, ...], *layouts: tuple[tuple[int, ...], tuple[int, ...], int]) -> Array | None:
+    """Rows of a length and the step in each operand, innermost first. Dimensions that continue each other are merged.
 
-    Operands of (4, 5, 6) and (5, 6) give [(30, 1, 1), (4, 30, 0)]. The innermost steps are always 0 or 1.
+    A layout is a shape, strides and an item size. Contiguous operands of (4, 5, 6) and (5, 6) give [(30, 1, 1),
+    (4, 30, 0)]. It is None unless a `c_loop` can take the innermost steps, as it can those of contiguous operands.
     """
+    shapes = [shape for shape, _, _ in layouts]
     if np.broadcast_shapes(*shapes) != out_shape:
         raise ValueError(f"the operands' shapes {shapes} must broadcast to the output's, {out_shape}; mend infer-meta")
+    if math.prod(out_shape) < 2:
+        return _ONE_ROW
     walk: list[list[int]] = []
-    strides = [1] * len(shapes)
     for dim, length in enumerate(reversed(out_shape), start=1):
-        lengths = [shape[-dim] if dim <= len(shape) else 1 for shape in shapes]
         if length > 1:
-            steps = [stride * (own > 1) for stride, own in zip(strides, lengths, strict=True)]
+            steps = [own[-dim] // size if dim <= len(own) and shape[-dim] > 1 else 0 for shape, own, size in layouts]
             if walk and [step * walk[-1][0] for step in walk[-1][1:]] == steps:
                 walk[-1][0] *= length
             else:
                 walk.append([length, *steps])
-        strides = [stride * own for stride, own in zip(strides, lengths, strict=True)]
-    return np.array(walk, np.intp) if walk else _ONE_ROW
+    return np.array(walk, np.intp) if {*walk[0][1:]} - {0} == {1} else None
 
 
 @intrinsic
@@ -205,18 +257,24 @@ def _call(typing: Any, loop: Any, arrays: Any, starts: Any, steps: Any, size: An
 
 
 @compiled
-def _by_rows(loop: int, walk: Array, out: Array, operands: tuple[Array, ...]) -> None:
+def _by_rows(loop: int, walk: Array, first: int, out: Array, operands: tuple[Array, ...]) -> None:
+    """`out` starts at the row `first` of the walk."""
     length, count = walk[0, 0] or max(out.size, 1), len(operands)
     arrays, steps, starts = operands + (out,), walk[0, 1:], np.empty(count + 1, np.intp)  # noqa: RUF005
     for row in range(out.size // length):
         for i in range(count):
             starts[i] = 0
-        starts[count], rest = row * length, row
+        starts[count], rest = row * length, first + row
         for dim in range(1, len(walk)):
             index, rest = rest % walk[dim, 0], rest // walk[dim, 0]
             for i in range(count):
                 starts[i] += index * walk[dim, i + 1]
         _call(loop, arrays, starts, steps, length)
+
+
+@threaded("out", "rows")
+def _some_rows(loop: int, walk: Array, rows: range, out: Array, operands: tuple[Array, ...]) -> None:
+    _by_rows(loop, walk, rows.start, out.ravel(), operands)
 
 
 _in_threads = threaded("out", "operands")(_by_rows)

@@ -1,8 +1,12 @@
 """Reading and adding by index, in arrays of [before, indexed, after]. What is out of range reads as zero."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 
-from shardwise.kernels.runtime.jit import Array, compiled
+from shardwise.kernels.cpu import halves
+from shardwise.kernels.runtime.jit import Array, Function, compiled
 
 
 def take_rows(table: Array, rows: Array, out: Array) -> None:
@@ -31,6 +35,56 @@ def add_lines(values: Array, positions: Array, out: Array) -> None:
         _add_entries(values[..., 0], positions[..., 0], out[..., 0])
     else:
         _add_lines(values, positions, out)
+
+
+def sum_rows(values: Array, rows: Array, table: Array) -> None:
+    """`add_rows` onto zeros. Either array may hold 16-bit floats, whose sums are rounded once."""
+    if not halves.has_halves(values, table):
+        table.fill(0)
+        add_rows(values, rows, table)
+    elif table.shape[2] == 1:
+        sum_lines(values, np.broadcast_to(rows[:, None], values.shape).copy(), table)
+    else:
+        _row_summer(values.dtype, table.dtype)(halves.as_bits(values), rows, halves.as_bits(table))
+
+
+def sum_lines(values: Array, positions: Array, out: Array) -> None:
+    """As `sum_rows`, for `add_lines`."""
+    for block in halves.blocks(out) if halves.has_halves(values, out) else [slice(None)]:
+        totals = halves.unrounded(part := out[block])
+        totals.fill(0)
+        add_lines(halves.widened(values[block]), positions[block], totals)
+        if totals is not part:
+            halves.convert(totals, part)
+
+
+@cache
+def _row_summer(source: np.dtype[Any], target: np.dtype[Any]) -> Function:
+    read, write = halves.reader(source), halves.writer(target)
+
+    def sum_each_row(values: Array, rows: Array, table: Array) -> None:
+        # Each row's terms are linked in their order, so that no float32 copy of the table is needed.
+        first, following = np.full(table.shape[1], -1), np.empty(rows.size, np.int64)
+        for i in range(rows.size - 1, -1, -1):
+            if 0 <= rows[i] < first.size:
+                following[i], first[rows[i]] = first[rows[i]], i
+        totals = np.zeros(table.shape[2], np.float32)
+        for outer in range(table.shape[0]):
+            for row in range(first.size):
+                i = first[row]
+                if i < 0:
+                    for k in range(totals.size):
+                        table[outer, row, k] = 0
+                    continue
+                while i >= 0:
+                    source = values[outer, i]
+                    for k in range(totals.size):
+                        totals[k] += read(source[k])
+                    i = following[i]
+                for k in range(totals.size):
+                    table[outer, row, k], totals[k] = write(totals[k]), 0
+
+    return compiled(sum_each_row)
 
 
 @compiled

@@ -20,7 +20,9 @@ def accumulator(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def fold(combine: Function, identity: Any, x: Array, length: int, after: int, out: Array) -> None:
     """The arrays are flat, and either may hold 16-bit floats."""
     result = unrounded(out)
-    if combine is scalar.multiply:  # in the order of NumPy, on which it depends whether a product overflows
+    if combine is scalar.multiply and after == 1 and result.dtype.kind == "f":
+        _products(as_bits(x), length, result)
+    elif combine is scalar.multiply:  # in the order of NumPy, on which it depends whether a product overflows
         with np.errstate(all="ignore"):
             result[...] = widened(x).reshape(out.size // max(after, 1), length, after).prod(1, identity.dtype).ravel()
     else:
@@ -48,7 +50,8 @@ def running_sums(x: Array, backwards: bool, totals: Array, out: Array) -> None:
 
 
 def square_sum(x: Array, out: Array) -> None:
-    _square_sum(x.ravel(), out)
+    """Of each of as many equal stretches of `x` as the flat `out` has elements."""
+    _square_sum(as_bits(x).ravel(), x.size // max(out.size, 1), out)
 
 
 def _folding(combine: Function, fold_line: Function) -> Function:
@@ -126,13 +129,36 @@ def _greatest(line: Array, identity: Any) -> Any:
 def _add_squares(line: Array) -> float:
     result = 0.0
     for k in range(line.size):
-        result += np.float64(line[k]) * np.float64(line[k])
+        term = np.float64(number(line[k], result))
+        result += term * term
     return result
 
 
 @compiled
-def _square_sum(x: Array, out: Array) -> None:
-    out[0] = _add_squares(x)
+def _square_sum(x: Array, length: int, out: Array) -> None:
+    for i in range(out.size):
+        out[i] = _add_squares(x[i * length : (i + 1) * length])
+
+
+@summing
+def _multiply_line(line: Array) -> float:
+    result = 1.0
+    for k in range(line.size):
+        result *= number(line[k], result)
+    return result
+
+
+@compiled
+def _products(x: Array, length: int, out: Array) -> None:
+    """A line is taken again in NumPy's order if it has left the range: a zero, say, may come before the overflow."""
+    for i in range(out.size):
+        line = x[i * length : (i + 1) * length]
+        result = _multiply_line(line)
+        if not 0 < abs(result) < np.inf:
+            result = 1.0
+            for k in range(length):
+                result *= number(line[k], result)
+        out[i] = result
 
 
 _LOOPS = {

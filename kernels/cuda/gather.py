@@ -21,8 +21,13 @@ def take_lines(x: Array, positions: Array, out: Array) -> None:
     take_rows(x.reshape(1, x.size, 1), _flat(positions, x), out.reshape(1, out.size, 1))
 
 
-def add_lines(values: Array, positions: Array, out: Array) -> None:
-    add_rows(values.reshape(1, values.size, 1), _flat(positions, out), out.reshape(1, out.size, 1))
+def sum_rows(values: Array, rows: Array, table: Array) -> None:
+    table.fill(0)
+    add_rows(values, rows, table)
+
+
+def sum_lines(values: Array, positions: Array, out: Array) -> None:
+    sum_rows(values.reshape(1, values.size, 1), _flat(positions, out), out.reshape(1, out.size, 1))
 
 
 def _flat(positions: Array, lines: Array) -> Array:

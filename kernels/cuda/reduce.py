@@ -46,7 +46,7 @@ def fold(
 
 
 def square_sum(x: Array, out: Array) -> None:
-    fold(scalar.add, out.dtype.type(0), x.ravel(), x.size, 1, out, scalar.square)
+    fold(scalar.add, out.dtype.type(0), x.ravel(), x.size // max(out.size, 1), 1, out, scalar.square)
 
 
 @cache

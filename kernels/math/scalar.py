@@ -195,6 +195,12 @@ def huber(gap: Any, delta: Any) -> Any:
 
 
 @inlined
+def made_finite(x: Any, nan: Any, largest: Any) -> Any:
+    bounded = (largest if x > 0 else -largest) if abs(x) == type(x)(math.inf) else x
+    return nan if x != x else bounded
+
+
+@inlined
 def select(condition: Any, x: Any, y: Any) -> Any:
     return x if condition else y
 

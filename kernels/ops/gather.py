@@ -22,9 +22,8 @@ def take(x: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any,
 
 
 def add(values: Array, indices: Sequence[Array], axis: int, are_ids: bool, box: Any, out: Array) -> None:
-    out.fill(0)
     rows, table, terms = _rows(out, indices, axis, are_ids, box, contiguous(values))
-    backend(out).gather.add_rows(terms, rows, table)
+    backend(out).gather.sum_rows(terms, rows, table)
 
 
 def take_along_axis(x: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
@@ -39,9 +38,8 @@ def take_lines(x: Array, positions: Array, axis: int, out: Array) -> None:
 
 
 def add_along_axis(values: Array, indices: Array, axis: int, box: Any, out: Array) -> None:
-    out.fill(0)
     positions = _positions(indices, values, axis, box)
-    backend(out).gather.add_lines(around(contiguous(values), axis), around(positions, axis), around(out, axis))
+    backend(out).gather.sum_lines(around(contiguous(values), axis), around(positions, axis), around(out, axis))
 
 
 def _local(indices: Array, dim: int, are_ids: bool, box: Any) -> Array:

@@ -19,6 +19,15 @@ def total(x: Array, axes: Sequence[int], out: Array) -> None:
     _reduce(scalar.add, backend(x).reduce.accumulator(out.dtype).type(0), x, axes, out)
 
 
+def total_of_squares(x: Array, axes: Sequence[int], out: Array) -> None:
+    if sorted(axes) == list(range(x.ndim - len(axes), x.ndim)):
+        backend(x).reduce.square_sum(x, out.ravel())
+        return
+    squares = np.empty(x.shape, out.dtype, like=out)
+    backend(x).elementwise.apply(scalar.square, squares, x)
+    total(squares, axes, out)
+
+
 def product(x: Array, axes: Sequence[int], out: Array) -> None:
     _reduce(scalar.multiply, backend(x).reduce.accumulator(out.dtype).type(1), x, axes, out)
 

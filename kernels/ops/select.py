@@ -4,9 +4,10 @@ import numpy as np
 
 from shardwise.kernels import cpu
 from shardwise.kernels.ops.gather import take_lines
+from shardwise.kernels.ops.lines import rows_along, writing_rows_along
 from shardwise.kernels.runtime.devices import backend, is_meta
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import bits, contiguous, rows, rows_along, writing_rows_along
+from shardwise.kernels.runtime.shapes import bits, contiguous, rows
 
 
 def best_indices(x: Array, axis: int, largest: bool, indices: Array) -> None:

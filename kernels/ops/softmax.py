@@ -1,9 +1,10 @@
 """Softmax and what is built on it: log-softmax and cross-entropy."""
 
 from shardwise.kernels.cpu.halves import by_blocks, computed_in
+from shardwise.kernels.ops.lines import rows_along, writing_rows_along
 from shardwise.kernels.runtime.devices import backend
 from shardwise.kernels.runtime.jit import Array
-from shardwise.kernels.runtime.shapes import filled, rows, rows_along, writing_rows_along
+from shardwise.kernels.runtime.shapes import filled, rows
 
 
 def softmax(x: Array, axis: int, out: Array) -> None:

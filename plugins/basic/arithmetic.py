@@ -12,6 +12,7 @@ from shardwise.core import (
     Tensor,
     arithmetic_dtype,
     as_dtype,
+    is_float,
     is_grad_enabled,
     op,
     ops,
@@ -33,8 +34,8 @@ from shardwise.plugins.halves import widens_on_cpu
 _OVER_POSITIVE = [((4, 1, 3), POSITIVE)]
 
 
-def _is_two(y: Array) -> bool:
-    return backend(y) is cpu and y.size == 1 and y.item() == 2
+def _is_one_of(y: Array, *numbers: float) -> bool:
+    return backend(y) is cpu and y.size == 1 and y.item() in numbers
 
 
 def _power_kernel(function: Function) -> Function:
@@ -45,9 +46,11 @@ def _power_kernel(function: Function) -> Function:
             raise ValueError("an integer has no negative power; convert the base to a float dtype")
         if backend(out) is not cpu or out.dtype.kind in "biu":
             raise_to(x, y, out)
-        elif _is_two(y):
+        elif _is_one_of(y, 2):
             squared(x.reshape(out.shape), out)
-        else:  # NumPy's loop is vectorised
+        elif is_float(x.dtype) and is_float(y.dtype) and not _is_one_of(y, -1, 0, 0.5, 1):  # NumPy has shortcuts
+            cpu.elementwise.apply(np.power, out, x, y)
+        else:
             cpu.elementwise.with_numpy(lambda x, y, out: np.power(x, y, out=out, dtype=out.dtype), out, x, y)
 
     return kernel
@@ -55,7 +58,7 @@ def _power_kernel(function: Function) -> Function:
 
 def _power_grad_kernel(function: Function) -> Function:
     of_square, of_any = elementwise(slopes.square_grad), elementwise(function)
-    return lambda grad, x, y, out: of_square(grad, x, out) if _is_two(y) else of_any(grad, x, y, out)
+    return lambda grad, x, y, out: of_square(grad, x, out) if _is_one_of(y, 2) else of_any(grad, x, y, out)
 
 
 add = binary(np.add, scalar.add, linear="x y")

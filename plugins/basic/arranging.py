@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from shardwise.core import Tensor, as_tensor, composite, ops, tiling_of
-from shardwise.plugins.axes import Axis, one_axis, positions, resized
-from shardwise.plugins.basic.joining import concat
+from shardwise.plugins.axes import Axis, one_axis, resized
+from shardwise.plugins.basic.joining import concat, split
+from shardwise.plugins.basic.slicing import _unslice
 
 
 @composite(
@@ -23,8 +24,13 @@ def pad(
     widths = np.asarray(pad_width)
     if widths.dtype.kind not in "iu" or (widths < 0).any() or widths.ndim > 2:
         raise ValueError("pad_width must be integers, none negative: one, a pair, or a pair for each dimension")
+    pairs = np.broadcast_to(widths, (x.ndim, 2)).tolist()
+    is_zero = mode == "constant" and repr(constant_values) in ("0", "0.0")
+    if is_zero and not any(tiling_of(x).layout.splits):  # in one pass, which would leave shards uneven
+        spans = [(before, before + length, 1) for (before, _), length in zip(pairs, x.shape, strict=True)]
+        return _unslice(x, spans, [sum(pair) + length for pair, length in zip(pairs, x.shape, strict=True)])
     x = +x
-    for dim, (before, after) in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
+    for dim, (before, after) in enumerate(pairs):
         if before or after:
             if mode == "constant":
                 value = as_tensor(constant_values, x.dtype, x.device)
@@ -45,8 +51,11 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
     for steps, dim in np.broadcast(shift, axis):
         dim = one_axis(dim, x.ndim)
         if x.shape[dim] and (offset := -int(steps) % x.shape[dim]):
-            before = [slice(None)] * dim
-            x = concat([x[*before, offset:], x[*before, :offset]], dim)
+            if tiling_of(x).layout.splits[dim]:  # where `split` would move data, and slices move none
+                head, tail = (x[*[slice(None)] * dim, part] for part in (slice(offset), slice(offset, None)))
+            else:
+                head, tail = split(x, [offset], dim)
+            x = concat([tail, head], dim)
     return x
 
 
@@ -93,7 +102,10 @@ def triu(x: Tensor, k: int = 0) -> Tensor:
 def _below(x: Tensor, k: int) -> Tensor:
     if x.ndim < 2:
         raise ValueError("x must be a matrix, or a batch of them")
-    return ops.less_equal(as_tensor(np.arange(x.shape[-1]), device=x.device), positions(x.shape[-2:], 0) + k)
+    height, width = x.shape[-2:]
+    dtype = np.int32 if width < 2**31 else np.int64  # of which a vector holds twice as many
+    lasts = np.clip(np.arange(height)[:, None] + k, -1, width).astype(dtype)
+    return ops.less_equal(as_tensor(np.arange(width, dtype=dtype), device=x.device), lasts)
 
 
 OPS = [pad, roll, repeat, tile, tril, triu]

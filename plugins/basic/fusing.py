@@ -18,7 +18,7 @@ def fused(function: Function, constant: str = "", positive: str = "") -> Op:
     """
     sample = [POSITIVE if name == positive else (5, 3) for name in inspect.signature(function).parameters]
     declared = _declared(function, lambda *dtypes: result_type(*dtypes, 1.0), sample, "", constant)
-    widens_on_cpu(declared)(elementwise(function))
+    widens_on_cpu(declared, strided=True)(elementwise(function))
     return declared
 
 
@@ -36,7 +36,7 @@ def fused_gradient(
     sample = [POSITIVE for _ in inspect.signature(function).parameters]
     declared = _declared(function, lambda grad, *others: grad, sample, linear, "")
     recorded = widening(formula or function)
-    widens_on_cpu(declared, dtypes=FLOATS)(kernel(function))
+    widens_on_cpu(declared, dtypes=FLOATS, strided=True)(kernel(function))
 
     def gradient(*operands: Tensor) -> Tensor:
         return (recorded if is_grad_enabled() else declared)(*operands)

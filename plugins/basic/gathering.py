@@ -30,6 +30,7 @@ from shardwise.kernels.ops import gather
 from shardwise.kernels.ops.elementwise import convert
 from shardwise.plugins.axes import one_axis, resized, term
 from shardwise.plugins.basic.placing import reshard_to
+from shardwise.plugins.halves import widens_on_cpu
 
 _INDICES = np.array([[2, 0], [1, 1], [-1, 0], [0, 2], [2, 2]])
 _COLUMNS = np.array([3, -4])
@@ -114,7 +115,7 @@ def _scatter(values: Meta, indices: list[Meta], like: Meta, axis: int, are_ids: 
     return Meta(like.shape, values.dtype)
 
 
-@_scatter.kernel("cpu cuda", dtypes=FLOATS + INTEGERS, strided=True)
+@widens_on_cpu(_scatter, dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: list[Array], like: Array, axis: int, are_ids: bool, out: Array, boxes: Any) -> None:
     gather.add(values, indices, axis, are_ids, boxes.out, out)
 
@@ -219,7 +220,7 @@ def _add_along_axis(values: Meta, indices: Meta, like: Meta, axis: int) -> Meta:
     return Meta(resized(values.shape, axis, like.shape[axis]), values.dtype)
 
 
-@_add_along_axis.kernel("cpu cuda", dtypes=FLOATS + INTEGERS, strided=True)
+@widens_on_cpu(_add_along_axis, dtypes=FLOATS + INTEGERS, strided=True)
 def _(values: Array, indices: Array, like: Array, axis: int, out: Array, boxes: Any) -> None:
     gather.add_along_axis(values, indices, axis, boxes.out, out)
 

@@ -7,6 +7,7 @@ from shardwise.core import Factors, Meta, Tensor, composite, is_float, op, resul
 from shardwise.kernels.math import scalar
 from shardwise.kernels.ops.elementwise import comparison
 from shardwise.kernels.runtime.devices import backend
+from shardwise.plugins.basic.fusing import fused
 from shardwise.plugins.basic.pointwise import POSITIVE, binary, broadcast, unary
 from shardwise.plugins.halves import widens_on_cpu
 
@@ -34,7 +35,7 @@ def where(condition: Meta, x: Meta, y: Meta) -> Meta:
     return Meta(broadcast(condition, x, y), result_type(x.dtype, y.dtype))
 
 
-widens_on_cpu(where)(lambda condition, x, y, out: backend(out).elementwise.where(condition, x, y, out))
+widens_on_cpu(where, strided=True)(lambda condition, x, y, out: backend(out).elementwise.where(condition, x, y, out))
 where.grad(lambda grad, condition: where(condition, grad, 0), of="x")
 where.grad(lambda grad, condition: where(condition, 0, grad), of="y")
 
@@ -52,15 +53,20 @@ clip.grad(lambda grad, x, max, out: where((out != x) & (out == max), grad, 0), o
 clip.grad(lambda grad, x, max, out: where((out != x) & (max is None or out != max), grad, 0), of="min")
 
 
-@composite(samples=[(_SPECIAL, 1.0, 2.0, 3.0)])
+@composite(samples=[(_SPECIAL, 1.0, 2.0, 3.0), ((5, 3),)])
 def nan_to_num(x: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """`x` with numbers in place of NaN and the infinities; for those, by default the dtype's largest."""
     if not is_float(x.dtype):
         return +x
     largest = float(ml_dtypes.finfo(x.dtype).max)
-    x = where(isnan(x), float(nan), x)
-    x = where(x == np.inf, largest if posinf is None else float(posinf), x)
-    return where(x == -np.inf, -largest if neginf is None else float(neginf), x)
+    result = _made_finite(x, float(nan), largest if posinf is None else float(posinf))
+    if posinf is None and neginf is None:
+        return result
+    return where(x == -np.inf, -largest if neginf is None else float(neginf), result)
+
+
+_made_finite = fused(scalar.made_finite, constant="nan largest")
+_made_finite.grad(lambda grad, x: where(isfinite(x), grad, 0), of="x")
 
 
 @composite(samples=[((5, 3), (3,), 0.5, 0.5), (_SPECIAL, _SPECIAL, 0.0, 0.0, True)])
@@ -73,3 +79,4 @@ def isclose(x: Tensor, y: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_
 
 
 OPS = [*_comparisons, *_connectives, *_negations, isnan, isinf, isfinite, where, clip, nan_to_num, isclose]
+OPS += [_made_finite]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardwise.core import Tensor, composite, ops, widening
 from shardwise.plugins.axes import Axis, some_axes
-from shardwise.plugins.basic.reductions import as_float, raised
+from shardwise.plugins.basic.reductions import _sum_of_squares, as_float, raised, rounded
 
 
 @composite(samples=[((5, 3),), ((4, 5, 3), (0, 2)), ((5, 3), -1, True)])
@@ -27,12 +27,16 @@ def logsumexp(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
         *(((5, 3), 1), ((2, 5, 3), -math.inf, (2, 1), True)),
     ]
 )
-@widening
 def norm(x: Tensor, ord: float | Literal["fro"] | None = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """As `numpy.linalg.norm`, without the matrix norms that need singular values. Its gradient at zero is zero."""
     x, axes = as_float(x), some_axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) == 2) or (ord == 2 and len(axes) == 1):
-        return raised(x.square().sum(axes, keepdims), 0.5)
+        return rounded(raised(_sum_of_squares(x, axes, keepdims), 0.5), x.dtype)
+    return _other_norm(x, ord, axes, keepdims)
+
+
+@widening
+def _other_norm(x: Tensor, ord: float | Literal["fro"], axes: tuple[int, ...], keepdims: bool) -> Tensor:
     if len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         summed = abs(x).sum(axes[0] if ord in (1, -1) else axes[1], keepdims=True)
         return summed.max(axes, keepdims) if float(ord) > 0 else summed.min(axes, keepdims)

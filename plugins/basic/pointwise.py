@@ -31,7 +31,7 @@ def unary(
 
     infer.__name__ = infer.__qualname__ = name or like.__name__
     declared = op(spmd=Factors("... -> ...", linear=linear), samples=[(sample,)])(infer)
-    widens_on_cpu(declared)(elementwise(function or like))
+    widens_on_cpu(declared, strided=True)(elementwise(function or like))
     return declared
 
 
@@ -49,7 +49,7 @@ def binary(
 
     infer.__name__ = infer.__qualname__ = like.__name__
     declared = op(spmd=Factors("..., ... -> ...", linear=linear), samples=samples)(infer)
-    widens_on_cpu(declared)(kernel(function or like))
+    widens_on_cpu(declared, strided=True)(kernel(function or like))
     return declared
 
 

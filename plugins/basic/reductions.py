@@ -5,7 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.core import Factors, Meta, Op, Tensor, arithmetic_dtype, composite, is_float, op, ops, widening
+from shardwise.core import (
+    FLOATS,
+    HALVES,
+    Factors,
+    Meta,
+    Op,
+    Tensor,
+    arithmetic_dtype,
+    composite,
+    is_float,
+    is_grad_enabled,
+    op,
+    ops,
+    widening,
+)
 from shardwise.kernels import Array
 from shardwise.kernels.ops import reduce
 from shardwise.kernels.runtime.jit import Function
@@ -35,8 +49,8 @@ def _rule(x: Meta, axis: Axis, keepdims: bool, **options: Any) -> Factors:
     return Factors(([names], [kept]), summed=factor_names(axes), **options)
 
 
-def _with_kernel(declared: Op, function: Function) -> None:
-    @widens_on_cpu(declared)
+def _with_kernel(declared: Op, function: Function, **options: Any) -> None:
+    @widens_on_cpu(declared, **options)
     def _(x: Array, axis: Axis, keepdims: bool, out: Array) -> None:
         function(x, some_axes(axis, x.ndim), out)
 
@@ -55,6 +69,32 @@ def _(grad: Tensor, x: Meta, axis: Axis) -> Tensor:
     return ops.broadcast_to(grad.reshape(_reduced_shape(x.shape, axis, True)), x.shape)
 
 
+@op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, linear="x"), samples=_SAMPLES[:3])
+def _unrounded_sum(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
+    """Of 16-bit floats it is float32, with no float32 copy of them."""
+    return Meta(_reduced_shape(x.shape, axis, keepdims), arithmetic_dtype(x.dtype))
+
+
+@op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims), samples=_SAMPLES)
+def _sum_of_squares(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
+    """Unrounded too."""
+    return Meta(_reduced_shape(x.shape, axis, keepdims), arithmetic_dtype(x.dtype))
+
+
+_with_kernel(_unrounded_sum, reduce.total, dtypes=FLOATS)
+_with_kernel(_sum_of_squares, reduce.total_of_squares, dtypes=FLOATS)
+
+
+@_unrounded_sum.grad
+def _(grad: Tensor, x: Meta, axis: Axis) -> Tensor:
+    return ops.broadcast_to(grad.astype(x.dtype).reshape(_reduced_shape(x.shape, axis, True)), x.shape)
+
+
+@_sum_of_squares.grad
+def _(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    return (2 * grad).reshape(_reduced_shape(x.shape, axis, True)) * x
+
+
 @op(spmd=lambda x, axis, keepdims: _rule(x, axis, keepdims, combine="prod"), samples=[*_SAMPLES, (_WITH_ZEROS, 1)])
 def prod(x: Meta, axis: Axis = None, keepdims: bool = False) -> Meta:
     """The product over `axis`, by default over all. Integers and booleans are multiplied in 64 bits."""
@@ -69,11 +109,14 @@ _with_kernel(prod, reduce.product)
 def _(grad: Tensor, x: Tensor, axis: Axis) -> Tensor:
     # Each slope is the product of the others. Zeros cannot be divided out, so they are kept apart; and a lone other
     # zero stays a factor, for the sake of the second derivative.
-    is_zero = x == 0
-    zeros, rest = ops.where(is_zero, x, 0), ops.where(is_zero, 1, x)
-    others = is_zero.sum(axis, True) - is_zero
+    is_zero, grad = x == 0, grad.reshape(_reduced_shape(x.shape, axis, True))
+    rest, count = ops.where(is_zero, 1, x), is_zero.sum(axis, True)
+    total = prod(rest, axis, True)
+    if not is_grad_enabled():
+        return grad * ops.where(is_zero, total * (count == 1), total * (count == 0) / rest)
+    zeros, others = ops.where(is_zero, x, 0), count - is_zero
     vanishing = ops.where(others == 0, 1, ops.where(others == 1, zeros.sum(axis, True) - zeros, 0))
-    return grad.reshape(_reduced_shape(x.shape, axis, True)) * (prod(rest, axis, True) / rest * vanishing)
+    return grad * (total / rest * vanishing)
 
 
 def _extreme(name: str, function: Function) -> Op:
@@ -96,9 +139,10 @@ def _extreme(name: str, function: Function) -> Op:
 
 
 @composite(samples=_SAMPLES)
-@widening
 def mean(x: Tensor, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """The sum over the global count, so that uneven shards weigh what they should."""
+    if x.dtype in HALVES:
+        return (_unrounded_sum(x, axis, keepdims) / _count(x.shape, axis)).astype(x.dtype)
     return sum(as_float(x), axis, keepdims) / _count(x.shape, axis)
 
 
@@ -109,7 +153,7 @@ def var(x: Tensor, axis: Axis = None, keepdims: bool = False, *, ddof: int = 0) 
     if isinstance(axis, bool):
         raise TypeError("axis must be integers or None")
     deviations = as_float(x) - mean(x, axis, True)
-    return sum(deviations.square(), axis, keepdims) / max(_count(x.shape, axis) - int(ddof), 0)
+    return _sum_of_squares(deviations, axis, keepdims) / max(_count(x.shape, axis) - int(ddof), 0)
 
 
 @composite(samples=_SAMPLES[:-1])
@@ -141,6 +185,8 @@ def raised(x: Tensor, exponent: float) -> Tensor:
     """`x ** exponent`, with a slope of zero at zero where it would be infinite: that would spread NaN."""
     if exponent >= 1:
         return x**exponent
+    if exponent == 0.5 and not x.requires_grad:
+        return x.sqrt()
     vanishes = x == 0
     safe = ops.where(vanishes, 1, x)
     return ops.where(vanishes, 0 if exponent > 0 else math.inf, safe.sqrt() if exponent == 0.5 else safe**exponent)
@@ -150,9 +196,14 @@ def as_float(x: Tensor) -> Tensor:
     return x if is_float(x.dtype) else x.astype(np.float64)
 
 
+def rounded(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """The float32 result of a formula on operands of `dtype`, in that dtype if it is of 16 bits."""
+    return x.astype(dtype) if dtype in HALVES else x
+
+
 _extremes = [_extreme("max", reduce.largest), _extreme("min", reduce.smallest)]
 
 for _reduction in (sum, prod, mean, var, std):
     _reduction.autocast(widens="x")
 
-OPS = [sum, prod, count_nonzero, *_extremes, mean, var, std, any, all]
+OPS = [sum, prod, count_nonzero, *_extremes, mean, var, std, any, all, _unrounded_sum, _sum_of_squares]

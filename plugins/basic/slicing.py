@@ -8,6 +8,7 @@ import numpy as np
 from shardwise.core import Factors, Meta, Tensor, Window, collective, op, piece_of, tiling_of
 from shardwise.dist import Piece, all_to_all, get_rank, group_along
 from shardwise.kernels import Array
+from shardwise.kernels.runtime.shapes import bits
 from shardwise.plugins.axes import Axis, factor_names, some_axes, term
 from shardwise.plugins.halves import widens_on_cpu
 
@@ -60,7 +61,7 @@ def _unslice(x: Meta, spans: Spans, shape: Sequence[int]) -> Meta:
 
 @widens_on_cpu(_unslice, strided=True)
 def _(x: Array, spans: Spans, shape: Sequence[int], out: Array, boxes: Any) -> None:
-    out.fill(0)
+    bits(out).fill(0)  # NumPy would fill with bfloat16 one element at a time
     out[_local_index(spans, boxes.out, boxes.x)] = x
 
 

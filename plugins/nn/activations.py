@@ -42,7 +42,7 @@ def _where_positive(x: Meta, y: Meta) -> Meta:
 
 
 widens_on_cpu(relu)(elementwise(scalar.relu))
-widens_on_cpu(_where_positive, dtypes=FLOATS)(elementwise(scalar.where_positive))
+widens_on_cpu(_where_positive, dtypes=FLOATS, strided=True)(elementwise(scalar.where_positive))
 relu.grad(lambda grad, out: _where_positive(grad, out))
 _where_positive.grad(lambda grad, y: _where_positive(grad, y))
 
@@ -128,8 +128,8 @@ def _swiglu_gate_grad(upstream: Meta, gate: Meta, up: Meta) -> Meta:
     return upstream
 
 
-widens_on_cpu(swiglu, dtypes=FLOATS)(elementwise(scalar.swiglu))
-widens_on_cpu(_swiglu_gate_grad, dtypes=FLOATS)(elementwise(scalar.swiglu_gate_grad))
+widens_on_cpu(swiglu, dtypes=FLOATS, strided=True)(elementwise(scalar.swiglu))
+widens_on_cpu(_swiglu_gate_grad, dtypes=FLOATS, strided=True)(elementwise(scalar.swiglu_gate_grad))
 swiglu.grad(lambda grad, gate: swiglu(gate, grad), of="up")
 
 

@@ -18,6 +18,7 @@ from shardwise.core import (
     result_type,
 )
 from shardwise.kernels.ops import softmax
+from shardwise.plugins.basic.reductions import rounded
 from shardwise.plugins.halves import widens_on_cpu
 from shardwise.plugins.nn.losses import Reduction
 
@@ -48,16 +49,19 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing <= 1:
         raise ValueError("label_smoothing must be between 0 and 1")
-    dtype = _loss_dtype(logits, weight)
-    logits = _widened(logits) if label_smoothing else logits  # so that the sum of its two gradients is rounded once
-    losses = _token_losses(logits, targets, weight, ignore_index)
     if label_smoothing:
-        counted = targets != ignore_index
-        scores = ops.log_softmax(_without_ignored(logits, counted))
-        scores = scores if weight is None else scores * weight.detach().astype(logits.dtype)
-        even = ops.where(counted, -scores.mean(-1), 0)
-        losses = losses * (1 - float(label_smoothing)) + even * float(label_smoothing)
-    return _rounded(_reduced(losses, targets, weight, ignore_index, reduction), dtype)
+        losses = _smoothed_losses(logits, targets, weight, ignore_index, float(label_smoothing))
+    else:
+        losses = _token_losses(logits, targets, weight, ignore_index)
+    return rounded(_reduced(losses, targets, weight, ignore_index, reduction), _loss_dtype(logits, weight))
+
+
+def _smoothed_losses(logits: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, share: float) -> Tensor:
+    _check(logits, targets, weight)
+    labels, counted, _ = _labels(logits, targets, None, ignore_index)
+    scores = ops.log_softmax(_widened(_without_ignored(logits, counted)))
+    scores = scores if weight is None else scores * weight.detach().astype(scores.dtype)
+    return ops.where(counted, _at(scores, labels) * (share - 1) - scores.mean(-1) * share, 0)
 
 
 @composite(constant="weight", samples=[((3, 3, 4), _LABELS), _WEIGHTED | {"scores": (3, 3, 4), "reduction": "sum"}])
@@ -73,7 +77,7 @@ def nll_loss(
     _check(scores, targets, weight)
     labels, counted, weights = _labels(scores, targets, weight, ignore_index)
     losses = ops.where(counted, -_at(scores, labels), 0) * weights
-    return _rounded(_reduced(losses, targets, weight, ignore_index, reduction), _loss_dtype(scores, weight))
+    return rounded(_reduced(losses, targets, weight, ignore_index, reduction), _loss_dtype(scores, weight))
 
 
 def _loss_dtype(logits: Tensor, weight: Tensor | None) -> np.dtype[Any]:
@@ -82,11 +86,6 @@ def _loss_dtype(logits: Tensor, weight: Tensor | None) -> np.dtype[Any]:
 
 def _widened(x: Tensor) -> Tensor:
     return x.astype(FLOATS[0]) if x.dtype in HALVES else x
-
-
-def _rounded(loss: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """The tokens' losses are float32 until here, although 16-bit logits are never copied to that."""
-    return loss.astype(dtype) if dtype in HALVES else loss
 
 
 def _reduced(losses: Tensor, targets: Tensor, weight: Tensor | None, ignore_index: int, reduction: Reduction) -> Tensor:
@@ -128,7 +127,7 @@ def _without_ignored(logits: Tensor, counted: Tensor) -> Tensor:
 
 
 def _at(scores: Tensor, labels: Tensor) -> Tensor:
-    return ops.take_along_axis(scores, labels[..., None]).squeeze(-1)
+    return ops.take_along_axis(scores, labels.reshape(*labels.shape, 1)).reshape(labels.shape)
 
 
 @op(

@@ -1,12 +1,13 @@
 """Losses that compare two tensors element by element. A mean is over the global count, never of the ranks' means."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from shardwise.core import Tensor, composite, ops, widening
+from shardwise.core import FLOATS, HALVES, Tensor, composite, is_float, ops, result_type, widening
 from shardwise.kernels.math import scalar
 from shardwise.plugins.basic.fusing import fused
+from shardwise.plugins.basic.reductions import _sum_of_squares, rounded
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -19,34 +20,41 @@ def _require_same_shape(x: Tensor, target: Tensor) -> None:
         raise ValueError("the shapes must be equal, since broadcasting them is nearly always a mistake; reshape one")
 
 
+def _gap(x: Tensor, target: Tensor) -> tuple[Tensor, np.dtype[Any]]:
+    """The unrounded difference, and the loss's dtype. The subtraction widens `target` as it reads it."""
+    _require_same_shape(x, target)
+    dtype = result_type(x.dtype, target.dtype)
+    return (x.astype(FLOATS[0]) if dtype in HALVES else x) - target, dtype
+
+
 def _reduced(losses: Tensor, reduction: Reduction) -> Tensor:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
 @composite(samples=[_PAIR, _PAIR | {"reduction": "none"}])
-@widening
 def mse_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """The squared difference."""
-    _require_same_shape(x, target)
-    return _reduced((x - target).square(), reduction)
+    gap, dtype = _gap(x, target)
+    if reduction == "none" or not is_float(dtype):
+        return rounded(_reduced(gap.square(), reduction), dtype)
+    total = _sum_of_squares(gap)
+    return rounded(total if reduction == "sum" else total / gap.size, dtype)
 
 
 @composite(samples=[_PAIR | {"reduction": "sum"}])
-@widening
 def l1_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """The absolute difference."""
-    _require_same_shape(x, target)
-    return _reduced(abs(x - target), reduction)
+    gap, dtype = _gap(x, target)
+    return rounded(_reduced(abs(gap), reduction), dtype)
 
 
 @composite(samples=[_PAIR, _PAIR | {"delta": 0.5}])
-@widening
 def huber_loss(x: Tensor, target: Tensor, *, reduction: Reduction = "mean", delta: float = 1.0) -> Tensor:
     """Half the squared difference up to `delta`, and growing at that slope beyond."""
-    _require_same_shape(x, target)
+    gap, dtype = _gap(x, target)
     if not delta > 0:
         raise ValueError("delta must be positive")
-    return _reduced(_huber(x - target, float(delta)), reduction)
+    return rounded(_reduced(_huber(gap, float(delta)), reduction), dtype)
 
 
 _huber = fused(scalar.huber, constant="delta", positive="delta")

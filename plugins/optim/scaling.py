@@ -22,6 +22,7 @@ from shardwise.core import (
 from shardwise.kernels import Array
 from shardwise.kernels.ops import optim, sparse
 from shardwise.kernels.runtime.devices import backend
+from shardwise.plugins.halves import widens_on_cpu
 from shardwise.plugins.optim.operands import SHAPE, STORED
 
 
@@ -67,7 +68,7 @@ def _square_sum(x: Meta) -> Meta:
     return Meta((1,), np.dtype(np.float64))
 
 
-_square_sum.kernel("cpu cuda", dtypes=FLOATS)(lambda x, out: backend(x).reduce.square_sum(x, out))
+widens_on_cpu(_square_sum, dtypes=FLOATS)(lambda x, out: backend(x).reduce.square_sum(x, out))
 _square_sum.kernel("cpu cuda", dtypes=FLOATS, sparse="x")(
     lambda x, out: backend(out).reduce.square_sum(sparse.merged(x)[1], out)
 )

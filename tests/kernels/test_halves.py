@@ -77,6 +77,14 @@ CALLS = {
     "ufunc": lambda x, row: sw.arctan2(x, row),
     "clip": lambda x, row: x.clip(-0.3, row),
     "round": lambda x, row: sw.round(x * 8),
+    "floor": lambda x, row: sw.floor(x),
+    "sign bit": lambda x, row: sw.concat([-x, abs(x)]),
+    "nan_to_num": lambda x, row: sw.nan_to_num(x / sw.round(row), 3, 4, 5),
+    "mean": lambda x, row: x.mean(1),
+    "norm of rows": lambda x, row: x.norm(axis=1),
+    "norm of columns": lambda x, row: x.norm(axis=0),
+    "prod": lambda x, row: x[:, :40].prod(1),
+    "mse_loss": lambda x, row: F.mse_loss(x, x[::-1]),
     "full_like": lambda x, row: sw.full_like(x, 0.3),
     "where": lambda x, row: sw.where(x > row, x, 0.3),
     "sum": lambda x, row: x.sum(0),
@@ -89,7 +97,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "bfloat16") for name in CALLS), ("broadcast", "float16"), ("max", "float16")]
+    ("name", "dtype"),
+    [*((name, "bfloat16") for name in CALLS), ("broadcast", "float16"), ("max", "float16"), ("floor", "float16")],
 )
 def test_several_blocks_give_the_float32_result_rounded_once(name, dtype):
     operands = [sw.randn(shape, dtype=dtype) for shape in ((150, 1001), (1001,))]
@@ -108,6 +117,21 @@ def test_several_blocks_give_the_float32_gradients_rounded_once(name):
     for found, wanted in zip(narrow, wide, strict=True):
         if wanted.grad is not None:
             np.testing.assert_allclose(found.grad.numpy().astype(np.float32), wanted.grad.numpy(), 2**-8, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda zeros, x, ids: sw.index_add(zeros, ids[:, 0], x),
+        lambda zeros, x, ids: sw.index_add(zeros, ids[0], x, 1),
+        lambda zeros, x, ids: sw.scatter_add(zeros, ids, x, 0),
+        lambda zeros, x, ids: sw.scatter_add(zeros, ids, x, 1),
+    ],
+)
+def test_sums_by_index_are_rounded_once(add):
+    x, ids = sw.randn((150, 1001), dtype="bfloat16"), np.random.default_rng(0).integers(-20, 20, (150, 1001))
+    wanted = add(sw.zeros(x.shape), x.astype("float32"), ids)
+    assert_converted(add(sw.zeros_like(x), x, ids).numpy(), wanted.numpy(), x.dtype)
 
 
 def test_a_number_keeps_its_digits_in_the_gradient_of_a_product():

@@ -127,6 +127,17 @@ def test_reductions_of_nothing():
     assert np.isnan(sw.zeros((0, 3)).mean().item())
 
 
+def test_a_product_overflows_only_where_numpy_s_does():
+    x = np.full((2, 640), 1e30, np.float32)
+    x[0, 0] = x[1, -1] = 0
+    same(sw.prod(x, 1), np.float32([0, np.nan]))
+
+
+@pytest.mark.parametrize("options", [{"nan": np.inf}, {"posinf": 1}, {"neginf": -np.inf}, {"posinf": 0, "neginf": 0}])
+def test_nan_to_num_with_other_numbers(options):
+    assert sw.nan_to_num(SPECIAL, **options).numpy().tobytes() == np.nan_to_num(SPECIAL, **options).tobytes()
+
+
 def test_a_long_float32_sum_keeps_its_digits():
     x = np.full((300_000, 2), 0.1, np.float32)
     same(sw.sum(x, 0), x.sum(0, dtype=np.float64).astype(np.float32))
