@@ -71,23 +71,27 @@ def _apply_ufunc(ufunc: Function, out: Array, *operands: Array) -> None:
     if ufunc in _ROUNDINGS and halves.has_halves(out):
         apply(_ROUNDINGS[ufunc], out, *operands)
     elif ufunc in _ESTIMATES and all(halves.computed_in(x.dtype) == halves.FLOAT32 for x in (out, *operands)):
-        apply(_ESTIMATES[ufunc], out, *operands)
-        if _has_nan(halves.as_bits(out).ravel()):
-            left = np.isnan(halves.widened(out))
-            redone = np.empty(np.count_nonzero(left), out.dtype)
-            with_numpy(ufunc, redone, *[np.broadcast_to(x, out.shape)[left] for x in operands])
-            out[left] = redone
+        # Not in the loop's registers: LLVM would round straight from float64 to float16, by a function that it lacks.
+        with_numpy(partial(_estimate, ufunc), out, *operands)
     else:
         with_numpy(ufunc, out, *operands)
 
 
+def _estimate(ufunc: Function, *arrays: Array) -> None:
+    """The last array is the output. NumPy computes whatever the estimate has left as NaN."""
+    *operands, out = arrays
+    apply(_ESTIMATES[ufunc], out, *operands)
+    if _has_nan(out.ravel()):
+        left = np.isnan(out)
+        out[left] = ufunc(*[np.broadcast_to(x, out.shape)[left] for x in operands])
+
+
 @compiled
 def _has_nan(x: Array) -> bool:
-    found = 0
+    found = np.int32(0)
     for k in range(x.size):
-        value = halves.number(x[k], 0.0)
-        found = np.int32(found | (value != value))
-    return found != 0
+        found = np.int32(found | (x[k] != x[k]))
+    return bool(found)
 
 
 def compare(function: Function, out: Array, x: Array, y: Array) -> None:
