@@ -19,14 +19,14 @@ from shardwise.kernels.cpu import copying, halves
 from shardwise.kernels.cpu.vectors import BITS, VECTOR_BYTES
 from shardwise.kernels.math import estimates, scalar
 from shardwise.kernels.runtime.jit import Array, Function, address_of, compiled, inlined
-from shardwise.kernels.runtime.shapes import bits, spread
+from shardwise.kernels.runtime.shapes import bits, contiguous, spread
 from shardwise.kernels.runtime.threads import threaded
 
 _C_LOOP = types.CPointer(types.voidptr), types.CPointer(types.intp), types.intp
 _ONE_ROW = np.array([[0, 1, 1, 1, 1]], np.intp)  # the walk when nothing broadcasts; a length of 0 stands for all
 _STRETCH = 256  # elements
 _SHORTEST_ROW = 32  # a call for each shorter row costs more than a contiguous copy
-_FEWEST_WALKED = 2**16  # elements; for fewer, spreading a number is too quick to repay compiling a loop that need not
+_FEWEST_WALKED = 2**16  # elements; for fewer, it is quicker to copy a view, or to spread a number
 # With AVX-512, NumPy has vectorised loops of its own for the series.
 _ESTIMATES = estimates.DIVISIONS | (estimates.SERIES if VECTOR_BYTES < 64 else {})
 
@@ -53,6 +53,9 @@ def apply(function: Function, out: Array, *operands: Array) -> None:
         dtypes.append(x.dtype)
         broadcasts |= x.shape != out.shape
         if not x.flags.c_contiguous:
+            if out.size < _FEWEST_WALKED:
+                apply(function, out, *map(contiguous, operands))
+                return
             x, is_contiguous = x[(0,) * (x.ndim - 1)][:1], False  # a walk needs only the address
         starts.append(halves.as_bits(x).ravel())
     loop, result = c_loop(function, *dtypes, out.dtype), halves.as_bits(out)
@@ -62,8 +65,10 @@ def apply(function: Function, out: Array, *operands: Array) -> None:
     walk = _walk(out.shape, *[(x.shape, x.strides, x.itemsize) for x in operands])
     if walk is None or not (is_contiguous or walk[0, 0] >= _SHORTEST_ROW):
         apply(function, out, *map(copying.contiguous, operands))
-    elif out.size:
-        rows = result.reshape(-1, walk[0, 0] or 1)
+    elif out.size < _FEWEST_WALKED:
+        _by_rows(loop, walk, 0, result.ravel(), tuple(starts))
+    else:
+        rows = result.reshape(-1, walk[0, 0])
         _some_rows(loop, walk, range(len(rows)), rows, tuple(starts))
 
 

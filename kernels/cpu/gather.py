@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise.kernels.cpu import halves
 from shardwise.kernels.runtime.jit import Array, Function, compiled
+from shardwise.kernels.runtime.shapes import bits
 
 
 def take_rows(table: Array, rows: Array, out: Array) -> None:
@@ -50,6 +51,8 @@ def sum_rows(values: Array, rows: Array, table: Array) -> None:
 
 def sum_lines(values: Array, positions: Array, out: Array) -> None:
     """As `sum_rows`, for `add_lines`."""
+    if values.shape[1] == 1 and values.dtype == out.dtype and halves.has_halves(out):  # a lone term needs no rounding
+        values, out = bits(values), bits(out)
     for block in halves.blocks(out) if halves.has_halves(values, out) else [slice(None)]:
         totals = halves.unrounded(part := out[block])
         totals.fill(0)

@@ -20,6 +20,11 @@ def scaling_grad(grad: Any, factor: Any) -> Any:
 
 
 @inlined
+def divisor_grad(grad: Any, y: Any, out: Any) -> Any:
+    return -(grad * out) / y
+
+
+@inlined
 def square_grad(grad: Any, x: Any) -> Any:
     return grad * (_TWO * x)
 

@@ -95,7 +95,8 @@ _scaling_grad = fused_gradient(slopes.scaling_grad)
 multiply.grad(lambda grad, y: _times(grad, y), of="x")
 multiply.grad(lambda grad, x: _times(grad, x), of="y")
 divide.grad(lambda grad, y: grad / y, of="x")
-divide.grad(widening(lambda grad, y, out: -(grad * out) / y), of="y")
+_divisor_grad = fused_gradient(slopes.divisor_grad)
+divide.grad(_divisor_grad, of="y")
 floor_divide.grad(lambda: (None, None))
 remainder.grad(lambda grad: grad, of="x")
 remainder.grad(widening(lambda grad, x, y: -grad * (x // y)), of="y")
@@ -176,5 +177,6 @@ def _(x: Array, fill_value: Array, out: Array) -> None:
 
 OPS = [
     *(add, subtract, multiply, divide, floor_divide, remainder, power, maximum, minimum),
-    *(negative, absolute, square, sign, round, *_steps, astype, full_like, _convert, _power_grad.op, _scaling_grad.op),
+    *(negative, absolute, square, sign, round, *_steps, astype, full_like, _convert),
+    *(_power_grad.op, _scaling_grad.op, _divisor_grad.op),
 ]

@@ -126,6 +126,7 @@ def test_several_blocks_give_the_float32_gradients_rounded_once(name):
         lambda zeros, x, ids: sw.index_add(zeros, ids[0], x, 1),
         lambda zeros, x, ids: sw.scatter_add(zeros, ids, x, 0),
         lambda zeros, x, ids: sw.scatter_add(zeros, ids, x, 1),
+        lambda zeros, x, ids: sw.scatter_add(zeros, ids[:, :1], x[:, :1], 1),
     ],
 )
 def test_sums_by_index_are_rounded_once(add):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.kernels.cpu import copying
+from shardwise.kernels.cpu import copying, elementwise
 from shardwise.kernels.runtime import threads
 from shardwise.nn import functional as F
 
@@ -27,6 +27,7 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("count", [1, 3], ids=["alone", "in threads"])
 def test_elementwise_ops_read_any_view(view, count, monkeypatch):
+    monkeypatch.setattr(elementwise, "_FEWEST_WALKED", 2)
     monkeypatch.setattr(threads, "SMALLEST_SHARE", 1000)
     monkeypatch.setattr(threads, "thread_count", lambda: count)
     x, given = view(sw.tensor(X), sw), view(X, np)
