@@ -57,6 +57,7 @@ ifndef ARGS
 	$(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/ops.py
+	$(BIN)/python benchmarks/products.py
 endif
 
 docs: .venv/with-docs

@@ -52,6 +52,16 @@ def median_seconds(
     return statistics.median(times[1:])
 
 
+def in_turns(steps: dict[str, Callable[[], object]], before: Callable[[], object], rounds: int = ROUNDS) -> Figures:
+    """The median milliseconds of each. They take turns, so that a slow minute of the machine falls on all."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(2 + rounds):
+        for name, step in steps.items():
+            before()
+            times[name].append(timeit.timeit(step, gc.enable, number=1))
+    return {name: 1e3 * statistics.median(own[2:]) for name, own in times.items()}
+
+
 def per_token(work: Callable[[], object], tokens: int) -> Figures:
     """For work that takes seconds: the median of three calls, after one to warm up."""
     times = timeit.repeat(work, setup=gc.enable, number=1, repeat=4)

@@ -29,7 +29,8 @@ def output_across(arguments: list[str], megabits: int) -> Figures:
         for number, holder in enumerate((near, far), start=1):
             _run(holder, f"ip address add 10.77.0.{number}/24 dev wire")
             _run(holder, "ip link set wire up")
-            _run(holder, f"tc qdisc add dev wire root tbf rate {megabits}mbit burst 64kb latency 50ms")
+            # With a smaller burst, the ranks' own cores would cut up the segments that a network card takes whole.
+            _run(holder, f"tc qdisc add dev wire root tbf rate {megabits}mbit burst 128kb latency 50ms")
         time.sleep(1.5)  # Linux may take a second to report the carrier, and MPI passes over a device without one
         ranks = [["-n", "1", *_inside(holder), sys.executable, *arguments] for holder in (near, far)]
         command = [shutil.which("mpiexec", path=path) or "mpiexec", *ranks[0], ":", *ranks[1]]

@@ -33,6 +33,11 @@ def share_of(tiling: Tiling, dtype: DType) -> int:
     return math.prod(tiling.shape) * dtype.itemsize // ways(tiling.layout, tiling.layout.split_axes)
 
 
+def is_full(filled: int, nbytes: int, limit: int) -> bool:
+    """Whether to send a bucket before `nbytes` more. A bias joins its weight, unless that is too large to copy."""
+    return filled + nbytes > limit and (8 * filled > limit or nbytes > 4 * limit)
+
+
 def size_within_a_pass(total_bytes: int) -> int:
     """Of the buckets that forward or backward sends. A few are held at once, and nothing hides the first or last."""
     return min(max(total_bytes // _BUCKETS_IN_A_PASS, _SMALLEST_BUCKET_BYTES), BUCKET_BYTES)

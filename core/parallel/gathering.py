@@ -19,8 +19,10 @@ def gather_parameters(shards: dict[Tensor, Tensor]) -> None:
         alike.setdefault(_kind(parameter), deque()).append(parameter)
     for waiting in alike.values():
         while waiting:
-            bucket, filled = [waiting.popleft()], 0
-            while waiting and (filled := filled + _bytes(bucket[-1])) + _bytes(waiting[0]) <= buckets.BUCKET_BYTES:
+            bucket: list[Any] = []
+            filled = 0
+            while waiting and not (bucket and buckets.is_full(filled, _bytes(waiting[0]), buckets.BUCKET_BYTES)):
+                filled += _bytes(waiting[0])
                 bucket.append(waiting.popleft())
             results = buckets.gather([piece_of(shards.pop(p)) for p in bucket], [p._zero for p in bucket])
             for parameter, piece in zip(bucket, results(), strict=True):
@@ -90,10 +92,11 @@ class _Stream:
         bucket: dict[_Context, Any] = {}
         filled = 0
         while (parameter := self._following.get(context)) is not None:
-            context, filled = (context[1], parameter), filled + _bytes(parameter)
-            if context in bucket or (bucket and filled > self._bucket_bytes) or not self._takes(parameter):
+            context = context[1], parameter
+            is_full = bucket and buckets.is_full(filled, _bytes(parameter), self._bucket_bytes)
+            if is_full or context in bucket or not self._takes(parameter):
                 break
-            bucket[context] = parameter
+            bucket[context], filled = parameter, filled + _bytes(parameter)
         if parameters := list(bucket.values()):
             overlaps = current_transport.get().overlaps
             results = cache(buckets.gather([*map(piece_of, parameters)], [p._zero for p in parameters], overlaps))

@@ -98,7 +98,7 @@ class _Reducer:
             self._open[kind][leaf] = ops.add(self._open[kind][leaf], grad)
             return
         nbytes = buckets.share_of(grad._tiling, spec.dtype)
-        if kind in self._open and self._filled[kind] + nbytes > bucket_bytes:
+        if kind in self._open and buckets.is_full(self._filled[kind], nbytes, bucket_bytes):
             self._send(kind)
         self._open.setdefault(kind, {})[leaf] = grad
         self._filled[kind] = self._filled.get(kind, 0) + nbytes

@@ -4,6 +4,7 @@ import math
 from functools import cache
 from typing import Any
 
+from shardwise.kernels.cpu import halves
 from shardwise.kernels.math import scalar
 from shardwise.kernels.runtime.jit import Array, Function, compiled
 from shardwise.kernels.runtime.threads import threaded
@@ -31,10 +32,20 @@ def _scale(x: Array, factor: Any, bias: Any, after: bool, out: Array) -> None:
         out[i] = scalar.scale_then_shift(x[i], factor, bias) if after else scalar.shift_then_scale(x[i], factor, bias)
 
 
-@compiled
 def multiply_and_check(x: Array, factor: Any, overflowed: Array) -> None:
-    finite = True
-    for i in range(x.size):
-        x[i] *= factor
-        finite &= math.isfinite(x[i])
-    overflowed[0] |= not finite
+    """It is the stored results that must be finite, which for 16-bit floats are rounded."""
+    _checking(x.dtype)(halves.as_bits(x), factor, overflowed)
+
+
+@cache
+def _checking(dtype: Any) -> Function:
+    read, write = halves.reader(dtype), halves.writer(dtype)
+
+    def multiply_each(x: Array, factor: Any, overflowed: Array) -> None:
+        finite = True
+        for i in range(x.size):
+            x[i] = result = write(read(x[i]) * factor)
+            finite &= abs(read(result)) < math.inf
+        overflowed[0] |= not finite
+
+    return compiled(multiply_each)

@@ -89,7 +89,11 @@ def _multiply(x: Array, y: Array, bias: Array | None, out: Array) -> None:
     if is_narrow or (PREFERS_OWN_GEMM and _suits_own_gemm(x, y, out)):
         groups.multiply([0, len(x)], x, y[None], None if bias is None else bias[None], out)
         return
-    _quiet_matmul(x, y, out)
+    if x.ndim == y.ndim == 2 and len(y) == 1:  # an outer product, for which NumPy does not call BLAS
+        with np.errstate(all="ignore"):
+            np.multiply(x, y, out)
+    else:
+        _quiet_matmul(x, y, out)
     if bias is not None:
         _add_to_rows(out, np.ascontiguousarray(bias, out.dtype))
 

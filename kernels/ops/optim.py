@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.kernels import cpu
+from shardwise.kernels.cpu.halves import computed_in
 from shardwise.kernels.ops import sparse
 from shardwise.kernels.ops.elementwise import convert
 from shardwise.kernels.runtime.devices import backend
@@ -52,9 +54,13 @@ def _store(result: Array, array: Array, rows: Any) -> None:
 
 def unscale(x: Array, scale: float, overflowed: Array) -> None:
     """Divide in place, and set `overflowed[0]` if any result is not finite."""
-    wide = sparse.upcast(x)
     with np.errstate(all="ignore"):
-        backend(x).optim.multiply_and_check(wide.ravel(), wide.dtype.type(np.divide(1, scale)), overflowed)
+        factor = np.divide(1, scale)
+        if backend(x) is cpu:
+            cpu.optim.multiply_and_check(x.ravel(), computed_in(x.dtype).type(factor), overflowed)
+            return
+        wide = sparse.upcast(x)
+        backend(x).optim.multiply_and_check(wide.ravel(), wide.dtype.type(factor), overflowed)
         if wide is not x:
             convert(wide, x)
             backend(x).optim.multiply_and_check(sparse.upcast(x).ravel(), wide.dtype.type(1), overflowed)

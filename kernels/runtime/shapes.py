@@ -1,8 +1,6 @@
 """Views that give the loops a fixed number of dimensions, so that each is compiled once per dtype."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,21 +32,6 @@ def around(array: Array, axis: int) -> Array:
     """As [before, axis, after]."""
     axis %= array.ndim
     return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :]))
-
-
-def rows_along(array: Array, axis: int) -> Array:
-    """The lines along `axis` as contiguous rows; a copy unless it is the last."""
-    return rows(contiguous(array.swapaxes(axis, -1)))
-
-
-@contextmanager
-def writing_rows_along(out: Array, axis: int) -> Iterator[Array]:
-    """Rows in the order of `rows_along`, which end up in `out`."""
-    lines = out.swapaxes(axis, -1)
-    buffer = lines if lines.flags.c_contiguous else np.empty(lines.shape, lines.dtype, like=out)
-    yield rows(buffer)
-    if buffer is not lines:
-        lines[...] = buffer
 
 
 def bits(array: Array) -> Array:
