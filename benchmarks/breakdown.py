@@ -15,7 +15,7 @@ STEPS = {"tp_mlp": 500, "moe_small": 100, "moe_medium": 10}
 PARTS = {  # by the first that an op's name contains
     "matrix products": ("linear", "matmul", "outer_sum"),
     "attention": ("attention",),
-    "AdamW": ("adamw",),
+    "AdamW": ("adam",),
     "GELU": ("gelu",),
     "other kernels": ("",),
 }

@@ -14,6 +14,8 @@ import shardwise as sw
 
 # Container images often set this, and then each of the many processes that the tests start compiles Shardwise anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Plans must not depend on what has been measured here.
+os.environ["SHARDWISE_MACHINE"] = str(ROOT / "tests" / "data" / "machine.json")
 # A shell makes its background jobs ignore Ctrl-C, which the jobs that the tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # `python -m pytest` puts the root on the path, where transformers would take `kernels/` for its package of that name.

@@ -6,6 +6,7 @@ Each function begins its collective, and returns the function that waits for it 
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from shardwise.core.parallel.zero import ZeroSpec
 
 BUCKET_BYTES = 32 * 2**20
+ALONE_BYTES = 2**20  # a tensor this large has a collective of its own, which costs less than copying it into a bucket
 _SMALLEST_BUCKET_BYTES = 2**18
 _BUCKETS_IN_A_PASS = 32
 
@@ -59,10 +61,10 @@ def scatter(terms: Sequence[Any], zeros: Sequence["ZeroSpec"], background: bool 
     """Reduce-scatter pieces that lie as declared, and are partial along the ZeRO axis."""
     flat, pending = None, Pending()
     if terms[0].array is not None:
-        group, wholes, boxes, counts = _shards(zeros)
-        blocks = [t.array[b.within(whole)] for row in boxes for t, b, whole in zip(terms, row, wholes, strict=True)]
+        group, indices, counts = _shards(zeros)
+        blocks = (term.array[index] for row in indices for term, index in zip(terms, row, strict=True))
         with pooled():
-            flat = terms[0].array if _is_in_order(zeros) else _flat(blocks)
+            flat = terms[0].array if _is_in_order(zeros) else _flat(list(blocks))
             flat = reduce_scatter(flat, counts, group, _joined(terms), pending=pending if background else None)
     totals = [
         term._replace(array=None, tiling=zero.split.with_partial({*term.tiling.layout.partial} - {zero.axis}))
@@ -76,7 +78,7 @@ def gather(shards: Sequence[Any], zeros: Sequence["ZeroSpec"], background: bool 
     gathered = [shard._replace(array=None, tiling=zero.declared) for shard, zero in zip(shards, zeros, strict=True)]
     if shards[0].array is None:
         return lambda: gathered
-    (group, wholes, boxes, counts), pending = _shards(zeros), Pending()
+    (group, indices, counts), pending = _shards(zeros), Pending()
     with pooled():
         own = _flat([shard.array for shard in shards])
         flat = all_gather(own, counts, group, _joined(shards), pending=pending if background else None)
@@ -85,12 +87,11 @@ def gather(shards: Sequence[Any], zeros: Sequence["ZeroSpec"], background: bool 
 
     def results() -> list[Piece]:
         pending.wait()
-        blocks = _split(flat, [box.shape for row in boxes for box in row])
         with pooled():
-            arrays = [np.empty(whole.shape, flat.dtype, like=flat) for whole in wholes]
-        for row in boxes:
-            for array, box, whole in zip(arrays, row, wholes, strict=True):
-                array[box.within(whole)] = next(blocks)
+            arrays = [np.empty(shape, flat.dtype, like=flat) for shape in _local_shapes(gathered)]
+        blocks = [array[index] for row in indices for array, index in zip(arrays, row, strict=True)]
+        for block, values in zip(blocks, _split(flat, [block.shape for block in blocks]), strict=True):
+            block[...] = values
         return [piece._replace(array=array) for piece, array in zip(gathered, arrays, strict=True)]
 
     return results
@@ -120,20 +121,27 @@ def _parts_of(flat: Array | None, pending: Pending, pieces: list[Piece]) -> Resu
         pending.wait()
         if flat is None:
             return pieces
-        boxes: list[Any] = [piece.tiling.box_of(get_rank()) for piece in pieces]
-        arrays = _split(cast(flat, pieces[0].dtype), [box.shape for box in boxes])
+        arrays = _split(cast(flat, pieces[0].dtype), _local_shapes(pieces))
         return [piece._replace(array=array) for piece, array in zip(pieces, arrays, strict=True)]
 
     return results
 
 
-def _shards(zeros: Sequence["ZeroSpec"]) -> tuple[Group, list[Any], list[list[Any]], list[int]]:
-    """The ranks along the ZeRO axis, this rank's declared boxes, and each rank's split boxes and their size."""
-    rank = get_rank()
-    group = group_along(zeros[0].declared.layout.mesh, (zeros[0].axis,), rank)
-    boxes: list[list[Any]] = [[zero.split.box_of(peer) for zero in zeros] for peer in group]
-    counts = [sum(math.prod(box.shape) for box in row) for row in boxes]
-    return group, [zero.declared.box_of(rank) for zero in zeros], boxes, counts
+def _local_shapes(pieces: list[Piece]) -> list[Any]:
+    return [box and box.shape for box in (piece.tiling.box_of(get_rank()) for piece in pieces)]
+
+
+def _shards(zeros: Sequence["ZeroSpec"]) -> tuple[Group, list[list[Any]], list[int]]:
+    """The ranks along the ZeRO axis; the indices of each one's shards in this rank's declared blocks; their size."""
+    return _shards_of(tuple((zero.declared, zero.split) for zero in zeros), zeros[0].axis, get_rank())
+
+
+@lru_cache(maxsize=256)
+def _shards_of(tilings: tuple[Any, ...], axis: int, rank: int) -> tuple[Group, list[list[Any]], list[int]]:
+    group, wholes = group_along(tilings[0][0].layout.mesh, (axis,), rank), [whole.box_of(rank) for whole, _ in tilings]
+    boxes = [[split.box_of(peer) for _, split in tilings] for peer in group]
+    indices = [[box.within(whole) for box, whole in zip(row, wholes, strict=True)] for row in boxes]
+    return group, indices, [sum(math.prod(box.shape) for box in row) for row in boxes]
 
 
 def _is_in_order(zeros: Sequence["ZeroSpec"]) -> bool:

@@ -16,7 +16,8 @@ def gather_parameters(shards: dict[Tensor, Tensor]) -> None:
     """Give each parameter the value of which its ranks have just updated a shard each."""
     alike: dict[Hashable, deque[Any]] = {}
     for parameter in shards:
-        alike.setdefault(_kind(parameter), deque()).append(parameter)
+        is_alone = _bytes(parameter) >= buckets.ALONE_BYTES
+        alike.setdefault(id(parameter) if is_alone else _kind(parameter), deque()).append(parameter)
     for waiting in alike.values():
         while waiting:
             bucket: list[Any] = []

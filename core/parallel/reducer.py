@@ -98,6 +98,9 @@ class _Reducer:
             self._open[kind][leaf] = ops.add(self._open[kind][leaf], grad)
             return
         nbytes = buckets.share_of(grad._tiling, spec.dtype)
+        if nbytes >= buckets.ALONE_BYTES:
+            self._start(scatter_axis is not None, {leaf: grad})
+            return
         if kind in self._open and buckets.is_full(self._filled[kind], nbytes, bucket_bytes):
             self._send(kind)
         self._open.setdefault(kind, {})[leaf] = grad
@@ -111,13 +114,16 @@ class _Reducer:
         self._collect(0)
 
     def _send(self, kind: Any) -> None:
-        grads, _ = self._open.pop(kind), self._filled.pop(kind)
+        del self._filled[kind]
+        self._start(kind[0] is not None, self._open.pop(kind))
+
+    def _start(self, scatters: bool, grads: dict[Tensor, Tensor]) -> None:
         leaves: list[Any] = list(grads)
         terms = [piece_of(grad, rounded=False) for grad in grads.values()]
-        if kind[0] is None:
-            results = buckets.reduce(terms, self._background)
-        else:
+        if scatters:
             results = buckets.scatter(terms, [leaf._zero for leaf in leaves], self._background)
+        else:
+            results = buckets.reduce(terms, self._background)
         self._in_flight.append((leaves, results))
         self._collect(_MOST_IN_FLIGHT * self._background)
 

@@ -36,7 +36,7 @@ class Parameter(Tensor):
     def _lazy(cls, tiling: Tiling, dtype: DType, initializer: Initializer) -> Self:
         """A parameter with no values until they are first read, when each rank creates only its own shard."""
         parameter = cls.__new__(cls)
-        _hold_lazily(parameter, tiling, dtype, CPU, initializer)
+        hold_lazily(parameter, tiling, dtype, CPU, initializer)
         parameter.requires_grad = True
         return parameter
 
@@ -52,7 +52,7 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None
         tensor._hold(placed_copy(piece_of(source, rounded=False)._replace(lineage=lineage), tiling, device))
     else:
         tensor._lineage = source._lineage
-        _hold_lazily(tensor, tiling, source.dtype, device or source.device, source._initializer)
+        hold_lazily(tensor, tiling, source.dtype, device or source.device, source._initializer)
     if tensor.grad is not None:
         grad = densified(tensor.grad, Tiling.of(None, tensor.shape))
         grad = grad.astype(arithmetic_dtype(tensor.dtype)).to(tensor.device)
@@ -70,7 +70,7 @@ def convert(parameter: Tensor, dtype: DType, device: str) -> None:
     if initializer is None:
         parameter._hold(piece_of(parameter.detach().astype(dtype).to(device), tiling))
     else:
-        _hold_lazily(parameter, tiling, dtype, device, lambda like: initializer(like.astype(original)).astype(dtype))
+        hold_lazily(parameter, tiling, dtype, device, lambda like: initializer(like.astype(original)).astype(dtype))
     parameter.grad = None if grad is None else grad.astype(arithmetic_dtype(dtype)).to(device)
 
 
@@ -78,10 +78,11 @@ def restorer(tensor: Tensor) -> Callable[[], None]:
     """A function that gives `tensor` its present value back. It copies nothing, and a lazy value stays lazy."""
     if tensor._initializer is None:
         return partial(tensor._hold, piece_of(tensor, rounded=False))
-    return partial(_hold_lazily, tensor, tensor._tiling, tensor.dtype, tensor.device, tensor._initializer)
+    return partial(hold_lazily, tensor, tensor._tiling, tensor.dtype, tensor.device, tensor._initializer)
 
 
-def _hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, device: str, initializer: Initializer) -> None:
+def hold_lazily(tensor: Tensor, tiling: Tiling, dtype: DType, device: str, initializer: Initializer) -> None:
+    """Drop the value of `tensor`, for one that `initializer` makes when it is first read."""
     lineage = blank_leaf(tiling.layout.mesh) and (tensor._lineage or 1)
     tensor._hold(Piece(None, tiling, dtype, lineage, device))
     tensor._initializer = initializer

@@ -121,7 +121,7 @@ cdef class Channel:
     cdef public bint spins  # whether to wait on the processor for a while, before sleeping
     cdef readonly bytes other_header  # that differs from this rank's, if that is why `progress` has returned
     cdef object memory
-    cdef tuple ranks
+    cdef readonly tuple ranks
     cdef dict places
     cdef list buffers  # which the queued messages point into
     cdef int own, active_count, message_count, message_room, unchecked, term_count, number_type

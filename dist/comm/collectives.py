@@ -101,19 +101,8 @@ def all_to_all(sends: Messages, receives: Messages, group: Group, subject: Piece
 
 def broadcast(description: Any, root: int, group: Group) -> Any:
     """The JSON value that `root` passes, such as the shape of a tensor that only some ranks have seen."""
-    text = np.frombuffer(json.dumps(description).encode(), np.uint8).copy()
-    length = np.array([text.size])
-
-    def spread(transport: Transport) -> Array:
-        if transport.rank == root:
-            transport.exchange([(peer, part) for peer in group if peer != root for part in (length, text)], [])
-            return text
-        transport.exchange([], [(root, length)])
-        received = np.empty(length[0], np.uint8)
-        transport.exchange([], [(root, received)])
-        return received
-
-    return json.loads(_run(Handshake("broadcast", group, NOTHING), text.size, None, spread).tobytes())
+    handshake, nbytes = Handshake("broadcast", group, NOTHING), len(json.dumps(description))
+    return _run(handshake, nbytes, None, lambda via: via.broadcast_json(description, root, group))
 
 
 def barrier() -> None:

@@ -37,7 +37,8 @@ class MpiTransport(Transport):
         self._shared = SharedMemoryTransport(self.rank, self.size, self.guard, self._channel)
         self._communicators: dict[Group, MPI.Intracomm] = {tuple(range(self.size)): self._world}
         # Within a machine the cores do the copying themselves, so there is nothing to hide.
-        has_network = not self._channel.reaches(tuple(range(self.size)))
+        self.neighbours = self._channel.ranks
+        has_network = len(self.neighbours) < self.size
         self.overlaps = self._world.allreduce(has_network and MPI.Query_thread() == MPI.THREAD_MULTIPLE, MPI.LAND)
         self._progress = Progress(self.guard.time_out)
         atexit.register(self._progress.drain)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from shardwise.dist.guard.handshake import Handshake
@@ -77,6 +78,7 @@ def announce(handshake: Handshake, nbytes: int) -> Collective:
     return entry
 
 
+@lru_cache(maxsize=256)
 def _axes_of(group: Group, mesh: ProcessMesh) -> tuple[str, ...]:
     places: list[Any] = [coordinate_of(mesh, rank) for rank in group]
     if None in places:

@@ -34,10 +34,12 @@ class Transport(ABC):
     reads_cuda = True  # whether it takes CUDA buffers as they are
     overlaps = False  # whether collectives can run while the ranks compute; it is the same on all ranks
     is_real = True  # False in a dry run, where no tensor has values
-    collapses_meshes = False  # whether `init_mesh` makes every axis 1, so that any script runs on one rank
+    # What `init_mesh` makes of the sizes that it is given, for a tool that runs a script on other meshes than its own.
+    choose_mesh: Callable[[dict[str, int]], dict[str, int]] | None = None
 
     def __init__(self, rank: int, size: int, guard: Guard | None = None) -> None:
         self.rank, self.size, self.guard = rank, size, guard or Guard()
+        self.neighbours: Group = (rank,)  # the ranks with which it shares memory
 
     def among(self, group: Group) -> "Transport":
         """The transport for a collective of these ranks, which each of them must choose alike."""
@@ -98,6 +100,17 @@ class Transport(ABC):
         texts = np.empty(lengths.sum(), np.uint8)
         self.all_gather(text, texts, lengths.tolist(), group)
         return [json.loads(part.tobytes()) for part in np.split(texts, lengths.cumsum()[:-1])]
+
+    def broadcast_json(self, value: Any, root: int, group: Group) -> Any:
+        """The JSON value that `root` passes."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        length = np.array([text.size])
+        if self.rank == root:
+            self.exchange([(peer, part) for peer in group if peer != root for part in (length, text)], [])
+        else:
+            self.exchange([], [(root, length)])
+            self.exchange([], [(root, text := np.empty(length[0], np.uint8))])
+        return json.loads(text.tobytes())
 
     def barrier(self, group: Group) -> None:
         self.all_gather(np.zeros(1, np.uint8), np.empty(len(group), np.uint8), [1] * len(group), group)

@@ -40,10 +40,10 @@ def synchronize() -> None:
     cupy.cuda.get_current_stream().synchronize()
 
 
-def free_memory() -> tuple[str, int]:
-    """A name for this rank's GPU, the same for all ranks that share it, and its free bytes."""
+def memory() -> tuple[str, int, int]:
+    """A name for this rank's GPU, the same for all ranks that share it; its free bytes; and all its bytes."""
     device = cupy.cuda.Device()
-    return device.pci_bus_id, device.mem_info[0]
+    return device.pci_bus_id, *device.mem_info
 
 
 def owns(array: Any) -> bool:

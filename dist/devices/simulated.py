@@ -162,8 +162,8 @@ def synchronize() -> None:
     """Nothing is asynchronous here. Whatever would wait on a GPU calls this, so that tests can count it."""
 
 
-def free_memory() -> tuple[str, int]:
-    return "simulator", sys.maxsize
+def memory() -> tuple[str, int, int]:
+    return "simulator", sys.maxsize, sys.maxsize
 
 
 def owns(array: SimulatedArray) -> bool:

@@ -160,7 +160,8 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
         if mine is None:
             return []
         boxes = [(peer, theirs.box_of(peer)) for peer in group if replica(peer) == replica(rank)]
-        return [(peer, mine.overlap(box).within(mine)) for peer, box in boxes if box is not None]
+        shared = [(peer, mine.overlap(box)) for peer, box in boxes if box is not None]
+        return [(peer, box.within(mine)) for peer, box in shared if all(box.shape)]
 
     exchange = AllToAll(group, new.shape if new else (0,), overlaps(old, target), overlaps(new, source), _purpose(step))
 

@@ -48,8 +48,8 @@ def init_mesh(**sizes: int) -> ProcessMesh:
     valid = all(isinstance(size, int | np.integer) and (size > 0 or size == -1) for size in shape)
     if not shape or not valid or shape.count(-1) > 1:
         raise ValueError(f"{call}: name each axis with a positive size, or -1 for one of them, as in init_mesh(dp=-1)")
-    if current_transport.get().collapses_meshes:
-        shape = [1] * len(shape)
+    if (choose := current_transport.get().choose_mesh) is not None:
+        shape = list((sizes := choose(sizes)).values())
     fixed = abs(math.prod(shape))
     if world % fixed or (-1 not in shape and fixed != world):
         raise ValueError(f"{call}: these sizes do not fit the job's {world} rank(s); change them, or mpiexec's -n")

@@ -21,6 +21,7 @@ from shardwise.core import (
     tiling_of,
 )
 from shardwise.dist import Piece, Tiling, get_rank
+from shardwise.kernels import is_meta
 from shardwise.plugins.moe.direct import decode_swiglu, frozen_swiglu
 from shardwise.plugins.moe.exchange import combine, combine_sums, dispatch, dispatch_copies
 from shardwise.plugins.moe.operands import check_operands
@@ -101,7 +102,8 @@ def _capacity(factor: float | None, choices: Tensor, tokens: Tensor | None, expe
         return None
     count: Any = math.prod(choices.shape[:-1])
     if tokens is not None:
-        count = piece_of(tokens, tiling_of(tokens).with_partial(())).array or 0  # None outside the mesh
+        counted = piece_of(tokens, tiling_of(tokens).with_partial(())).array  # None outside the mesh
+        count = count if is_meta(piece_of(choices).array) else counted or 0  # a dry run has no padding
     return math.ceil(min(factor * choices.shape[-1] * int(count) / experts, choices.size))
 
 

@@ -98,7 +98,7 @@ def plan_route(
         per_replica = sent.sum(axis=1)
         own = per_replica[sides.replica : sides.replica + 1, owners[sides.place] : owners[sides.place + 1]]
         slots, messages = _sorted(ids, sent[sides.replica], sides, rank)
-        heights = _heights(per_replica.tolist(), counts.tolist(), sides)
+        heights = _heights(per_replica.tolist(), counts.sum(axis=1).tolist(), sides)
 
     def tensor(array: Array | None, tiling: Tiling, device: str) -> Tensor:
         piece = Piece(array, tiling, np.dtype(np.int64), chosen.lineage)
@@ -140,12 +140,12 @@ def _sorted(ids: Array, sent: Array, sides: _Sides, rank: int) -> tuple[Array, M
     return routing.slots_within(slots, start, stop) if sides.partial else slots, Messages.to_self(rank, stop - start)
 
 
-def _heights(per_replica: list[list[int]], per_source: list[list[int]], sides: _Sides) -> list[int]:
+def _heights(per_replica: list[list[int]], per_source: list[int], sides: _Sides) -> list[int]:
     """The rows of each shard of the routed tensor: those that it serves, and then those of dropped choices."""
     heights = [sum(counts[first:last]) for counts in per_replica for first, last in itertools.pairwise(sides.owners)]
     shards = len(heights) // len(per_source)  # that share one source's tokens
-    for source, (size, counts) in enumerate(zip(sides.sizes, per_source, strict=True)):
-        heights[(source + 1) * shards - 1] += size - sum(counts)
+    for source, (size, served) in enumerate(zip(sides.sizes, per_source, strict=True)):
+        heights[(source + 1) * shards - 1] += size - served
     return heights
 
 

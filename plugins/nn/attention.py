@@ -214,9 +214,14 @@ def _attention_grad(
 
 
 def _flops(q: Meta, v: Meta, options: Options) -> int:
-    """Only a window is taken to save anything, and backward to compute nothing again."""
-    keys = min(v.shape[-2], (options.window or v.shape[-2]) * (1 if options.is_causal else 2))
-    return 2 * math.prod(q.shape[:-1]) * keys * (q.shape[-1] + v.shape[-1])
+    """Twice those of the scores that are seen, for the softmax and for what backward computes again.
+
+    Of a split sequence, the last queries see the most, and the other ranks wait for them.
+    """
+    queries, keys = q.shape[-2], v.shape[-2]
+    twice_seen = 2 * keys - min(queries, keys) * options.is_causal
+    twice_seen = min(twice_seen, (options.window or keys) * (2 if options.is_causal else 4))
+    return 2 * math.prod(q.shape[:-1]) * twice_seen * (q.shape[-1] + v.shape[-1])
 
 
 _attention.kernel("cpu cuda", dtypes=FLOATS, strided=True)(attention.attend)

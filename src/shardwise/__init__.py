@@ -139,6 +139,7 @@ from shardwise._parallel.local import dtensor_from_local, local_map, unshard_dte
 from shardwise._parallel.pipeline.pipeline import Pipeline
 from shardwise._parallel.recompute import recompute
 from shardwise._parallel.shard_layer import shard_layer
+from shardwise._planner.plan import Plan, auto_shard
 from shardwise._training.checkpoint.load import load_state_dict
 from shardwise._training.checkpoint.save import save_state_dict
 from shardwise._training.data import shard_dataloader
@@ -168,6 +169,7 @@ __all__ = [
     "Meta",
     "Partial",
     "Pipeline",
+    "Plan",
     "PluginWarning",
     "ProcessMesh",
     "Replicate",
@@ -192,6 +194,7 @@ __all__ = [
     "argmin",
     "argsort",
     "astype",
+    "auto_shard",
     "autocast",
     "barrier",
     "bincount",

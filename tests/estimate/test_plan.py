@@ -105,7 +105,7 @@ def test_frozen_experts_cost_six_products():
         layer(x, stats=False)[0].sum().backward()
 
     experts, gate = 6 * 2 * (4096 * 8) * 64 * 32, 3 * 2 * 4096 * 64 * 16
-    assert dry_run(script, 2, 0).flops == (experts + gate) // 2
+    assert dry_run(script, 2, 0).work.flops == (experts + gate) // 2
 
 
 def test_a_checkpoint_is_left_alone(tmp_path):
@@ -152,7 +152,9 @@ def test_a_dry_run_neither_uses_nor_leaves_plans_and_counts_only_its_own_memory(
     assert not sw.ops.matmul.plans
     x = sw.ones((7, 300))
     assert (x @ x.T).tolist() == [[300] * 7] * 7
-    assert dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).flops == first.flops == 2 * 7 * 300 * 7
+    assert (
+        dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).work.flops == first.work.flops == 2 * 7 * 300 * 7
+    )
     script.write_text("import shardwise as sw\nsw.ones(3)")
     assert (
         dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
@@ -166,4 +168,4 @@ def test_an_op_with_a_cost_may_take_a_dtype_as_a_class():
 
     converted.kernel("cpu")(lambda x, dtype, out: np.copyto(out, x))
     converted.cost(lambda x, dtype, out: x.size * np.dtype(dtype).itemsize)
-    assert dry_run(lambda: converted(sw.ones(3), np.float64), ranks=1, rank=0).flops == 24
+    assert dry_run(lambda: converted(sw.ones(3), np.float64), ranks=1, rank=0).work.flops == 24

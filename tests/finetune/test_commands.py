@@ -13,10 +13,10 @@ from support.launching import ROOT, run_python, started, succeeds
 from support.tiny_chat import END, EOS, TEMPLATE, VOCABULARY, chat, write_jsonl, write_tokenizer
 
 from shardwise import models
+from shardwise._estimate.resources import free_memory
 from shardwise._finetune import finetune
 from shardwise._finetune.batches import Batches, hold_out, pack
 from shardwise._finetune.examples import read_examples
-from shardwise._finetune.memory import free_memory
 from shardwise._finetune.output import Output
 from shardwise._finetune.trainer import Trainer
 

@@ -14,6 +14,7 @@ import threadpoolctl
 
 from shardwise._debug.scripts import launcher, search_path
 from shardwise._debug.tables import printable, size
+from shardwise._estimate.machine import SPEEDS, record_speeds, speeds_path
 from shardwise.core.opdef.registry import PluginWarning, registry
 from shardwise.dist.runtime.cores import obeyed_variable, usable_cores
 
@@ -37,6 +38,7 @@ assert (sw.ones(3, device="cuda") + 1).tolist() == [2, 2, 2], "a kernel gave a w
 print("works", "in numba's simulator" if "simulated" in devices.cuda().__name__ else "on the first GPU")
 """
 _CACHE = "import json; from shardwise.kernels.runtime.cache import usage; print(json.dumps(usage()))"
+_MEASURE = "from shardwise._estimate.measure import main; main()"
 _SELF_TEST = """
 import numpy as np, shardwise as sw
 mesh, (x, w) = sw.init_mesh(dp=-1), np.random.default_rng(0).standard_normal((2, 5, 5))
@@ -51,7 +53,7 @@ class _Fault(Exception):
     pass
 
 
-def doctor(given_launcher: str | None) -> int:
+def doctor(given_launcher: str | None, measures: bool) -> int:
     """Prints a line for each part. Returns 1 if any is broken; MPI and CUDA may be absent."""
     job: list[str] = []
 
@@ -73,6 +75,17 @@ def doctor(given_launcher: str | None) -> int:
         _python(_SELF_TEST, job)
         return f"a sharded product and its gradient equal NumPy's on {'2 ranks' if job else 'one process'}"
 
+    def measure() -> str:
+        speeds = json.loads(_python(_MEASURE, job).splitlines()[-1])
+        try:
+            record_speeds(speeds)
+        except OSError as error:
+            raise _Fault(
+                f"cannot record the speeds: {error}; set SHARDWISE_MACHINE to a file that can be written"
+            ) from None
+        listed = ", ".join(f"{name} {speed:g} {SPEEDS[name]}" for name, speed in speeds.items())
+        return f"{listed}; saved in {speeds_path()}"
+
     parts: dict[str, Callable[[], str]] = {
         "versions": _versions,
         "MPI": lambda: _has_mpi() or "no library, so one process only; load your site's, or add the `mpich` extra",
@@ -83,6 +96,7 @@ def doctor(given_launcher: str | None) -> int:
         "kernel cache": _cache,
         "plugins": _plugins,
         "self-test": self_test,
+        **({"speeds": measure} if measures else {}),
     }
     faults = 0
     for name, check in parts.items():

@@ -6,6 +6,8 @@ import math
 import os
 from pathlib import Path
 
+from shardwise._planner.plan import parse_size
+
 _MOST_RANKS = 2**16
 
 
@@ -55,6 +57,13 @@ def share(text: str) -> float:
     if amount(text) >= 1:
         raise argparse.ArgumentTypeError(f"it must be below 1, such as 0.1 for a tenth; got {text!r}")
     return float(text)
+
+
+def nbytes(text: str) -> float:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def bandwidth(text: str) -> tuple[str, float]:

@@ -1,8 +1,6 @@
 """The `shardwise` command."""
 
 import argparse
-import contextlib
-import json
 import os
 import select
 import signal
@@ -13,12 +11,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardwise import scripting
-from shardwise._cli import catalogue, flags, pretrained
+from shardwise._cli import catalogue, flags, planning, pretrained
 from shardwise._cli.doctor import doctor
 from shardwise._debug.compare import compare
-from shardwise._debug.scripts import launcher, run_script
-from shardwise._estimate.dry_run import dry_run
-from shardwise._estimate.estimate import OTHER_AXES, estimate, report
+from shardwise._debug.scripts import launcher
 from shardwise._training.checkpoint.export import export
 from shardwise.core.opdef.registry import PluginWarning, registry
 from shardwise.dist.devices import DEVICES, checked_device
@@ -68,19 +64,17 @@ def _parser() -> ArgumentParser:
     pretrained.add_generate_flags(add("generate", pretrained.generate, "print a pretrained or tuned model's answer"))
     doctoring = add("doctor", _doctor, "show what is installed, and test that it works")
     comparing = add("compare", _compare, "name the first op of a script that differs between one rank and N")
-    planning = add("plan", _plan, "estimate the memory, traffic and time of a script's training step on N ranks")
+    planning.add_flags(add("plan", _plan, "estimate a training step on N ranks, or search for its best layout"))
     listing = add("ops", _inspect, "list ops with their plugin, devices, dtypes and rule")
     checking = add("check", _inspect, "check ops' rules, kernels and gradients on simulated ranks")
     exporting = add("export", _export, "write a checkpoint's tensors, whole, to one plain safetensors file")
 
     for command in (doctoring, comparing):
         command.add_argument("--launcher", metavar="COMMAND", help="what takes -n and starts a job (default: mpiexec)")
-    for command in (comparing, planning):
-        command.add_argument(
-            "-n", dest="ranks", type=flags.ranks, required=True, metavar="N", help="the number of ranks"
-        )
-        command.add_argument("script", type=flags.script, help="a Python file")
-        command.add_argument("options", nargs=argparse.REMAINDER, help="for the script").required = False
+    doctoring.add_argument("--measure", action="store_true", help="also record this machine's speeds, for planning")
+    comparing.add_argument("-n", dest="ranks", type=flags.ranks, required=True, metavar="N", help="the number of ranks")
+    comparing.add_argument("script", type=flags.script, help="a Python file")
+    comparing.add_argument("options", nargs=argparse.REMAINDER, help="for the script").required = False
     comparing.add_argument(
         "--tolerance",
         type=flags.amount,
@@ -93,24 +87,6 @@ def _parser() -> ArgumentParser:
         metavar="MIB",
         help="stop after this much in values (default: 1024)",
     )
-    planning.add_argument(
-        "--rank", type=int, default=0, help="the rank to plan for (default: 0, whose shards are largest)"
-    )
-    planning.add_argument(
-        "--tflops", type=flags.positive, default=0.1, help="a rank's rate in matrix products (default: 0.1)"
-    )
-    planning.add_argument(
-        "--bandwidth",
-        type=flags.bandwidth,
-        action="append",
-        default=[],
-        metavar="[AXIS=]GB/S",
-        help="at which a rank sends, along one mesh axis or along all others; may be repeated (default: 10)",
-    )
-    planning.add_argument(
-        "--latency", type=flags.amount, default=20, metavar="US", help="of a collective (default: 20)"
-    )
-    planning.add_argument("--json", action="store_true", help="print the figures as JSON")
     for command in (listing, checking):
         command.add_argument("names", nargs="*", metavar="OP", help="by default, all")
         command.add_argument("--plugin", help="only the ops of this plugin")
@@ -123,7 +99,7 @@ def _parser() -> ArgumentParser:
 
 def _doctor(arguments: Namespace, parser: ArgumentParser) -> int:
     _require_alone(parser)
-    return doctor(arguments.launcher)
+    return doctor(arguments.launcher, arguments.measure)
 
 
 def _compare(arguments: Namespace, parser: ArgumentParser) -> int:
@@ -138,16 +114,7 @@ def _compare(arguments: Namespace, parser: ArgumentParser) -> int:
 
 def _plan(arguments: Namespace, parser: ArgumentParser) -> int:
     _require_alone(parser)
-    if not 0 <= arguments.rank < arguments.ranks:
-        parser.error(f"--rank must be from 0 to {arguments.ranks - 1}")
-    with contextlib.redirect_stdout(sys.stderr):  # what the script prints is no part of the plan
-        step = dry_run(lambda: run_script(arguments.script, arguments.options), arguments.ranks, arguments.rank)
-    bandwidths = {OTHER_AXES: 10.0} | dict(arguments.bandwidth)
-    if unused := bandwidths.keys() - {OTHER_AXES, *(axis for entry in step.collectives for axis in entry.axes)}:
-        print(f"shardwise plan: nothing is sent along {sorted(unused)}, which --bandwidth names", file=sys.stderr)
-    found = estimate(step, arguments.tflops, bandwidths, arguments.latency)
-    print(json.dumps(found) if arguments.json else report(found, arguments.ranks, arguments.rank))
-    return 0
+    return planning.plan(arguments, parser)
 
 
 def _export(arguments: Namespace, parser: ArgumentParser) -> int:

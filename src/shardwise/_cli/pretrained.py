@@ -49,10 +49,12 @@ def add_finetune_flags(command: ArgumentParser) -> None:
     add("--save-every", type=flags.count, default=50, metavar="STEPS", help="between checkpoints (default: 50)")
     add("--seed", type=flags.whole, default=0, help="for the adapter, the split and the order (default: 0)")
 
-    add = _add_shared_flags(command, mesh="dp=-1")
+    add = _add_shared_flags(command, mesh=None)
     add("--micro-batch", type=flags.count, metavar="ROWS", help="that a rank takes at once (default: what fits)")
     add("--recompute", action=BooleanOptionalAction, help="compute activations twice (default: if memory is short)")
-    add("--zero", type=int, choices=range(4), help="the ZeRO stage (default: 0, or 1 with --full)")
+    add(
+        "--zero", type=int, choices=range(4), help="the ZeRO stage (default: 0, or 1 with --full; 3 if memory is short)"
+    )
     add("--memory", type=flags.positive, metavar="GIB", help="to use on each machine or GPU (default: what is free)")
 
 
@@ -71,7 +73,7 @@ def add_generate_flags(command: ArgumentParser) -> None:
     _add_shared_flags(command, mesh="ep=1,tp=-1")
 
 
-def _add_shared_flags(command: ArgumentParser, mesh: str) -> Callable[..., Action]:
+def _add_shared_flags(command: ArgumentParser, mesh: str | None) -> Callable[..., Action]:
     command.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     command.add_argument(
         "--date", type=date.fromisoformat, metavar="YYYY-MM-DD", help="for a chat template that prints today's"
@@ -79,7 +81,9 @@ def _add_shared_flags(command: ArgumentParser, mesh: str) -> Callable[..., Actio
     add = command.add_argument_group("speed and memory, which do not change the result").add_argument
     add("-n", dest="ranks", type=flags.ranks, metavar="N", help="start N ranks; leave it out under mpiexec or srun")
     add("--launcher", metavar="COMMAND", help="what takes -n and starts them (default: mpiexec)")
-    add("--mesh", default=mesh, help=f"the sizes of the axes dp, ep and tp (default: {mesh})")
+    add(
+        "--mesh", default=mesh, help=f"the sizes of the axes dp, ep and tp (default: {mesh or 'the fastest that fits'})"
+    )
     add("--device", choices=DEVICES, default="cpu", help="where the model runs (default: cpu)")
     return add
 

@@ -129,6 +129,7 @@ def magnitude(array: Array) -> float:
 
 
 def record(folder: str, most_bytes: str, script: str, *arguments: str) -> None:
-    current_transport.get().collapses_meshes = get_world_size() == 1
+    if get_world_size() == 1:  # so that any script runs on one rank
+        current_transport.get().choose_mesh = lambda sizes: dict.fromkeys(sizes, 1)
     with using(Recorder(Path(folder), int(most_bytes))):
         run_script(script, arguments)

@@ -1,8 +1,11 @@
 """Figures as text."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from shardwise.dist.layout.placements import Placement, Shard
+
+_UNITS = "B", "KiB", "MiB", "GiB", "TiB"
 
 
 def table(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> str:
@@ -20,12 +23,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.1f} TiB"
+def size(nbytes: float, round_up: bool = False) -> str:
+    power = next((power for power in range(4) if nbytes < 1024 ** (power + 1)), 4)
+    digits, amount = min(power, 1), nbytes / 1024**power
+    return f"{math.ceil(amount * 10**digits) / 10**digits if round_up else amount:.{digits}f} {_UNITS[power]}"
 
 
 def placed(placements: Sequence[Placement] | None) -> str:

@@ -1,23 +1,17 @@
 """Running a script as one rank of a job that does not exist: no kernel runs, and no byte is sent."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shardwise._debug.trace import trace
-from shardwise._estimate.meta_arrays import NEEDS_VALUES, Memory, MetaArray, current_memory, meta_array
-from shardwise.core.autograd._tape import regrouped
-from shardwise.core.dispatch.mode import Mode
+from shardwise._estimate.clock import Clock, DryRun, current_clock
+from shardwise._estimate.machine import COPY_PASSES, Machine, Work
+from shardwise._estimate.meta_arrays import Memory, MetaArray, current_memory
+from shardwise._estimate.meta_kernels import MetaKernels
 from shardwise.core.dispatch.mode_stack import using
-from shardwise.core.dispatch.planning import Call
-from shardwise.core.opdef.kernel import Kernel, select
-from shardwise.core.tensor.dtypes import DType
-from shardwise.core.tensor.meta import Meta
-from shardwise.dist.comm.tracing import Collective
-from shardwise.dist.comm.transport import Messages, Transport
-from shardwise.dist.devices import is_array
+from shardwise.dist.comm.tracing import journal, listeners
+from shardwise.dist.comm.transport import Messages, Transport, Waits
 from shardwise.dist.layout.mesh import Group
 from shardwise.dist.layout.tiling import Array
 from shardwise.dist.runtime.context import setting
@@ -25,16 +19,8 @@ from shardwise.dist.runtime.world import use_transport
 from shardwise.optim import _base as optimizers
 
 
-@dataclass
-class DryRun:
-    """What one rank does in a training step, and what it holds."""
-
-    span: str = "the whole script, which never steps an optimizer"
-    collectives: list[Collective] = field(default_factory=list)
-    flops: int = 0
-    peak_bytes: int = 0
-    resting_bytes: int = 0  # at the end of the step
-    parameters: int = 0  # in all, of those that optimizers step
+class NeedsPeers(BaseException):
+    """The script waits for a value that only another rank has. It ends the script, past its `except Exception`."""
 
 
 class FakeTransport(Transport):
@@ -42,11 +28,16 @@ class FakeTransport(Transport):
 
     is_real = False
 
+    def __init__(self, rank: int, size: int, machine: Machine) -> None:
+        super().__init__(rank, size)
+        self.machine, self.overlaps = machine, size > machine.ranks_per_machine
+
+    def non_blocking(self, waits: Waits) -> Transport:
+        waits.append(current_clock.get().overlap())
+        return self
+
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        if receives:
-            raise NotImplementedError(
-                "this needs a value that only another rank has, as a Pipeline does; plan each stage as a job of its own"
-            )
+        self.all_to_all(sends, receives)
 
     def all_to_all(self, sends: Messages, receives: Messages) -> None:
         for _, buffer in receives:
@@ -63,91 +54,65 @@ class FakeTransport(Transport):
     def all_reduce(self, term: Array, total: Array, group: Group, how: str) -> None:
         total[...] = term
 
+    def gather_json(self, value: Any, group: Group) -> list[Any]:
+        return [value] * len(group)
+
+    def broadcast_json(self, value: Any, root: int, group: Group) -> Any:
+        raise NeedsPeers
+
 
 class _Enough(BaseException):
     """Ends the script, past its own `except Exception`."""
 
 
-def dry_run(script: Callable[[], object], ranks: int, rank: int) -> DryRun:
-    """The step is from the end of an optimizer's first `step` to the end of its second, when all state exists."""
-    steps: list[DryRun] = [DryRun()]
-    stepped: list[Any] = []
-    memory = Memory()
+def dry_run(script: Callable[[], object], ranks: int, rank: int, machine: Machine) -> DryRun:
+    return simulate(script, FakeTransport(rank, ranks, machine))
 
-    def close(step: DryRun) -> None:
-        step.collectives, traced.collectives = traced.collectives, []
+
+def simulate(script: Callable[[], object], transport: FakeTransport, kernels: MetaKernels | None = None) -> DryRun:
+    """The step is from the end of an optimizer's first `step` to the end of its second, when all state exists.
+
+    Runs that share their `kernels` share their plans.
+    """
+    clock, stepped = Clock(transport.machine), list[Any]()
+    memory = Memory(on_copy=lambda nbytes: clock.compute(Work(streamed_bytes=COPY_PASSES * nbytes)))
+    closed: list[DryRun] = []
+
+    def close() -> None:
+        step = clock.step
+        step.seconds = clock.now - sum(earlier.seconds for earlier in closed)
         step.peak_bytes, step.resting_bytes = memory.peak, memory.held
         step.parameters = sum({id(p): p.size for optimizer in stepped for p in optimizer._parameters}.values())
+        closed.append(step)
 
     def after_step(optimizer: Any) -> None:
         stepped.append(optimizer)
         if optimizer is stepped[0]:
-            close(steps[-1])
-            if len(steps) == 2:
+            close()
+            if len(closed) == 2:
                 raise _Enough
-            steps[0].span = "the script up to its only step, during most of which the optimizer has no state yet"
-            steps.append(DryRun("the second training step"))
-
-    def count(flops: int) -> None:
-        steps[-1].flops += flops
+            closed[0].span = "the script up to its only step, during most of which the optimizer has no state yet"
+            clock.step = DryRun("the second training step")
 
     with (
-        use_transport(FakeTransport(rank, ranks)),
-        using(MetaKernels(count)),
+        use_transport(transport),
+        using(kernels or MetaKernels()),
         setting(current_memory, memory),
+        setting(current_clock, clock),
         setting(optimizers.after_step, after_step),
-        trace() as traced,
+        setting(listeners, (clock.communicate,)),
+        setting(journal, None),
     ):
         try:
             script()
         except _Enough:
-            return steps[1]
+            pass
         except SystemExit as parting:
             if parting.code:
                 raise
         except Exception as error:
-            error.add_note("(under `shardwise plan`, where every value reads as 0)")
+            error.add_note("(in a dry run, where every number reads as 1)")
             raise
-        if not stepped:
-            close(steps[0])
-    return steps[0]
-
-
-class MetaKernels(Mode):
-    """Replaces each kernel by one that returns meta arrays, and reports the op's cost to `count_flops`."""
-
-    def __init__(self, count_flops: Callable[[int], None]) -> None:
-        self._count_flops = count_flops
-
-    def kernel(self, op: Any, call: Call, kernel: Kernel, dtypes: list[DType]) -> Kernel:
-        if any(meta._unknown_dims for _, meta in call.outputs):
-            raise ValueError(NEEDS_VALUES)
-        declared = select(op.kernels, op.kernel_key(call))
-        is_view = declared.returns and declared.strided and declared.takes_16_bits
-
-        def run(*arguments: Any) -> Any:
-            *values, boxes = arguments
-            arrays = [x for value in values for x in _listed(value) if is_array(x)]
-            for array in arrays:
-                current_memory.get().count_real(array)
-            own = [box for output in call.schema.outputs for box in _listed(getattr(boxes, output, []))]
-            outputs = [
-                meta_array(box.shape, dtype, arrays[0] if is_view and arrays[0].dtype == dtype else None)
-                for box, dtype in zip(own, dtypes[len(call.operands) :], strict=True)
-            ]
-            results = regrouped(outputs, call.lengths)
-            if op.flops:
-                self._count_flops(op.flops(*_meta_of([*values, *results])))
-            return results[0] if len(results) == 1 else results
-
-        return Kernel(run, returns=True, strided=True, wants_boxes=True, takes_16_bits=True)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _meta_of(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_meta_of(item) for item in value]
-    return Meta(value.shape, value.dtype) if is_array(value) else value
+        if not closed:
+            close()
+    return closed[-1]

@@ -1,54 +1,60 @@
-"""`shardwise plan`: from the dry run of a step to an estimate of its time."""
+"""What `shardwise plan` prints of a dry run."""
 
-from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from shardwise._debug.tables import size, table
-from shardwise._estimate.dry_run import DryRun
-from shardwise.dist.comm.tracing import Collective
-
-OTHER_AXES = ""  # the key of the bandwidth that holds unless an axis has its own
+from shardwise._estimate.clock import DryRun
+from shardwise._estimate.machine import Machine, Work
 
 
-def estimate(step: DryRun, tflops: float, bandwidths: Mapping[str, float], latency: float) -> dict[str, Any]:
-    """As JSON. Bandwidths are in GB/s, and the latency of a collective in microseconds. Nothing overlaps."""
-    axes: dict[str, dict[str, float]] = {}
-    for entry in step.collectives:
-        row = axes.setdefault("+".join(entry.axes) or "-", dict.fromkeys(("calls", "bytes", "sent", "seconds"), 0))
-        slowest, sent = min(bandwidths.get(axis, bandwidths[OTHER_AXES]) for axis in entry.axes or [""]), _sent(entry)
-        for name, amount in zip(row, (1, entry.nbytes, sent, latency / 1e6 + sent / slowest / 1e9), strict=True):
-            row[name] += amount
-    computing = step.flops / tflops / 1e12
+def estimate(steps: dict[int, DryRun], rank: int, machine: Machine) -> dict[str, Any]:
+    """As JSON. `steps` has that of `rank`, and any others that were simulated with it."""
+    step = steps[rank]
     return {
         "measured_over": step.span,
         "parameters": step.parameters,
         "peak_bytes": step.peak_bytes,
         "resting_bytes": step.resting_bytes,
-        "matmul_flops": step.flops,
-        "matmul_seconds": computing,
-        "axes": dict(sorted(axes.items())),
-        "step_seconds": computing + sum(row["seconds"] for row in axes.values()),
+        "matmul_flops": step.work.flops,
+        "matmul_seconds": machine.seconds(Work(flops=step.work.flops)),
+        "compute_seconds": step.computing,
+        "axes": {axes: asdict(row) for axes, row in sorted(step.traffic.items())},
+        "step_seconds": max(each.seconds for each in steps.values()),
+        "stages": [
+            {"rank": own, "peak_bytes": each.peak_bytes, "compute_seconds": each.computing}
+            for own, each in steps.items()
+            if len(steps) > 1
+        ],
     }
 
 
 def report(found: dict[str, Any], ranks: int, rank: int) -> str:
+    waiting = max(found["step_seconds"] - found["compute_seconds"], 0)
     facts = [
         ("parameters", f"{found['parameters']:,} on all ranks together"),
         ("peak memory", f"{size(found['peak_bytes'])} in tensors, {size(found['resting_bytes'])} as the step ends"),
         ("matmul work", f"{found['matmul_flops'] / 1e9:,.2f} GFLOP in {found['matmul_seconds']:.4g} s"),
-        ("step time", f"{found['step_seconds']:.4g} s, with nothing overlapped"),
+        ("step time", f"{found['step_seconds']:.4g} s, of which the rank waits for {waiting:.4g} s"),
     ]
     traffic = [
         (name, str(row["calls"]), size(row["bytes"]), size(row["sent"]), f"{row['seconds']:.4g}")
         for name, row in found["axes"].items()
     ]
-    traffic = [("mesh axis", "collectives", "bytes", "sent", "seconds"), *traffic]
-    heading = f"An estimate for rank {rank} of {ranks}, over {found['measured_over']}"
-    return "\n\n".join([heading, table(facts), table(traffic, range(1, 5)) if found["axes"] else "No communication"])
+    stages = [(str(row["rank"]), size(row["peak_bytes"]), f"{row['compute_seconds']:.4g}") for row in found["stages"]]
+    parts = [f"An estimate for rank {rank} of {ranks}, over {found['measured_over']}", table(facts)]
+    if traffic:
+        parts.append(table([("mesh axis", "collectives", "bytes", "sent", "seconds"), *traffic], range(1, 5)))
+    else:
+        parts.append("No communication")
+    if stages:
+        parts.append(table([("stage at rank", "peak memory", "seconds computing"), *stages], range(3)))
+    return "\n\n".join(parts)
 
 
-def _sent(entry: Collective) -> int:
-    """What leaves this rank, as with a ring."""
-    count = len(entry.ranks)
-    factor = {"all_gather": count, "all_reduce": 2}.get(entry.kind, 1)
-    return entry.nbytes * factor * (count - 1) // count
+def summary(step: DryRun) -> tuple[str, str, str]:
+    """The cells under `SUMMARY`."""
+    return f"{step.seconds:.3g} s", size(step.peak_bytes), size(step.sent)
+
+
+SUMMARY = "step time", "peak memory", "sent"

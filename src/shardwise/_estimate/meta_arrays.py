@@ -1,11 +1,13 @@
 """Arrays that have a shape and no memory, and a count of the memory that they stand for.
 
-A meta array reads as zeros, and writes to it are lost. It is a NumPy array whose strides are all 0, so views work as
-they are, and only what would allocate is replaced.
+A meta array reads as ones, so that a script can divide by a count, and writes to it are lost. Booleans read as False,
+which no overflow is, but as a mask they select everything. It is a NumPy array whose strides are all 0, so views work
+as they are, and only what would allocate is replaced.
 """
 
 import math
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,9 +20,10 @@ _LARGEST_TABLE = 2**22  # of integers that a collective op makes, which are its 
 
 
 class Memory:
-    """The bytes that are held now, and the most that have been."""
+    """The bytes that are held now, and the most that have been. `on_copy` hears of those that no kernel fills."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_copy: Callable[[int], object] = int) -> None:
+        self.on_copy = on_copy
         self.held = self.peak = 0
         self._counted: set[int] = set()
 
@@ -56,6 +59,8 @@ class MetaArray(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.empty, np.zeros):
             return _new(*args, **kwargs)
+        if function is np.count_nonzero and len(args) == 1 and not kwargs:
+            return self.size
         if function in (np.nonzero, np.flatnonzero, np.argwhere, np.count_nonzero):
             raise ValueError(NEEDS_VALUES)
         if function is np.empty_like:
@@ -70,6 +75,11 @@ class MetaArray(np.ndarray):
         if "out" in kwargs and isinstance(kwargs["out"][0], MetaArray):
             return kwargs["out"][0]
         return getattr(ufunc, method)(*[np.asarray(x) if isinstance(x, MetaArray) else x for x in inputs], **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is tuple and index and isinstance(index[-1], MetaArray) and index[-1].dtype == bool:
+            return self[index[:-1]].copy()
+        return super().__getitem__(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         pass
@@ -90,13 +100,16 @@ class MetaArray(np.ndarray):
         return meta_array(self.shape, dtype, self)
 
 
-def meta_array(shape: Any, dtype: Any, within: Any = None) -> MetaArray:
+def meta_array(shape: Any, dtype: Any, within: Any = None, is_copy: bool = True) -> MetaArray:
     """It takes memory of its own, unless it lies `within` another array."""
-    zero = np.zeros(1, dtype)
-    array = MetaArray(shape, dtype, zero, strides=(0,) * len(shape))
+    element = np.empty(1, dtype)
+    element[0] = element.dtype != bool
+    array = MetaArray(shape, dtype, element, strides=(0,) * len(shape))
     if within is None:
-        current_memory.get().count(zero, array.nbytes)
-    array.owner = zero if within is None else within
+        current_memory.get().count(element, array.nbytes)
+        if is_copy:
+            current_memory.get().on_copy(array.nbytes)
+    array.owner = element if within is None else within
     return array
 
 

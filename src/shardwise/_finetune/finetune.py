@@ -22,8 +22,8 @@ from shardwise import models, optim, scripting
 from shardwise._finetune.batches import Batches, Rows, fit, hold_out, pack, row_length
 from shardwise._finetune.common import MISTAKES, agreed_date, checked_mesh, note
 from shardwise._finetune.examples import Example, read_examples
-from shardwise._finetune.memory import first_that_fits
 from shardwise._finetune.output import ADAPTER_FOLDER, Output
+from shardwise._finetune.planning import fastest_that_fits, meshes_for
 from shardwise._finetune.trainer import Recipe, Trainer, batch_axes
 from shardwise._functions.random import manual_seed
 from shardwise._training.checkpoint.files import replace_atomically
@@ -55,12 +55,12 @@ class _ValidationStoppedError(Exception):
 
 
 def finetune(args: Namespace) -> None:
-    mesh = checked_mesh(args.mesh, args.device)
+    mesh = checked_mesh(args.mesh or "dp=-1", args.device)
     with Output(args.output) as output:
         with scripting.fail_on(*MISTAKES):
             output.check([Path(args.model), *args.data], args.resume, args.overwrite)
             data = _prepare_data(args, agreed_date(args.date or (output.record["date"] if output.resumes else None)))
-            trainer = _prepare_trainer(args, mesh, data.training)
+            trainer = _prepare_trainer(args, mesh if args.mesh else None, data.training)
             if not output.resumes:
                 output.claim(model=args.model, date=str(data.day), command=["shardwise", *args.argv])
         val_losses = _train(args, output, trainer, data)
@@ -96,7 +96,7 @@ def _train(args: Namespace, output: Output, trainer: Trainer, data: Data) -> lis
     def validate(step: int) -> None:
         """If it is due. One that a signal cuts short stays due, for the job that resumes."""
         with contextlib.suppress(_ValidationStoppedError):
-            if state["is_validation_due"] and (parts := data.validation.chunks(trainer.rows_at_once)):
+            if state["is_validation_due"] and (parts := data.validation.chunks(trainer.recipe.rows_at_once)):
                 state["val_losses"].append(trainer.validate(until_stopped(parts)))
                 log.write(step=step, val_loss=state["val_losses"][-1])
             state["is_validation_due"] = False
@@ -161,30 +161,40 @@ def _prepare_data(args: Namespace, day: date) -> Data:
     return Data(packed("training", training), packed("validation", validation), has_chats, end_of_turn, day)
 
 
-def _prepare_trainer(args: Namespace, mesh: ProcessMesh, rows: Rows) -> Trainer:
-    ways = math.prod(batch_axes(mesh).values())
-    if args.batch_size < ways:
-        note(f"a step's {args.batch_size} row(s) leave some of the {ways} ranks without any; raise --batch-size")
-    rows = rows.take(slice(args.batch_size))
-    share = math.ceil(rows.size / ways)
-    most = min(args.micro_batch or max(_TOKENS_AT_ONCE // rows.ids.shape[1], 1), share)
-    least = most if args.micro_batch else 1
-    divisions = [(most, bool(args.recompute)), (least, bool(args.recompute)), (least, args.recompute is not False)]
-    lora = {"rank": args.lora_rank or _LORA_RANK, "alpha": args.lora_alpha, "targets": args.lora_targets}
-    lr = args.lr or (_FULL_RATE if args.full else _LORA_RATE)
-    zero = int(args.full) if args.zero is None else args.zero
-    recipe_for = partial(Recipe, None if args.full else lora, lr, mesh, zero, merge=args.merge and not args.full)
-    recipes = [recipe_for(*division) for division in dict.fromkeys(divisions)]
-
+def _prepare_trainer(args: Namespace, mesh: ProcessMesh | None, rows: Rows) -> Trainer:
     # In 16 bits, gradients would be rounded after each micro-batch, and most of a small update would be lost.
-    dtype = "float32" if args.full else None
-    open_model = partial(models.from_pretrained, mesh=mesh, dtype=dtype)
-    model = open_model(args.model, device=args.device, revision=args.revision)  # which reads no weight yet
+    open_model = partial(models.from_pretrained, dtype="float32" if args.full else None)  # which reads no weight yet
+    folder, rows = models.fetch(args.model, revision=args.revision), rows.take(slice(args.batch_size))
+    ladders = [_recipes(args, each, rows) for each in ([mesh] if mesh else meshes_for(models.read_config(folder)))]
     limit = args.memory and args.memory * 2**30
-    recipe, need = first_that_fits(recipes, partial(open_model, model.folder), rows, args.device, limit)
+    recipe, need, seconds = fastest_that_fits(ladders, partial(open_model, folder), rows, args.device, limit)
+    note(f"plan: {recipe}, predicted to take {seconds:.2g} s a step")
     note(f"memory: {need}, with {recipe.micro_batch} row(s) at once on a rank" + ", recomputed" * recipe.recompute)
+    if args.batch_size < (ways := math.prod(batch_axes(recipe.mesh).values())):
+        note(f"a step's {args.batch_size} row(s) leave some of the {ways} ranks without any; raise --batch-size")
+    model = open_model(args.model, mesh=recipe.mesh, device=args.device, revision=args.revision)
     manual_seed(args.seed)  # only now, since each dry run draws too
     return Trainer(model, recipe)
+
+
+def _recipes(args: Namespace, mesh: ProcessMesh, rows: Rows) -> list[Recipe]:
+    """Those that the flags allow, from the fastest to the one that needs the least memory."""
+    ways = math.prod(batch_axes(mesh).values())
+    most = min(args.micro_batch or max(_TOKENS_AT_ONCE // rows.ids.shape[1], 1), math.ceil(rows.size / ways))
+    least, zero = most if args.micro_batch else 1, int(args.full and ways > 1) if args.zero is None else args.zero
+    leanest, recomputes = (
+        3 if args.zero is None and ways > 1 else zero,
+        (bool(args.recompute), args.recompute is not False),
+    )
+    divisions = [
+        (zero, most, recomputes[0]),
+        *((zero, least, each) for each in recomputes),
+        (leanest, least, recomputes[1]),
+    ]
+    lora = {"rank": args.lora_rank or _LORA_RANK, "alpha": args.lora_alpha, "targets": args.lora_targets}
+    lr = args.lr or (_FULL_RATE if args.full else _LORA_RATE)
+    recipe_for = partial(Recipe, None if args.full else lora, lr, mesh, merge=args.merge and not args.full)
+    return [recipe_for(*division) for division in dict.fromkeys(divisions)]
 
 
 def _checkpointer(

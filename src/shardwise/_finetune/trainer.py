@@ -32,6 +32,14 @@ class Recipe:
     recompute: bool
     merge: bool = False  # whether the adapter is merged as the result is written
 
+    @property
+    def rows_at_once(self) -> int:
+        return self.micro_batch * math.prod(batch_axes(self.mesh).values())
+
+    def __str__(self) -> str:
+        sizes = ",".join(f"{axis}={size}" for axis, size in zip(self.mesh.dim_names, self.mesh.shape, strict=True))
+        return f"--mesh {sizes} --zero {self.zero} --micro-batch {self.micro_batch}" + " --recompute" * self.recompute
+
 
 def batch_axes(mesh: ProcessMesh) -> dict[str, int]:
     """The sizes of the axes that split a batch."""
@@ -50,7 +58,6 @@ class Trainer:
         self.optimizer = optim.AdamW(self.weights.items(), lr=recipe.lr, weight_decay=0)
         axes = batch_axes(recipe.mesh)
         self._ways = math.prod(axes.values())
-        self.rows_at_once = recipe.micro_batch * self._ways
         if recipe.zero and self._ways > 1:
             shard_optimizer(self.optimizer, _ZERO_STAGES[recipe.zero](max(axes, key=axes.__getitem__)), model=model)
 
@@ -58,7 +65,7 @@ class Trainer:
     def step(self, batch: Rows) -> tuple[float, float]:
         """The mean loss of the batch's counted tokens, and its gradient's norm. Unless finite, nothing is updated."""
         mean = 0.0
-        for part in batch.chunks(self.rows_at_once):
+        for part in batch.chunks(self.recipe.rows_at_once):
             # Weighted so, the parts add up to the whole batch's mean, however it is divided.
             term = self._loss(part) * (part.targets / batch.targets)
             term.backward()

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, NoReturn
 
 from shardwise.dist.layout.mesh import ProcessMesh
-from shardwise.dist.runtime.world import get_rank, init_mesh
+from shardwise.dist.runtime.world import current_transport, get_rank, init_mesh
 from shardwise.scripting._console import fail, fail_on
 
 
@@ -49,5 +49,7 @@ def parse_mesh(text: str, axes: Collection[str]) -> ProcessMesh:
     if len(sizes) < len(entries):
         example = ",".join(f"{axis}=2" for axis in list(axes)[:2])
         fail(f"--mesh {text!r} must give sizes to some of {', '.join(axes)}, each once, as in {example}")
+    if (transport := current_transport.get()).choose_mesh is not None and not transport.is_real:
+        sizes = dict.fromkeys(axes, 1) | sizes  # `shardwise plan --search` may try all that the script can use
     with fail_on(ValueError, prefix="--mesh: "):
         return init_mesh(**sizes)

@@ -17,6 +17,7 @@ from shardwise.core.errors import naming
 from shardwise.core.tensor._tensor import Tensor, as_tensor
 from shardwise.dist.devices import CPU
 from shardwise.dist.layout.mesh import ProcessMesh, same_grid
+from shardwise.dist.runtime.world import current_transport
 from shardwise.nn import Module, ModuleList
 
 
@@ -83,7 +84,8 @@ class Pipeline(Module):
             arguments.append(_cut(given[0], *span, meshes[0]))
             parts.append(packed(_cut(given[1], *span, meshes[-1])))
         whole = packed([_spread(x, meshes[-1]) for x in given[1]])
-        make_loss = functools.partial(BatchLoss, self.loss_fn, self._weight_fn, whole, parts)
+        weight_fn = self._weight_fn if current_transport.get().is_real else lambda targets: 1  # a dry run has no labels
+        make_loss = functools.partial(BatchLoss, self.loss_fn, weight_fn, whole, parts)
         return Run(list(self.stages), meshes, self.loss_fn, make_loss, arguments).execute(self.schedule)
 
 

@@ -1,0 +1,139 @@
+"""The training step to plan, and dry runs of it that leave its model as it was."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardwise._estimate.clock import DryRun
+from shardwise._estimate.dry_run import FakeTransport, simulate
+from shardwise._estimate.machine import Machine
+from shardwise._estimate.meta_kernels import MetaKernels
+from shardwise._functions.creation import filled
+from shardwise._functions.random import key_source
+from shardwise.core.errors import describe
+from shardwise.core.tensor._tensor import Tensor, host_piece, placeholder
+from shardwise.core.tensor.parameter import hold_copy, hold_lazily, live_modules, restorer
+from shardwise.core.tree import leaves, map_leaves
+from shardwise.dist.devices import CPU
+from shardwise.dist.layout.mesh import ProcessMesh
+from shardwise.dist.layout.placements import Placements
+from shardwise.dist.layout.tiling import Tiling
+from shardwise.dist.runtime.context import setting
+from shardwise.nn import Module
+from shardwise.optim._base import Optimizer, optimizers
+
+_TENSOR_STATE = "_lineage", "grad", "_zero", "_grad_tiling", "_grad_hook", "_read_hook"
+
+
+@dataclass
+class Job:
+    model: Module
+    inputs: tuple[Any, ...]
+    loss_fn: Callable[..., Any]
+    make_optimizer: Callable[[list[Tensor]], Optimizer]
+    machine: Machine
+    ranks: int
+    others: set[Tensor] = field(default_factory=set)  # that the loss reads, and that are neither parameters nor inputs
+    _kernels: MetaKernels = field(default_factory=MetaKernels)
+
+    def __post_init__(self) -> None:
+        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.batch = [x for x in leaves(self.inputs) if is_batch(x)]
+
+    def dry_run(
+        self,
+        work: Callable[[list[Tensor]], object],
+        mesh: ProcessMesh | None = None,
+        placements: Mapping[str | int, Placements] | None = None,
+    ) -> DryRun:
+        """Of `work(batch)`. `placements` are by the parameters' names, and by the places in the batch."""
+
+        def tiling(key: str | int | None, x: Any) -> Tiling:
+            if mesh is None or placements is None:
+                return Tiling.of(None, x.shape)
+            return Tiling.placed(mesh, x.shape, placements.get(key) if key is not None else None, x.dtype)
+
+        def script() -> None:
+            for name, parameter in self.parameters.items():
+                parameter.grad = None
+                hold_lazily(parameter, tiling(name, parameter), parameter.dtype, CPU, filled(0))
+            self.model._detach_buffers()
+            for buffer in Module.buffers(self.model):
+                hold_copy(buffer, buffer, tiling(None, buffer), CPU)
+            work([_blank(x, tiling(place, x)) for place, x in enumerate(self.batch)])
+
+        transport = FakeTransport(0 if mesh is None else mesh.process_ids[0], self.ranks, self.machine)
+        with self._preserved(), setting(key_source, lambda generator: np.zeros(2, np.uint64)):
+            return simulate(script, transport, self._kernels)
+
+    def loss(self, batch: Sequence[Tensor]) -> Tensor:
+        loss = self.loss_fn(*with_batch(self.inputs, batch))
+        if not isinstance(loss, Tensor) or loss.size != 1:
+            raise TypeError(
+                f"the loss must be a tensor of one element, got {describe(loss)}; unless model(*inputs) gives it, "
+                f"pass a loss_fn that takes the inputs and does"
+            )
+        return loss
+
+    @contextlib.contextmanager
+    def _preserved(self) -> Iterator[None]:
+        """A dry run would leave its meta arrays in whatever it creates, changes or gives a gradient."""
+        lazy = [p for module in list(live_modules.values()) for p in vars(module).values() if _is_lazy(p)]
+        undo = [*map(_tensor_restorer, {*self.parameters.values(), *self.others, *lazy})]
+        undo += map(_module_restorer, self.model.modules())
+        owners = {id(p): optimizers[id(p)] for p in self.parameters.values() if id(p) in optimizers}
+        try:
+            yield
+        finally:
+            for restore in undo:
+                restore()
+            optimizers.update(owners)
+
+
+def is_batch(value: Any) -> bool:
+    """Whether it is an input to be placed. Others, such as numbers, are passed on as they are."""
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def with_batch(inputs: tuple[Any, ...], batch: Iterable[Tensor]) -> tuple[Any, ...]:
+    parts = iter(batch)
+    return map_leaves(lambda x: next(parts) if is_batch(x) else x, inputs)
+
+
+def _blank(like: Any, tiling: Tiling) -> Tensor:
+    dtype = like.dtype if isinstance(like, Tensor) else host_piece(np.empty(0, like.dtype)).dtype
+    blank = filled(0)(placeholder(tiling, dtype, int(tiling.layout.mesh is not None)))
+    return blank.requires_grad_(getattr(like, "requires_grad", False))
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, Tensor) and value._initializer is not None
+
+
+def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
+    restore_value, state = restorer(tensor), {name: getattr(tensor, name) for name in _TENSOR_STATE}
+
+    def restore() -> None:
+        restore_value()
+        for name, value in state.items():
+            setattr(tensor, name, value)
+
+    return restore
+
+
+def _module_restorer(module: Module) -> Callable[[], None]:
+    """Its attributes, and what is in those that are plain containers, such as a cache or a list of losses."""
+    attributes = vars(module)
+    containers = [attributes, *(value for value in attributes.values() if type(value) in (list, dict, set))]
+    return partial(_refill, [(container, copy.copy(container)) for container in containers])
+
+
+def _refill(contents: list[tuple[Any, Any]]) -> None:
+    for container, content in contents:
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(content)
