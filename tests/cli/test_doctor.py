@@ -1,5 +1,6 @@
 """`shardwise doctor`."""
 
+import json
 import re
 
 import pytest
@@ -44,3 +45,20 @@ def test_no_mpi_and_no_cache_are_no_faults(tmp_path):
     (tmp_path / "file").touch()
     status, parts = doctor(MPI4PY_LIBMPI=str(tmp_path / "absent.so"), NUMBA_CACHE_DIR=str(tmp_path / "file"))
     assert status == 0 and "`mpich` extra" in parts["MPI"] and "NUMBA_CACHE_DIR" in parts["kernel cache"]
+
+
+@pytest.mark.slow
+def test_measuring_records_speeds_and_keeps_those_of_the_other_link(tmp_path):
+    (path := tmp_path / "speeds.json").write_text('{"bandwidth": 12.5, "tflops": 1e6}')
+    status, parts = doctor("--measure", SHARDWISE_MACHINE=str(path))
+    speeds = json.loads(path.read_text())
+    assert status == 0 and str(path) in parts["speeds"]
+    assert speeds.pop("bandwidth") == 12.5 and all(0 < speed < 1e6 for speed in speeds.values())
+    assert speeds.keys() == {
+        "tflops",
+        "memory_speed",
+        "elementwise_speed",
+        "op_overhead",
+        "local_latency",
+        "local_bandwidth",
+    }

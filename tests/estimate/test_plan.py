@@ -10,6 +10,7 @@ from support.launching import run_python, succeeds
 
 import shardwise as sw
 from shardwise._estimate.dry_run import dry_run
+from shardwise._estimate.machine import Machine
 
 DENSE = """
 import contextlib, json, sys, tracemalloc
@@ -70,14 +71,15 @@ def test_bytes_equal_a_real_trace_and_memory_is_near(tmp_path, tp, stage, batch)
 
 
 def test_matmul_work_and_time_of_the_example():
-    options = "--tflops", 0.05, "--bandwidth", 1, "--bandwidth", "ep=2", "--latency", 100
+    options = "--tflops", 0.05, "--bandwidth", 1, "--bandwidth", "ep=2", "--latency", 100, "--ranks-per-machine", 2
     found = plan(2, *options, "examples/train_moe.py", "--size", "medium")
     width, hidden, layers, context, tokens = 256, 512, 4, 128, 16 * 128 // 2
     per_layer = 4 * width**2 + 2 * context * width + 8 * width + 2 * 2 * width * hidden
     assert found["matmul_flops"] == 6 * tokens * (layers * per_layer + 256 * width)
     (traffic,) = found["axes"].values()
     assert traffic["bytes"] > layers * 4 * (tokens * 2 * width * 4) and traffic["bytes"] / 2 < traffic["sent"]
-    expected = found["matmul_flops"] / 5e10 + traffic["sent"] / 2e9 + traffic["calls"] * 1e-4
+    assert found["compute_seconds"] > found["matmul_seconds"] == pytest.approx(found["matmul_flops"] / 5e10)
+    expected = found["compute_seconds"] + traffic["sent"] / 2e9 + traffic["calls"] * 1e-4
     assert found["step_seconds"] == pytest.approx(expected)
 
 
@@ -105,7 +107,7 @@ def test_frozen_experts_cost_six_products():
         layer(x, stats=False)[0].sum().backward()
 
     experts, gate = 6 * 2 * (4096 * 8) * 64 * 32, 3 * 2 * 4096 * 64 * 16
-    assert dry_run(script, 2, 0).work.flops == (experts + gate) // 2
+    assert dry_run(script, 2, 0, Machine()).work.flops == (experts + gate) // 2
 
 
 def test_a_checkpoint_is_left_alone(tmp_path):
@@ -119,16 +121,20 @@ def test_a_checkpoint_is_left_alone(tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
+UNIQUE = """
+@sw.op()
+def unique(x: sw.Meta) -> sw.Meta:
+    return sw.Meta((None,), x.dtype)
+unique.kernel("cpu", returns=True)(lambda x: x[:1].ravel())
+unique(x)
+"""
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("1 / x.sum().item()", "every value reads as 0"),
-        ("x[x > 0]", "depends on values, which a plan does not have"),
-        (
-            "stages = [sw.shard_layer(sw.nn.Linear(4, 4), sw.ProcessMesh([rank])) for rank in (0, 1)]\n"
-            "sw.Pipeline(stages, sw.nn.functional.mse_loss, 2).step(sw.ones((4, 4)), sw.ones((4, 4)))",
-            "plan each stage as a job of its own",
-        ),
+        ("1 / (x.sum().item() - 1)", "every number reads as 1"),
+        (UNIQUE, "depends on values, which a plan does not have"),
     ],
 )
 def test_what_cannot_be_planned_says_so(tmp_path, body, words):
@@ -148,16 +154,16 @@ def test_bad_options(options):
 def test_a_dry_run_neither_uses_nor_leaves_plans_and_counts_only_its_own_memory(tmp_path):
     (script := tmp_path / "product.py").write_text("import shardwise as sw\nx = sw.ones((7, 300))\nx @ x.T")
     sw.ops.matmul.forget_plans()
-    first = dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0)
+    first = dry_run(lambda: runpy.run_path(str(script)), 1, 0, Machine())
     assert not sw.ops.matmul.plans
     x = sw.ones((7, 300))
     assert (x @ x.T).tolist() == [[300] * 7] * 7
     assert (
-        dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).work.flops == first.work.flops == 2 * 7 * 300 * 7
+        dry_run(lambda: runpy.run_path(str(script)), 1, 0, Machine()).work.flops == first.work.flops == 2 * 7 * 300 * 7
     )
     script.write_text("import shardwise as sw\nsw.ones(3)")
     assert (
-        dry_run(lambda: runpy.run_path(str(script)), ranks=1, rank=0).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
+        dry_run(lambda: runpy.run_path(str(script)), 1, 0, Machine()).peak_bytes < 100 < 4 * 7 * 300 <= first.peak_bytes
     )
 
 
@@ -168,4 +174,96 @@ def test_an_op_with_a_cost_may_take_a_dtype_as_a_class():
 
     converted.kernel("cpu")(lambda x, dtype, out: np.copyto(out, x))
     converted.cost(lambda x, dtype, out: x.size * np.dtype(dtype).itemsize)
-    assert dry_run(lambda: converted(sw.ones(3), np.float64), ranks=1, rank=0).work.flops == 24
+    assert dry_run(lambda: converted(sw.ones(3), np.float64), 1, 0, Machine()).work.flops == 24
+
+
+def test_a_kernel_costs_a_call_and_a_pass_over_its_arrays_and_a_view_only_the_call():
+    machine = Machine(elementwise_speed=2, op_overhead=10)
+    step = dry_run(lambda: sw.ones((1000, 1000)).T.exp(), 1, 0, machine)
+    assert step.seconds == pytest.approx(3 * 10e-6 + 4 * 4e6 / 2e9, rel=1e-3)  # filling also reads its template
+
+
+def test_gradients_travel_behind_backward_only_between_machines():
+    def script():
+        mesh = sw.init_mesh(dp=-1)
+        model = sw.shard_layer(sw.nn.Sequential(*(sw.nn.Linear(1024, 1024) for _ in range(16))), mesh)
+        optimizer = sw.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            model(sw.ones((2048, 1024), mesh=mesh, placements=[sw.Shard(0)])).sum().backward()
+            optimizer.step()
+
+    near, far = (dry_run(script, 2, 0, Machine(ranks_per_machine=count)) for count in (2, 1))
+    sending = 16 * 4 * 2**20 / 3e9
+    assert near.sent == far.sent and near.seconds - near.computing == pytest.approx(sending, rel=0.05)
+    assert 0 < far.seconds - far.computing < sending / 8
+
+
+def test_padding_masks_are_taken_to_keep_everything():
+    def step(is_masked):
+        mesh = sw.init_mesh(ep=-1)
+        layer = sw.shard_layer(sw.nn.MoE(64, 32, 4, capacity_factor=2), mesh, {"experts.*": [sw.Shard(0)]})
+        x = sw.ones((8, 50, 64), mesh=mesh, placements=[sw.Shard(0)])
+        mask = x[..., 0] > 0
+        y = layer(x, mask)[0][mask] if is_masked else layer(x)[0].reshape(-1, 64)
+        assert y.shape == (400, 64)
+        (y.sum() / mask.sum().item()).backward()
+
+    masked, plain = (dry_run(lambda flag=flag: step(flag), 2, 0, Machine()) for flag in (True, False))
+    assert masked.work.flops == plain.work.flops > 400 * 2 * 64 * 32
+
+
+PIPELINE = """
+import sys, shardwise as sw
+from shardwise import nn
+mesh = sw.init_mesh(pp=3, dp=-1)
+stages = [sw.shard_layer(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), mesh[i]) for i in range(3)]
+model = sw.Pipeline(stages, nn.functional.mse_loss, 6, sys.argv[1])
+optimizer = sw.optim.SGD(model.parameters(), 0.1)
+for _ in range(2):
+    x = sw.ones((6 * 1024, 512), mesh=mesh[0], placements=[sw.Shard(0)])
+    model.step(x, sw.ones(x.shape, mesh=mesh[2], placements=[sw.Shard(0)]))
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_pipeline_has_a_bubble_and_each_stage_its_own_memory(tmp_path):
+    (script := tmp_path / "pipeline.py").write_text(PIPELINE)
+    free = "--bandwidth", 1e6, "--latency", 0, "--op-overhead", 0, "--memory-speed", 1e6
+    gpipe, one_by_one = plan(6, *free, script, "gpipe"), plan(6, *free, "--rank", 3, script, "1f1b")
+    assert [stage["rank"] for stage in gpipe["stages"]] == [0, 2, 4]
+    assert one_by_one["matmul_flops"] == 4 * 6 * (3 * 1024) * 512**2
+    assert gpipe["step_seconds"] == pytest.approx((6 + 3 - 1) / 6 * one_by_one["matmul_seconds"], rel=0.03)
+    assert one_by_one["stages"][0]["peak_bytes"] < 0.8 * gpipe["stages"][0]["peak_bytes"]
+
+
+def test_a_search_tries_the_axes_that_a_script_can_use():
+    found = plan(4, "--search", "examples/train_moe.py", "--mesh", "sp=-1")
+    times = [row["step_seconds"] for row in found]
+    assert len(found) == 5 and times == sorted(times) and found[0]["mesh"] == {"dp": 1, "ep": 4, "sp": 1, "tp": 1}
+
+
+def test_a_search_chooses_the_mesh_for_auto_shard(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import shardwise as sw\n"
+        "model = sw.nn.Sequential(sw.nn.Linear(4096, 4096), sw.nn.Linear(4096, 4096))\n"
+        "sw.auto_shard(model, sw.init_mesh(x=-1), sw.ones((2, 4096)), loss_fn=lambda x: model(x).sum())"
+    )
+    assert plan(6, "--search", script)[0]["mesh"] == {"tp": 6}
+    result = run_python("-m", "shardwise", "plan", "-n", 6, "--search", "--memory-limit", "1MB", script, warm=True)
+    assert result.returncode == 1 and "the least that would do" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_pretrained_model_is_planned_from_its_config_alone(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 4, "num_attention_heads": 32}
+    settings = {"model_type": "llama", "vocab_size": 32000, "torch_dtype": "bfloat16", **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    weights = 2 * 32000 * 4096 + 4 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 4096
+
+    def run(*options):
+        return run_python("-m", "shardwise", "plan", tmp_path, "-n", 8, "--max-length", 64, *options, warm=True)
+
+    assert f"a LoRA adapter for {weights:,} weights" in run("--memory-limit", "1 GiB").stdout
+    assert "the least that would do" in run("--full", "--memory-limit", "1 GiB").stderr
+    (best, *_) = json.loads(run("--full", "--memory-limit", "4 GiB", "--json").stdout)
+    assert 16 * weights / 8 < best["peak_bytes"] < 4 * 2**30

@@ -235,8 +235,9 @@ def _tie_repeats(tracer: _Tracer, members: dict[str | int, Any]) -> None:
                 holders[root] |= holders.pop(own)
 
 
-def pattern_of(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+def pattern_of(name: str, count: int = 0) -> str:
+    """With a wildcard for each of its numbers, or for the first `count`."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=count)
 
 
 def _summed_up(job: Job, tracer: _Tracer, members: dict[str | int, Any], trains: bool) -> Profile:
@@ -249,11 +250,16 @@ def _summed_up(job: Job, tracer: _Tracer, members: dict[str | int, Any], trains:
         return among((value.key, dim) for dim in range(value.ndim))
 
     weights, crossed = tracer.weights, set()
+    profile.routed = [each for each in by_root.values() if not each.members]
+    stacks = {members[name][0] for each in by_root.values() if each.is_routed_to for name in each.members}
     for call in tracer.calls:
         values = call.operands + call.outputs
         split = among(factor for value in values for factor in value.factors.values())
-        if not call.is_view:
-            profile.flops[split] += call.flops
+        is_experts = any(value.key in stacks for value in call.operands)
+        if call.is_view:
+            stacks.update(value.key for value in call.outputs if is_experts)
+        else:  # experts that run one by one have lost the dimension of their rows
+            profile.flops[split.union(profile.routed * is_experts * split.isdisjoint(profile.routed))] += call.flops
             for value in values:
                 passes = profile.streamed_bytes if call.flops else profile.elementwise_bytes
                 passes[among(value.factors.values())] += value.nbytes
@@ -278,7 +284,6 @@ def _summed_up(job: Job, tracer: _Tracer, members: dict[str | int, Any], trains:
         dims = among((members[name][0], dim) for dim in range(parameter.ndim))
         itemsize = 2 if parameter.dtype in HALVES else parameter.dtype.itemsize
         profile.weights[Weights(dims, itemsize, trains and parameter.requires_grad)] += parameter.size
-    profile.routed = [each for each in by_root.values() if not each.members]
     profile.choices = [each for each in by_root.values() if each.members and _matters(each, profile)]
     return profile
 
@@ -292,11 +297,12 @@ def _dimensions(tracer: _Tracer, members: dict[str | int, Any]) -> dict[Hashable
     pinned = {
         root for own in tracer.pinned if not rows.keys().isdisjoint(roots := [*map(tracer.find, own)]) for root in roots
     }
-    computed_with = {value.key for call in tracer.calls if not call.is_view for value in call.operands}
+    read = [value for call in tracer.calls if not call.is_view for value in call.operands]
+    computed_with = {value.key for value in read} | {tracer.find(f) for value in read for f in value.factors.values()}
     for name, (key, shape) in members.items():
         for dim, length in enumerate(shape):
             root = tracer.find((key, dim))
-            if root not in lengths and tracer.exchanged and not dim and key not in computed_with and length > 1:
+            if tracer.exchanged and not dim and computed_with.isdisjoint((key, root)) and length > 1:
                 root = "stack", pattern_of(str(name)).partition(".")[0], length  # whose entries are used one by one
                 tracer.unite(root, (key, dim))
                 lengths[root], pinned = length, pinned | {root}

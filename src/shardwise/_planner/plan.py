@@ -1,12 +1,12 @@
 """`sw.auto_shard`, and the plan that it returns."""
 
-import fnmatch
 import glob
 import math
 import re
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -188,19 +188,18 @@ def _patterns(
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     tensors = [*model._members(Parameter), *model._all_buffers()]
     wanted = {name: chosen.get(names.get(id(tensor), ""), whole) for name, tensor in tensors}
-    alike: dict[str, list[str]] = {}
+    patterns: dict[str, list[Placement]] = {}
+    done = {name for name in names.values() if wanted[name] == whole}
     for name in names.values():
-        if wanted[name] != whole:
-            alike.setdefault(pattern_of(glob.escape(name)), []).append(name)
-    patterns = {}
-    for pattern, own in alike.items():
-        matched = [
-            name for name in wanted if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f".{name}", pattern)
-        ]
-        if len(own) > 1 and all(wanted[name] == wanted[own[0]] for name in matched):
-            patterns[pattern] = wanted[own[0]]
-        else:
-            patterns |= {glob.escape(name): wanted[name] for name in own}
+        if name not in done:
+            # From a wildcard for all of its numbers, to one for none.
+            for count in range(name.count(".") + 1, -1, -1):
+                pattern = pattern_of(glob.escape(name), count) if count else glob.escape(name)
+                matched = [x for x in wanted if fnmatchcase(x, pattern) or fnmatchcase(f".{x}", pattern)]
+                if not count or (len(matched) > 1 and all(wanted[other] == wanted[name] for other in matched)):
+                    patterns[pattern] = wanted[name]
+                    done.update(matched if count else [name])
+                    break
     return patterns | {"*": whole}
 
 
