@@ -1,10 +1,7 @@
-"""Ranks compare what decides their collectives: their plugins, and the sub-meshes of a reshard."""
-
-import numpy as np
+"""Ranks compare their plugins, which decide their collectives."""
 
 from shardwise.dist.comm.transport import Transport
-from shardwise.dist.guard.fingerprint import stable_hash
-from shardwise.dist.layout.mesh import Group, ProcessMesh
+from shardwise.dist.layout.mesh import Group
 from shardwise.dist.runtime.process import this_process
 
 
@@ -22,17 +19,3 @@ def require_same_plugins(transport: Transport, group: Group) -> None:
             f"Install and register the same ones on every rank"
         )
     transport.guard.same_plugins.add(group)
-
-
-def require_same_submesh(transport: Transport, submesh: ProcessMesh, group: Group) -> None:
-    """Communicates. A sub-mesh taken by axis name differs from rank to rank, and its messages would go astray."""
-    found = np.empty(len(group), np.uint64)
-    with transport.guard.lock(group):
-        transport.all_gather(
-            np.array([stable_hash(repr(submesh.mesh.tolist()))], np.uint64), found, [1] * len(group), group
-        )
-    if (found != found[0]).any():
-        raise ValueError(
-            f"the ranks name different sub-meshes, this one {submesh}, as they do with mesh['name']; "
-            f"use one that is the same on all, such as mesh[0], or go through to_local() and dtensor_from_local()"
-        )

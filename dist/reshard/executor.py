@@ -11,9 +11,11 @@ import numpy as np
 from shardwise.dist.comm._persistent import AllGather, AllReduce, AllToAll, ReduceScatter
 from shardwise.dist.comm.collectives import agree, all_reduce
 from shardwise.dist.comm.tracing import current_step, listeners
-from shardwise.dist.guard.agreement import require_same_submesh
+from shardwise.dist.guard.lineage import next_leaf
+from shardwise.dist.guard.replicas import require_equal_replicas
 from shardwise.dist.layout.mesh import Group, ProcessMesh, coordinate_of, group_along, same_grid
 from shardwise.dist.layout.tiling import Array, Box, Piece, Shape, Tiling
+from shardwise.dist.reshard import submeshes
 from shardwise.dist.reshard.planner import Step, plan_reshard
 from shardwise.dist.reshard.precision import FLOAT32, cast, stored_dtype
 from shardwise.dist.runtime.context import setting
@@ -30,11 +32,11 @@ def redistribute(piece: Piece, target: Tiling, *, general: bool = False) -> Piec
         wide = piece._replace(array=cast(array, FLOAT32), dtype=FLOAT32)
         resharded = redistribute(wide, target, general=general)
         return resharded._replace(array=cast(resharded.array, stored_dtype(dtype, target.layout)), dtype=dtype)
-    origin, destination = source.layout.mesh, target.layout.mesh
+    origin, destination, goal = source.layout.mesh, target.layout.mesh, target
     if origin is not destination and origin is not None and destination is not None:
-        piece = _agree_across_meshes(piece, target, origin, destination)
-        lineage = piece.lineage
-    for step, action in _actions(source, target, current_transport.get().rank, general):
+        piece, goal = _agree_across_meshes(piece, target, origin, destination)
+        source, lineage = piece.tiling, piece.lineage
+    for step, action in _actions(source, goal, current_transport.get().rank, general):
         if listeners.get():
             with setting(current_step, step):
                 array = action(array, piece)
@@ -58,17 +60,29 @@ def resolve(piece: Piece, how: str = "sum") -> Piece:
 _sum: Callable[[Group, Shape], AllReduce] = lru_cache(maxsize=256)(AllReduce)
 
 
-def _agree_across_meshes(piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh) -> Piece:
-    """Ranks outside a mesh need not have followed its work, so they learn the lineage of what it sends them."""
+def _agree_across_meshes(
+    piece: Piece, target: Tiling, origin: ProcessMesh, destination: ProcessMesh
+) -> tuple[Piece, Tiling]:
+    """Both ends of the reshard. Parallel sub-meshes give way to their parent, on which they hold the same blocks.
+
+    Ranks outside a mesh need not have followed its work, so they learn the lineage of what it sends them.
+    """
     group, rank = ranks_of(origin, destination), get_rank()
     if same_grid(origin, destination) or rank not in group:
-        return piece
-    known = piece if origin.contains(rank) else piece._replace(lineage=0)
+        return piece, target
     purpose = f"to {target.layout.placements} on another mesh"
-    if (submesh := _submesh_to_agree_on(piece.tiling, target)) is not None:
-        agree("reshard", group, piece._replace(lineage=0), purpose)  # different sub-meshes have a clearer error
-        require_same_submesh(current_transport.get(), submesh, group)
-    return piece._replace(lineage=agree("reshard", group, known, purpose) or piece.lineage)
+    if submeshes.crosses_an_edge(piece.tiling, target):
+        agree("reshard", group, piece._replace(lineage=0), purpose)
+        inner, outer = sorted((origin, destination), key=lambda mesh: mesh.size)
+        if (axes := submeshes.parallel_axes(inner, outer)) is not None:
+            if inner is destination:
+                return piece, submeshes.on_parent(target, outer, axes)
+            # Each sub-mesh has numbered its tensors by itself, so only their values can show that they are replicas.
+            piece = piece._replace(tiling=submeshes.on_parent(piece.tiling, outer, axes), lineage=next_leaf(outer))
+            require_equal_replicas("reshard from parallel sub-meshes", [piece])
+            return piece, target
+    known = piece if origin.contains(rank) else piece._replace(lineage=0)
+    return piece._replace(lineage=agree("reshard", group, known, purpose) or piece.lineage), target
 
 
 @lru_cache(maxsize=4096)
@@ -173,21 +187,6 @@ def _all_to_all(step: Step, rank: int, old: Box | None, new: Box | None) -> Acti
 
 def _purpose(step: Step) -> str:
     return f"to {step.target.layout.placements}"
-
-
-@lru_cache(maxsize=256)
-def _submesh_to_agree_on(source: Tiling, target: Tiling) -> ProcessMesh | None:
-    """The smaller mesh, if it lies within the other and data must cross its edge."""
-    origin, destination = source.layout.mesh, target.layout.mesh
-    if origin is None or destination is None:
-        return None
-    senders, receivers = {*origin.process_ids}, {*destination.process_ids}
-    if senders < receivers:
-        return origin
-    if receivers < senders:
-        holders = {peer for rank in receivers for peer in group_along(origin, source.layout.split_axes, rank)}
-        return None if holders <= receivers else destination
-    return None
 
 
 _ON_ONE_MESH = {

@@ -17,7 +17,7 @@ from shardwise.kernels.cpu.softmax import softmax_grad_lines, softmax_lines
 from shardwise.kernels.runtime.jit import Array, call_at, outlined, strided
 from shardwise.kernels.runtime.threads import threaded
 
-_BLOCK = 32
+BLOCK = 32
 
 Band = tuple[int, int, int]
 
@@ -50,7 +50,7 @@ def _arranged(sight: Any, *given: Array) -> list[Any]:
 
 
 @outlined
-def _is_bounded(x: Array, product: int, zeros: Array, packed: Array) -> bool:
+def is_bounded(x: Array, product: int, zeros: Array, packed: Array) -> bool:
     """Whether it is finite, and too small for a product of two rows to overflow. A product is the quickest test."""
     large = np.full((1, len(x)), 2.0**72 if x.itemsize == 4 else 2.0**520, x.dtype)  # 256 times the root of the largest
     sums = np.empty((1, x.shape[1]), x.dtype)
@@ -62,22 +62,29 @@ def _is_bounded(x: Array, product: int, zeros: Array, packed: Array) -> bool:
 
 
 @outlined
+def within_segments(ids: Array, key_ids: Array, start: int, stop: int) -> tuple[int, int]:
+    """The keys from `start` up to `stop`, less those at either end that none of these queries can see."""
+    if len(ids):
+        least, most = 2**63 - 1, -1
+        for segment in ids:
+            if segment >= 0:
+                least, most = min(least, segment), max(most, segment)
+        while start < stop and not least <= key_ids[start] <= most:
+            start += 1
+        while start < stop and not least <= key_ids[stop - 1] <= most:
+            stop -= 1
+    return start, stop
+
+
+@outlined
 def _spans(ids: Array, key_ids: Array, band: Band, queries: int, keys: int) -> tuple[Array, bool]:
     """For each block, the first key that it may see and the end of those; and whether any block skips a key."""
     (low, high, step), skips = band, False
-    spans = np.empty((-(-queries // _BLOCK), 2), np.int64)
+    spans = np.empty((-(-queries // BLOCK), 2), np.int64)
     for block in range(len(spans)):
-        first, last = block * _BLOCK, min(block * _BLOCK + _BLOCK, queries) - 1
+        first, last = block * BLOCK, min(block * BLOCK + BLOCK, queries) - 1
         start, stop = min(max(low + first * step, 0), keys), min(max(high + last * step, 0), keys)
-        if len(ids):
-            least, most = 2**63 - 1, -1
-            for segment in ids[first : last + 1]:
-                if segment >= 0:
-                    least, most = min(least, segment), max(most, segment)
-            while start < stop and not least <= key_ids[start] <= most:
-                start += 1
-            while start < stop and not least <= key_ids[stop - 1] <= most:
-                stop -= 1
+        start, stop = within_segments(ids[first : last + 1], key_ids, start, stop)
         spans[block, 0], spans[block, 1] = start, stop
         skips = skips or stop - start < keys
     return spans, skips
@@ -114,15 +121,15 @@ def _forward(
     k: Array, v: Array, ids: Array, key_ids: Array, q: Array, out: Array, band: Band, scale: Any, product: int
 ) -> None:
     queries, keys = q.shape[3], k.shape[2]
-    packed, space = gemm.packing_buffer(q), np.empty(min(_BLOCK, queries) * keys, q.dtype)
+    packed, space = gemm.packing_buffer(q), np.empty(min(BLOCK, queries) * keys, q.dtype)
     zeros = np.zeros((1, max(keys, v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
-        skips = skips and _is_bounded(v[head], product, zeros, packed)
+        skips = skips and is_bounded(v[head], product, zeros, packed)
         for member in range(q.shape[2]):
-            for first in range(0, queries, _BLOCK):
-                start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
-                block, seen = slice(first, first + _BLOCK), slice(start, stop)
+            for first in range(0, queries, BLOCK):
+                start, stop = (spans[first // BLOCK, 0], spans[first // BLOCK, 1]) if skips else (0, keys)
+                block, seen = slice(first, first + BLOCK), slice(start, stop)
                 asked = q[head][member, block]
                 weights = space[: len(asked) * (stop - start)].reshape(len(asked), stop - start)
                 call_at(product, (asked, k[head][seen].T, zeros, weights, packed))
@@ -145,18 +152,18 @@ def _backward(
     product: int,
 ) -> None:
     queries, keys = q.shape[3], k.shape[2]
-    packed, space = gemm.packing_buffer(q), np.empty((3, _BLOCK * keys), q.dtype)
+    packed, space = gemm.packing_buffer(q), np.empty((3, BLOCK * keys), q.dtype)
     zeros = np.zeros((1, max(keys, k.shape[3], v.shape[3])), q.dtype)
     for head in np.ndindex(q.shape[:2]):
         spans, skips = _spans(ids[head], key_ids[head], band, queries, keys)
-        skips = skips and _is_bounded(k[head], product, zeros, packed) and _is_bounded(v[head], product, zeros, packed)
+        skips = skips and is_bounded(k[head], product, zeros, packed) and is_bounded(v[head], product, zeros, packed)
         for member in range(q.shape[2]):
             for operand in (upstream, q):
-                skips = skips and _is_bounded(operand[head][member], product, zeros, packed)
+                skips = skips and is_bounded(operand[head][member], product, zeros, packed)
         for member in range(q.shape[2]):
-            for first in range(0, queries, _BLOCK):
-                start, stop = (spans[first // _BLOCK, 0], spans[first // _BLOCK, 1]) if skips else (0, keys)
-                block, seen = slice(first, first + _BLOCK), slice(start, stop)
+            for first in range(0, queries, BLOCK):
+                start, stop = (spans[first // BLOCK, 0], spans[first // BLOCK, 1]) if skips else (0, keys)
+                block, seen = slice(first, first + BLOCK), slice(start, stop)
                 asked, given = q[head][member, block], upstream[head][member, block]
                 shape, size = (len(asked), stop - start), len(asked) * (stop - start)
                 weights, weights_grad = space[0][:size].reshape(shape), space[1][:size].reshape(shape)

@@ -23,7 +23,7 @@ BLOCK = 512
 
 def attend(q: Array, k: Array, v: Array, sight: Any, scale: Any, out: Array) -> None:
     for block, seen, weights in _weights(q, k, sight, scale):
-        out[block] = _product(weights, v[seen]).reshape(out[block].shape)
+        out[block] = product(weights, v[seen]).reshape(out[block].shape)
 
 
 def attend_grad(
@@ -31,11 +31,11 @@ def attend_grad(
 ) -> None:
     for block, seen, weights in _weights(q, k, sight, scale):
         given = _stacked(upstream[block])
-        weights_grad, scores_grad = _product(given, v[seen].swapaxes(-1, -2)), np.empty_like(weights)
+        weights_grad, scores_grad = product(given, v[seen].swapaxes(-1, -2)), np.empty_like(weights)
         softmax_grad_rows(rows(weights_grad), rows(weights), scale, rows(scores_grad))
-        dq[block] = _product(scores_grad, k[seen]).reshape(dq[block].shape)
+        dq[block] = product(scores_grad, k[seen]).reshape(dq[block].shape)
         for total, left, right in ((dk, scores_grad, _stacked(q[block])), (dv, weights, given)):
-            term = _product(left.swapaxes(-1, -2), right)
+            term = product(left.swapaxes(-1, -2), right)
             apply(scalar.add, term, term, contiguous(total[seen]))
             total[seen] = term
 
@@ -48,7 +48,7 @@ def _weights(q: Array, k: Array, sight: Any, scale: Any) -> Iterator[tuple[Any, 
         first, start = max(edge, 0), max(sight.low + edge, 0)
         block = np.s_[..., first : edge + BLOCK, :]
         seen = np.s_[..., start : max(sight.high + edge + BLOCK - 1, 0), :]
-        scores = _product(_stacked(q[block]), k[seen].swapaxes(-1, -2))
+        scores = product(_stacked(q[block]), k[seen].swapaxes(-1, -2))
         weights = np.empty_like(scores)
         shape = len(q), q.shape[1] * q.shape[2], q[block].shape[3], scores.shape[-1]
         where = ids, key_ids, sight.low, sight.high, first, start
@@ -65,7 +65,7 @@ def _stacked(block: Array) -> Array:
     return block.reshape(batch, heads, group * queries, width)
 
 
-def _product(x: Array, y: Array) -> Array:
+def product(x: Array, y: Array) -> Array:
     out = np.empty(x.shape[:-1] + y.shape[-1:], x.dtype, like=x)
     np.matmul(x, y, out)
     return out

@@ -70,6 +70,12 @@ def attend_grad(
     backend(q).attention.attend_grad(upstream, q, k, v, sight, q.dtype.type(options.scale), dq, dk, dv)
 
 
+def reach_of(options: Options, offset: int, queries: int, keys: int) -> tuple[int, int]:
+    """By their positions, query i sees the keys from `low + i` up to `high + i`."""
+    reach = options.window or offset + queries + keys
+    return offset + 1 - reach, offset + (1 if options.is_causal else reach)
+
+
 def _sight(
     options: Options, ids: Array | None, key_ids: Array | None, offset: Array | None, boxes: Any
 ) -> tuple[Sight, slice]:
@@ -78,9 +84,7 @@ def _sight(
     The others are never read. So the spare room of a cache costs nothing, and neither does what has left a window.
     """
     first, queries, keys = boxes.q.start[-2], boxes.q.global_shape[-2], boxes.k.shape[-2]
-    position = 0 if offset is None else int(offset)
-    reach = options.window or position + queries + keys
-    low, high = position + 1 - reach, position + (1 if options.is_causal else reach)
+    low, high = reach_of(options, 0 if offset is None else int(offset), queries, keys)
     span = slice(min(max(low, 0), keys), min(max(high + queries - 1, 0), keys))
     if ids is not None and key_ids is not None:
         ids, key_ids = _by_batch(ids, boxes.q.shape), _by_batch(key_ids, boxes.k.shape)[:, span]

@@ -18,3 +18,8 @@ def is_meta(*arrays: Any) -> bool:
     A dry run skips the kernels of ops. It does run the body of a collective op, which should not loop over such arrays.
     """
     return any(getattr(array, "is_meta", False) for array in arrays)
+
+
+def count_flops(array: Any, flops: int) -> None:
+    """Tell the dry run that made `array` of the arithmetic that a collective op has skipped."""
+    array.count_flops(flops)

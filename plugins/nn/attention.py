@@ -1,4 +1,7 @@
-"""Scaled dot-product attention. Batch, heads and queries may be split; each query needs all its keys."""
+"""Scaled dot-product attention. Batch, heads and queries may be split.
+
+Each query needs all its keys. Those of a short sequence are gathered, and `context_parallel.py` takes a long one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,16 +23,20 @@ from shardwise.core import (
     is_grad_enabled,
     op,
     ops,
+    tiling_of,
     widening,
 )
+from shardwise.dist import ways
 from shardwise.kernels.ops import attention
 from shardwise.kernels.ops.attention import Options
 from shardwise.plugins.axes import broadcasts_to
 
+LONG = 1024  # positions; for fewer, the rounds of messages would cost more than gathering the keys
+
 _GROUPED = {"q": (4, 3, 2), "k": (2, 5, 2), "v": (2, 5, 3)}
 _IDS, _KEY_IDS = np.array([[0, 0, 1, 1], [-1, 2, 2, 5]]), np.array([[0, 0, 0, 1, 1], [-1, -1, 2, 2, 2]])
 _BATCH = {"q": (2, 6, 4, 2), "k": (2, 3, 5, 2), "v": (2, 3, 5, 3)}
-_SAMPLES: list[Any] = [
+SAMPLES: list[Any] = [
     ((3, 4), (5, 4), (5, 2), Options(False, 0.5)),
     ((3, 4, 2), (1, 4, 2), (1, 4, 3), Options(True, 0.5)),
     (*_BATCH.values(), Options(True, 0.7, 3), _IDS, _KEY_IDS, np.array(1)),
@@ -70,11 +77,14 @@ def scaled_dot_product_attention(
     ids, key_ids = segment_ids, segment_ids if key_segment_ids is None else key_segment_ids
     scale = 1 / math.sqrt(max((1, *q.shape)[-1], 1)) if scale is None else float(scale)
     options = Options(bool(is_causal), scale, window)
+    # As an operand, the offset may change at each token with no new plan.
+    offset = host_integer(query_offset) if query_offset else None
+    if attn_mask is None and _goes_by_blocks(q, k, dropout_key if dropout_p else None):
+        attended = ops._attend_by_blocks(q, k, v, options, ids, key_ids, offset, float(dropout_p), dropout_key)
+        return attended.out.astype(q.dtype)
     if attn_mask is None and not dropout_p:
-        # As an operand, the offset may change at each token with no new plan.
-        offset = host_integer(query_offset) if query_offset else None
         return _attention(q, k, v, options, ids, key_ids, offset)
-    _check(q, k, v, ids, key_ids)
+    check(q, k, v, ids, key_ids)
     if attn_mask is not None:
         scores = q.shape[:-1] + k.shape[-2:-1]
         if attn_mask.dtype.kind != "b" and not is_float(attn_mask.dtype):
@@ -87,13 +97,23 @@ def scaled_dot_product_attention(
     return ((ops._dropout(weights, dropout_p, dropout_key) if dropout_p else weights) @ v).astype(dtype)
 
 
-def _group(q: Meta | Tensor, k: Meta | Tensor) -> int:
+def _goes_by_blocks(q: Tensor, k: Tensor, dropout_key: Tensor | None) -> bool:
+    """Whether a long sequence would otherwise be gathered, or keep a weight for each pair."""
+    if not q.ndim == k.ndim == 4 or min(q.shape[2], k.shape[2]) < LONG or not (q.size and k.size and is_float(q.dtype)):
+        return False
+    if dropout_key is not None:
+        return dropout_key.shape == (2,)  # within a custom expert, it draws by row
+    layout = tiling_of(q).layout
+    return bool(tiling_of(k).layout.splits[2]) and ways(layout, layout.splits[2]) > 1
+
+
+def group_size(q: Meta | Tensor, k: Meta | Tensor) -> int:
     """How many heads of `q` share one of `k`."""
     return q.shape[-3] // k.shape[-3] if q.ndim > 2 and 0 < k.shape[-3] < q.shape[-3] else 1
 
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
-    return x.repeat(_group(q, x), -3) if _group(q, x) > 1 else x
+    return x.repeat(group_size(q, x), -3) if group_size(q, x) > 1 else x
 
 
 def _masks(
@@ -123,10 +143,10 @@ def _weights(q: Tensor, k: Tensor, scale: float, masks: Sequence[Tensor | None])
     return ops.where(blind, 0, ops.softmax(ops.where(blind, 0, scores)))
 
 
-def _check(q: Any, k: Any, v: Any, ids: Any, key_ids: Any) -> None:
+def check(q: Any, k: Any, v: Any, ids: Any, key_ids: Any) -> None:
     """Of tensors or of their `Meta`s."""
     fits = q.ndim == k.ndim > 1 and q.shape[:-3] + q.shape[-1:] == k.shape[:-3] + k.shape[-1:]
-    if not fits or (q.ndim > 2 and q.shape[-3] != k.shape[-3] * _group(q, k)):
+    if not fits or (q.ndim > 2 and q.shape[-3] != k.shape[-3] * group_size(q, k)):
         raise ValueError(
             "q must be [..., queries, d] and k [..., keys, d], with the same leading dimensions, except that the heads "
             "of q may be a multiple of those of k"
@@ -147,7 +167,7 @@ def _check(q: Any, k: Any, v: Any, ids: Any, key_ids: Any) -> None:
 
 def _terms(q: Meta, k: Meta) -> tuple[list[Any], ...]:
     """Those of q, k, v and the result. A group's heads stay together, unless all share one key, which is replicated."""
-    heads: list[list[Any]] = [[Scaled("h", _group(q, k))], ["h"]] if q.ndim > 2 else [[], []]
+    heads: list[list[Any]] = [[Scaled("h", group_size(q, k))], ["h"]] if q.ndim > 2 else [[], []]
     if q.ndim > 2 and k.shape[-3] == 1 < q.shape[-3]:
         heads = [["h"], ["_"]]
     like_q, like_k = ["...", *heads[0], "i"], ["...", *heads[1], "j"]
@@ -164,7 +184,7 @@ def _rule(
     return Factors(([*operands, *_WHERE_TERMS], [result]), whole="j d e")
 
 
-@op(spmd=_rule, constant="ids key_ids offset", on_host="offset", samples=_SAMPLES)
+@op(spmd=_rule, constant="ids key_ids offset", on_host="offset", samples=SAMPLES)
 def _attention(
     q: Meta,
     k: Meta,
@@ -174,7 +194,7 @@ def _attention(
     key_ids: Meta | None = None,
     offset: Meta | None = None,
 ) -> Meta:
-    _check(q, k, v, ids, key_ids)
+    check(q, k, v, ids, key_ids)
     return Meta(q.shape[:-1] + v.shape[-1:], q.dtype)
 
 
@@ -199,7 +219,7 @@ def _grad_rule(
     return Factors(([result, *operands, *_WHERE_TERMS], operands), summed=summed, whole="j d e")
 
 
-@op(spmd=_grad_rule, on_host="offset", samples=[(q[:-1] + v[-1:], q, k, v, *rest) for q, k, v, *rest in _SAMPLES])
+@op(spmd=_grad_rule, on_host="offset", samples=[(q[:-1] + v[-1:], q, k, v, *rest) for q, k, v, *rest in SAMPLES])
 def _attention_grad(
     upstream: Meta,
     q: Meta,
@@ -245,12 +265,32 @@ def _(
 ) -> tuple[Tensor, ...]:
     if not is_grad_enabled():
         return _attention_grad(grad, q, k, v, options, ids, key_ids, offset)
+    return formula_gradients(grad, q, k, v, options, ids, key_ids, offset)
+
+
+def formula_gradients(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    ids: Tensor | None,
+    key_ids: Tensor | None,
+    offset: Tensor | None,
+    dropout_p: float = 0.0,
+    dropout_key: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """In ordinary ops, which can be differentiated again."""
+
+    def dropped(x: Tensor) -> Tensor:
+        return ops._dropout(x, dropout_p, dropout_key) if dropout_p else x
+
     keys, values = _for_each_head(k, q), _for_each_head(v, q)
     masks = _masks(q, k, options, ids, key_ids, 0 if offset is None else int(offset.item()))
-    weights, seen = _weights(q, keys, options.scale, masks), grad @ values.mT
+    weights, seen = _weights(q, keys, options.scale, masks), dropped(grad @ values.mT)
     scores = weights * (seen - (seen * weights).sum(-1, True)) * options.scale
-    terms = scores.mT @ q, weights.mT @ grad
-    if (group := _group(q, k)) > 1:
+    terms = scores.mT @ q, dropped(weights).mT @ grad
+    if (group := group_size(q, k)) > 1:
         return scores @ keys, *(x.reshape((*k.shape[:-2], group, *x.shape[-2:])).sum(-3) for x in terms)
     return scores @ keys, *terms
 

@@ -29,6 +29,7 @@ from shardwise.core.opdef.samples import sample_values
 from shardwise.dist import devices
 from shardwise.dist.devices import simulated
 from shardwise.dist.devices.compiler import prepare_compiler
+from shardwise.kernels.ops.attention import Options
 from shardwise.testing._devices import paired_calls
 
 ARCHITECTURES = [(8, 0), (9, 0)]
@@ -88,6 +89,8 @@ def run_the_rest():
     for dtype in ("float16", "float32", "float64"):
         x = sw.zeros((2, 300, 4), dtype=dtype, device="cuda", requires_grad=True)
         sw.nn.MoE(4, 4, 2, capacity_factor=1).to("cuda", dtype)(x)[0].sum().backward()
+        heads, ids, key = x.reshape(1, 2, 300, 4), sw.zeros(300, dtype=int, device="cuda"), np.ones(2, np.uint64)
+        sw.ops._attend_by_blocks(heads, heads, heads, Options(True, 1), ids, ids, None, 0.5, key).out.sum().backward()
 
 
 prepare_compiler()

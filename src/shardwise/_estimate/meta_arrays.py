@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwise._estimate.clock import current_clock
+from shardwise._estimate.machine import Work
 from shardwise.dist.layout.tiling import Array
 
 NEEDS_VALUES = "the shape of its result depends on values, which a plan does not have; plan the script without this op"
@@ -52,6 +54,9 @@ current_memory: ContextVar[Memory] = ContextVar("memory", default=_OUTSIDE_A_DRY
 class MetaArray(np.ndarray):
     is_meta = True  # which `kernels.is_meta` reads
     owner: Any = None  # lives as long as the memory would
+
+    def count_flops(self, flops: int) -> None:
+        current_clock.get().compute(Work(calls=1, flops=flops))
 
     def __array_finalize__(self, source: Any) -> None:
         self.owner = getattr(source, "owner", None)

@@ -188,7 +188,7 @@ def scaled_dot_product_attention(
 
     `k` and `v` may have fewer heads than `q`, each of which then serves that many neighbouring heads of `q`. `v` may
     have another width than `k`. A query that sees nothing gives zeros. Memory is linear in the context, except with
-    `attn_mask` or dropout, which keep a weight for each query and key.
+    `attn_mask`, which keeps a weight for each query and key. A long sequence that is split is never gathered.
 
     Args:
         q: The queries.
