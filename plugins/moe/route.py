@@ -22,11 +22,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise.core import Tensor, from_piece, piece_of, piece_on, tiling_of
-from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, get_rank, group_along, ways
+from shardwise.dist import Array, Axes, Group, Piece, ProcessMesh, Tiling, all_gather, get_rank, group_along, ways
 from shardwise.kernels import is_meta, rows
 from shardwise.kernels.ops import routing
-from shardwise.plugins.moe.capacity import count_choices
+from shardwise.plugins.moe.capacity import Owners, count_choices
 from shardwise.plugins.moe.messages import Messages
+
+LARGEST_TABLE = 2**16  # of counts, by rank and expert, of which every rank gets the whole
 
 
 @dataclass(repr=False, eq=False)
@@ -87,18 +89,25 @@ def plan_route(
         heights = [0] * replicas * (len(owners) - 1)
     else:
         capacities = None if capacity is None else np.full(count, capacity)
-        ids, counts, demand = count_choices(chosen, count, sides.sources, capacities)
+        is_large = len(sides.peers) > 1 and len(sides.sources) * count > LARGEST_TABLE
+        keepers = Owners(sides.peers, sides.sources[sides.place :: len(sides.peers)], owners) if is_large else None
+        ids, sent, table, demand = count_choices(chosen, count, sides.sources, capacities, keepers)
         served = demand
         if spared is not None:
             is_spared: Any = piece_of(spared, sides.choices).array
-            ids, counts, _ = count_choices(chosen._replace(array=np.where(is_spared, ids, -1)), count, sides.sources)
+            remaining = chosen._replace(array=np.where(is_spared, ids, -1))
+            ids, sent, table, _ = count_choices(remaining, count, sides.sources, None, keepers)
         if capacity is not None or spared is not None:
-            served = counts.sum(axis=0)
-        sent = counts.reshape(replicas, len(sides.peers), count)
-        per_replica = sent.sum(axis=1)
-        own = per_replica[sides.replica : sides.replica + 1, owners[sides.place] : owners[sides.place + 1]]
-        slots, messages = _sorted(ids, sent[sides.replica], sides, rank)
-        heights = _heights(per_replica.tolist(), counts.sum(axis=1).tolist(), sides)
+            served = table.sum(axis=0) if keepers is None else keepers.gather(table.sum(axis=0), chosen)
+        by_replica = table.reshape(replicas, len(sides.peers), table.shape[1])
+        arriving = by_replica[sides.replica, :, slice(None) if is_large else slice(*owners[sides.place :][:2])]
+        own = arriving.sum(axis=0, keepdims=True)
+        slots, messages = _sorted(ids, sent, arriving, sides, rank)
+        if is_large:
+            height = np.array([own.sum() + ids.size - sent.sum()])
+            heights = all_gather(height, [1] * len(sides.sources), sides.sources, chosen, "of the rows").tolist()
+        else:
+            heights = _heights(by_replica.sum(axis=1).tolist(), table.sum(axis=1).tolist(), sides)
 
     def tensor(array: Array | None, tiling: Tiling, device: str) -> Tensor:
         piece = Piece(array, tiling, np.dtype(np.int64), chosen.lineage)
@@ -127,14 +136,13 @@ def _laid_out(choices: Tensor, tiling: Tiling) -> Piece:
     return piece
 
 
-def _sorted(ids: Array, sent: Array, sides: _Sides, rank: int) -> tuple[Array, Messages]:
-    """This rank's slots and messages. `sent` is [peers, experts]."""
+def _sorted(ids: Array, own: Array, arriving: Array, sides: _Sides, rank: int) -> tuple[Array, Messages]:
+    """This rank's slots and messages. `own` counts its ids, and `arriving` is [peers, this rank's experts]."""
     first, last = sides.owners[sides.place : sides.place + 2]
-    own = sent[sides.peers.index(rank)]
     slots = rows(routing.slots_of(ids, own))
     if len(sides.peers) > 1:
         destinations = np.repeat(sides.peers, np.diff(sides.owners)).tolist()
-        return slots, Messages.to_experts(sides.peers, destinations, own, sent[:, first:last])
+        return slots, Messages.to_experts(sides.peers, destinations, own, arriving)
     counts = own.tolist()
     start, stop = sum(counts[:first]), sum(counts[:last])
     return routing.slots_within(slots, start, stop) if sides.partial else slots, Messages.to_self(rank, stop - start)

@@ -6,7 +6,9 @@ from support.helpers import assert_close
 
 import shardwise as sw
 from shardwise.core.opdef.primitive import Op
+from shardwise.kernels.ops.attention import Options
 from shardwise.nn import functional as F
+from shardwise.plugins.nn import striping
 
 SPECIAL = [0.0, -0.0, 0.5, -1.5, 2.5, -3.0, 7.0, 1e30, np.inf, -np.inf, np.nan]
 
@@ -168,3 +170,21 @@ def test_windows_and_padding_over_several_blocks_and_with_a_cache(monkeypatch):
             parts = [layer(x[:, part], segment_ids=ids[:, part], cache=cache) for part in (np.s_[:4], np.s_[4:])]
         results.append([value.numpy() for value in (y, x.grad, sw.concat(parts, 1))])
     np.testing.assert_allclose(*results, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_by_blocks_equals_the_cpus(dtype, monkeypatch):
+    monkeypatch.setitem(striping.LEAST_BYTES, "cuda", 100)
+    rng, ids, key = np.random.default_rng(0), np.array([[0, 0, 0, 1, 1, -1]]), np.array([7, 1], np.uint64)
+    arrays = [rng.standard_normal((1, heads, 6, 3)) for heads in (4, 2, 2)]
+
+    def results(device):
+        q, k, v = (sw.tensor(x, dtype, device).requires_grad_() for x in arrays)
+        own = sw.tensor(ids, device=device)
+        out = sw.ops._attend_by_blocks(q, k, v, Options(True, 0.5, 2), own, own, None, 0.3, key).out
+        out.square().sum().backward()
+        return out, q.grad, k.grad, v.grad
+
+    for found, expected in zip(results("cuda"), results("cpu"), strict=True):
+        assert found.device == "cuda"
+        assert_close(found, expected, 1e-5)

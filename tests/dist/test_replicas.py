@@ -59,6 +59,11 @@ DRIFTS = {
         "x = sw.ones(2, mesh=mesh, placements=[Partial()], requires_grad=True)\n(x.to_local() * rank).sum().backward()",
         "the gradient of to_local",
     ),
+    "parallel sub-meshes": (
+        2,
+        "grid = sw.init_mesh(a=2, b=1)\nsw.reshard(sw.shard_tensor(odd, grid['b']), grid, [Replicate()] * 2)",
+        "reshard from parallel sub-meshes",
+    ),
     "samples that are read at random": (
         2,
         "list(sw.shard_dataloader([0.0, 0.0, rank / 2], mesh, [Replicate()], batch_size=1))",

@@ -1,5 +1,7 @@
 """nn.MoE against a dense NumPy reference, whose gradients come from complex steps."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import reference
@@ -8,6 +10,7 @@ from support.helpers import WORLD, assert_close, grid, if_parallel, kinds, line,
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard, nn
 from shardwise.nn import functional as F
+from shardwise.plugins.moe import route
 
 pytestmark = pytest.mark.ranks
 
@@ -91,6 +94,18 @@ def test_no_mesh():
 def test_two_axes(experts, batch, factor):
     layer, array = sw.shard_layer(nn.MoE(WIDTH, HIDDEN, 3, capacity_factor=factor), grid(), experts), tokens(3, 3)
     check(layer, place(array, grid(), batch, requires_grad=True), array)
+
+
+@pytest.mark.two_axes
+@pytest.mark.parametrize("factor", [None, 0.6])
+def test_large_jobs_count_each_expert_at_its_owner(factor, monkeypatch):
+    monkeypatch.setattr(route, "LARGEST_TABLE", 0)
+    for experts, batch in itertools.product([[R, S0], [S0, R], [S0, S0]], [[S0, S0], [S0, S1], [S1, R]]):
+        test_two_axes({"experts.*": experts}, batch, factor)
+    test_capacity_is_first_come_in_the_global_order(2, 1, factor or 0.3, S1)
+    test_random_gates_draw_by_global_position_and_only_in_training("gshard", S1, factor)
+    test_padding_counts_for_nothing_even_if_it_is_nan(S0, S0, factor)
+    test_an_empty_batch()
 
 
 def test_idle_experts_get_zero_gradients_and_ties_go_to_the_lower_index():
