@@ -58,6 +58,7 @@ ifndef ARGS
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/ops.py
 	$(BIN)/python benchmarks/products.py
+	$(BIN)/python benchmarks/planning.py
 endif
 
 docs: .venv/with-docs
