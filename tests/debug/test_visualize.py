@@ -8,13 +8,14 @@ import pytest
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise._estimate.dry_run import FakeTransport
+from shardwise._estimate.machine import Machine
 from shardwise.core import placeholder
 from shardwise.dist import Tiling
 from shardwise.dist.runtime.world import use_transport
 
 
 def blank(shape, placements, **sizes):
-    with use_transport(FakeTransport(0, int(sw.prod(list(sizes.values()))))):
+    with use_transport(FakeTransport(0, int(sw.prod(list(sizes.values()))), Machine())):
         return placeholder(Tiling.placed(sw.init_mesh(**sizes), shape, placements, sw.FLOATS[0]), sw.FLOATS[0])
 
 
