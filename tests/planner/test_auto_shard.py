@@ -230,6 +230,15 @@ def test_planning_leaves_no_trace_in_what_the_loss_touches():
         assert_close(found, expected, 1e-5)
 
 
+def test_a_second_plan_does_not_count_on_what_the_first_recomputed():
+    def plan(model, limit=None):
+        return sw.auto_shard(model, sw.ProcessMesh([0]), np.ones((4096, 16), np.float32), memory_limit=limit)
+
+    free, model = plan(Residual(16)), Residual(16)
+    assert plan(model, 0.8 * free.peak_bytes).recomputed
+    assert str(plan(model)) == str(free)
+
+
 @pytest.mark.parametrize(
     ("given", "nbytes"), [("12 GiB", 12 * 2**30), (" 1.5gb", 1.5e9), ("500MB", 5e8), ("7", 7), (2e9, 2e9)]
 )

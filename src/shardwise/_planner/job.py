@@ -62,6 +62,8 @@ class Job:
             for name, parameter in self.parameters.items():
                 parameter.grad = None
                 hold_lazily(parameter, tiling(name, parameter), parameter.dtype, CPU, filled(0))
+            for module in self.model.modules():
+                vars(module).pop("_call_through", None)  # an earlier plan's
             self.model._detach_buffers()
             for buffer in Module.buffers(self.model):
                 hold_copy(buffer, buffer, tiling(None, buffer), CPU)
