@@ -239,6 +239,17 @@ def test_a_second_plan_does_not_count_on_what_the_first_recomputed():
     assert str(plan(model)) == str(free)
 
 
+def test_a_frozen_model_is_planned_for_a_gradient_that_passes_through_it():
+    def plan(trains):
+        def loss(model, x):
+            return model(x + sw.zeros(64).requires_grad_(trains))
+
+        return planned(lambda: Residual(64).requires_grad_(False), (4096, 64), loss=loss)
+
+    tuning = plan(True)
+    assert (tuning.input_placements, tuning.zero_stage) == ([[S0]], 0) and tuning.peak_bytes > plan(False).peak_bytes
+
+
 @pytest.mark.parametrize(
     ("given", "nbytes"), [("12 GiB", 12 * 2**30), (" 1.5gb", 1.5e9), ("500MB", 5e8), ("7", 7), (2e9, 2e9)]
 )

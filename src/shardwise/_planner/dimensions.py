@@ -73,6 +73,10 @@ class Profile:
     weights: Counter[Weights] = field(default_factory=Counter)  # elements
     trains: bool = False
 
+    @property
+    def has_optimizer(self) -> bool:
+        return any(weights.is_trained for weights in self.weights)
+
 
 class _Value(NamedTuple):
     key: int

@@ -31,7 +31,7 @@ def variants(mesh: ProcessMesh, splits: Splits, profile: Profile, machine: Machi
         layout.activation_seconds(),
         layout.share(profile.activations),
     )
-    zeros = [(stage, axis) for stage in (1, 2, 3) for axis in layout.data_axes if profile.trains]
+    zeros = [(stage, axis) for stage in (1, 2, 3) for axis in layout.data_axes if profile.has_optimizer]
     for stage, axis in [(0, 0), *zeros]:
         updating, reducing, gathering, static = layout.weight_costs(stage, axis)
         if any(layout.links[axis].is_network for axis in layout.data_axes):

@@ -68,7 +68,10 @@ class Search:
                 return
             for block in list(self.blocks.values())[: strategy.recomputed]:
                 block._call_through = recompute
-            optimizer = job.make_optimizer([p for p in job.parameters.values() if p.requires_grad])
+            if not (trained := [p for p in job.parameters.values() if p.requires_grad]):
+                job.loss(batch).backward()  # to an input, or to a tensor beside the model
+                return
+            optimizer = job.make_optimizer(trained)
             strategy.shard_optimizer(optimizer, job.model)
             for _ in range(2):
                 job.loss(batch).backward()
