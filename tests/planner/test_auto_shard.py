@@ -1,6 +1,7 @@
 """`sw.auto_shard`: what it chooses, and that its plans train as one process does."""
 
 import json
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -248,6 +249,27 @@ def test_a_frozen_model_is_planned_for_a_gradient_that_passes_through_it():
 
     tuning = plan(True)
     assert (tuning.input_placements, tuning.zero_stage) == ([[S0]], 0) and tuning.peak_bytes > plan(False).peak_bytes
+
+
+@pytest.mark.ranks
+def test_planning_leaves_no_trace_outside_the_model():
+    def losses(plans):
+        sw.manual_seed(0)
+        model, teacher, x = Residual(4, 1), nn.Linear(4, 4), np.ones((4096, 4), np.float32)
+        weights, baseline, model.tables = sw.rand((4096, 1)), sw.zeros(()), OrderedDict()
+        teacher.register_buffer("centre", sw.zeros(4))
+
+        def loss_fn(x):
+            teacher.centre = teacher.centre + teacher(x).detach().mean(0)
+            loss = model(x * weights * model.tables.setdefault(4, sw.arange(4) + 1) - teacher.centre) - baseline
+            baseline.assign(baseline + 0.5 * loss.detach())
+            return loss
+
+        (x,) = sw.auto_shard(model, line(), x, loss_fn=loss_fn).shard_inputs(x) if plans else (sw.tensor(x),)
+        return [loss_fn(x), loss_fn(x)]
+
+    for found, expected in zip(losses(plans=True), losses(plans=False), strict=True):
+        assert_close(found, expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -95,8 +95,7 @@ class _Call(NamedTuple):
 
 
 def profile_of(job: Job) -> Profile:
-    """It also finds the job's `others`."""
-    tracer, members, trains = _Tracer(job), dict[str | int, Any](), [False]
+    tracer, members, trains = _Tracer(), dict[str | int, Any](), [False]
 
     def forward(batch: list[Tensor]) -> None:
         members.update({name: (tracer.key_of(x), x.shape) for name, x in job.parameters.items()})
@@ -113,8 +112,8 @@ def profile_of(job: Job) -> Profile:
 class _Tracer(Mode):
     """A union-find over (tensor, dimension). A tensor is known by its array, which its aliases share."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._arrays = job, dict[int, Any]()
+    def __init__(self) -> None:
+        self._arrays: dict[int, Any] = {}
         self._parents: dict[Hashable, Hashable] = {}
         self.calls: list[_Call] = []
         self.weights: set[int] = set()  # the parameters, and their views and casts
@@ -138,11 +137,6 @@ class _Tracer(Mode):
     def plan(self, op: Any, arguments: list[Any], plan: OpPlan) -> OpPlan:
         return plan if plan.kind == "decomposition" else _Traced(self, op, arguments, plan)
 
-    def note_others(self, operands: list[Any]) -> None:
-        for x in operands:
-            if isinstance(x, Tensor) and x.is_leaf and (x.requires_grad or x.is_dist()):
-                self._job.others.add(x)
-
     def value(self, tensor: Tensor, factors: dict[int, Hashable]) -> _Value:
         key = self.key_of(tensor)
         for dim, factor in factors.items():
@@ -159,7 +153,6 @@ class _Traced:
             self._problem = self._rule and Problem(self._rule, op.schema, ProcessMesh([0]), call.operands, call.outputs)
 
     def run(self, op: Any, values: list[Any], operands: list[Any]) -> Any:
-        self._tracer.note_others(operands)
         result = self._plan.run(op, values, operands)
         outputs = [x for x in leaves(result) if isinstance(x, Tensor)]
         if self.kind == "kernel":

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +29,9 @@ from shardwise.dist.runtime.context import setting
 from shardwise.nn import Module
 from shardwise.optim._base import Optimizer, optimizers
 
-_TENSOR_STATE = "_lineage", "grad", "_zero", "_grad_tiling", "_grad_hook", "_read_hook"
+# Setting `requires_grad` also drops the copies that ops have resharded, which in a dry run are another rank's.
+_TENSOR_STATE = "_lineage", "grad", "requires_grad", "_zero", "_grad_tiling", "_grad_hook", "_read_hook"
+_CONTAINERS = list, dict, set, deque, OrderedDict, defaultdict
 
 
 @dataclass
@@ -38,12 +42,12 @@ class Job:
     make_optimizer: Callable[[list[Tensor]], Optimizer]
     machine: Machine
     ranks: int
-    others: set[Tensor] = field(default_factory=set)  # that the loss reads, and that are neither parameters nor inputs
     _kernels: MetaKernels = field(default_factory=MetaKernels)
 
     def __post_init__(self) -> None:
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.batch = [x for x in leaves(self.inputs) if is_batch(x)]
+        self._tensors = _live_tensors() | {*self.parameters.values()}
 
     def dry_run(
         self,
@@ -84,10 +88,10 @@ class Job:
 
     @contextlib.contextmanager
     def _preserved(self) -> Iterator[None]:
-        """A dry run would leave its meta arrays in whatever it creates, changes or gives a gradient."""
-        lazy = [p for module in list(live_modules.values()) for p in vars(module).values() if _is_lazy(p)]
-        undo = [*map(_tensor_restorer, {*self.parameters.values(), *self.others, *lazy})]
-        undo += map(_module_restorer, self.model.modules())
+        """A dry run would leave its meta arrays in whatever it creates, changes, reshards or gives a gradient."""
+        roots = [self.model, *live_modules.values()]  # the loss may run others, such as a teacher
+        modules = {id(module): module for root in roots for module in (root, *Module.children(root))}
+        undo = [*map(_tensor_restorer, self._tensors), attribute_restorer(modules.values())]
         owners = {id(p): optimizers[id(p)] for p in self.parameters.values() if id(p) in optimizers}
         try:
             yield
@@ -113,29 +117,31 @@ def _blank(like: Any, tiling: Tiling) -> Tensor:
     return blank.requires_grad_(getattr(like, "requires_grad", False))
 
 
-def _is_lazy(value: Any) -> bool:
-    return isinstance(value, Tensor) and value._initializer is not None
+def _live_tensors() -> set[Tensor]:
+    """A loss may reach any, through a closure or a global."""
+    return {x for x in gc.get_objects() if issubclass(type(x), Tensor) and x._spec is not None}
 
 
 def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
     restore_value, state = restorer(tensor), {name: getattr(tensor, name) for name in _TENSOR_STATE}
+    stamp = tensor._version, tensor._initializer
 
     def restore() -> None:
-        restore_value()
+        if (tensor._version, tensor._initializer) != stamp:
+            restore_value()
         for name, value in state.items():
             setattr(tensor, name, value)
 
     return restore
 
 
-def _module_restorer(module: Module) -> Callable[[], None]:
-    """Its attributes, and what is in those that are plain containers, such as a cache or a list of losses."""
-    attributes = vars(module)
-    containers = [attributes, *(value for value in attributes.values() if type(value) in (list, dict, set))]
+def attribute_restorer(modules: Iterable[Module]) -> Callable[[], None]:
+    """Their attributes, and what is in those that are plain containers, such as a cache or a list of losses."""
+    containers = [x for module in modules for x in (vars(module), *vars(module).values()) if type(x) in _CONTAINERS]
     return partial(_refill, [(container, copy.copy(container)) for container in containers])
 
 
 def _refill(contents: list[tuple[Any, Any]]) -> None:
     for container, content in contents:
         container.clear()
-        (container.extend if isinstance(container, list) else container.update)(content)
+        (container.extend if isinstance(container, list | deque) else container.update)(content)
