@@ -1,6 +1,7 @@
 """`sw.auto_shard`: what it chooses, and that its plans train as one process does."""
 
 import json
+import random
 from collections import OrderedDict
 
 import numpy as np
@@ -270,6 +271,21 @@ def test_planning_leaves_no_trace_outside_the_model():
 
     for found, expected in zip(losses(plans=True), losses(plans=False), strict=True):
         assert_close(found, expected, 1e-5)
+
+
+def test_planning_draws_nothing_from_pythons_or_numpys_generator():
+    def seed():
+        random.seed(0)
+        np.random.seed(0)
+
+    def draw():
+        return random.random() + np.random.rand()
+
+    seed()
+    planned(lambda: Residual(4, 1), (4, 4), loss=lambda model, x: model(x * draw()))
+    found = draw()
+    seed()
+    assert found == draw()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,6 +93,7 @@ class Job:
         roots = [self.model, *live_modules.values()]  # the loss may run others, such as a teacher
         modules = {id(module): module for root in roots for module in (root, *Module.children(root))}
         undo = [*map(_tensor_restorer, self._tensors), attribute_restorer(modules.values())]
+        undo += partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state(False))
         owners = {id(p): optimizers[id(p)] for p in self.parameters.values() if id(p) in optimizers}
         try:
             yield
