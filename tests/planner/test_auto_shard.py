@@ -1,5 +1,6 @@
 """`sw.auto_shard`: what it chooses, and that its plans train as one process does."""
 
+import functools
 import json
 import random
 from collections import OrderedDict
@@ -286,6 +287,17 @@ def test_planning_draws_nothing_from_pythons_or_numpys_generator():
     found = draw()
     seed()
     assert found == draw()
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("make", [lambda n: sw.arange(n) + 0, lambda n: sw.shard_tensor(np.arange(n), line(), [S0])])
+def test_a_tensor_that_was_cached_while_planning_cannot_be_read(make):
+    model, table, x = Residual(4, 1), functools.cache(make), np.ones((6, 4), np.float32)
+    sw.auto_shard(model, line(), x, loss_fn=lambda x: model(x * table(4)))
+    with pytest.raises(RuntimeError, match="Clear the cache"):
+        table(4) + 1
+    table.cache_clear()
+    assert table(4).tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,12 @@ import numpy as np
 from shardwise._estimate.clock import DryRun
 from shardwise._estimate.dry_run import FakeTransport, simulate
 from shardwise._estimate.machine import Machine
+from shardwise._estimate.meta_arrays import MetaArray
 from shardwise._estimate.meta_kernels import MetaKernels
 from shardwise._functions.creation import filled
 from shardwise._functions.random import key_source
 from shardwise.core.errors import describe
-from shardwise.core.tensor._tensor import Tensor, host_piece, placeholder
+from shardwise.core.tensor._tensor import Tensor, host_piece, piece_of, placeholder
 from shardwise.core.tensor.parameter import hold_copy, hold_lazily, live_modules, restorer
 from shardwise.core.tree import leaves, map_leaves
 from shardwise.dist.devices import CPU
@@ -87,6 +88,13 @@ class Job:
             )
         return loss
 
+    def void_leftovers(self) -> None:
+        """Make it an error to read a tensor that the dry runs have left where they cannot undo it, as in a cache."""
+        for x in _live_tensors() - self._tensors:
+            if x._initializer is None and (x.is_dist() or isinstance(piece_of(x, rounded=False).array, MetaArray)):
+                hold_lazily(x, x._tiling, x.dtype, x.device, _refuse)
+            x.requires_grad = x.requires_grad  # see _TENSOR_STATE
+
     @contextlib.contextmanager
     def _preserved(self) -> Iterator[None]:
         """A dry run would leave its meta arrays in whatever it creates, changes, reshards or gives a gradient."""
@@ -117,6 +125,13 @@ def _blank(like: Any, tiling: Tiling) -> Tensor:
     dtype = like.dtype if isinstance(like, Tensor) else host_piece(np.empty(0, like.dtype)).dtype
     blank = filled(0)(placeholder(tiling, dtype, int(tiling.layout.mesh is not None)))
     return blank.requires_grad_(getattr(like, "requires_grad", False))
+
+
+def _refuse(template: Tensor) -> Tensor:
+    raise RuntimeError(
+        f"this {template._spec} has no values: it was made and kept while auto_shard ran the loss without computing. "
+        f"Clear the cache that holds it after auto_shard(), or keep it in an attribute of a module"
+    )
 
 
 def _live_tensors() -> set[Tensor]:

@@ -142,7 +142,10 @@ def auto_shard(
         job = Job(model, inputs, loss_fn or model, make_optimizer, job_machine(), get_world_size())
     if (take := intercept.get()) is not None:
         take(job, limit)
-    plan = plan_for(job, mesh, limit)
+    try:
+        plan = plan_for(job, mesh, limit)
+    finally:
+        job.void_leftovers()
     shard_layer(model, mesh, plan.placements)
     for module in model.modules():
         vars(module).pop("_call_through", None)
