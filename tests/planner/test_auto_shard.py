@@ -300,6 +300,38 @@ def test_a_tensor_that_was_cached_while_planning_cannot_be_read(make):
     assert table(4).tolist() == [0, 1, 2, 3]
 
 
+def test_a_block_that_the_plan_recomputes_changes_its_attributes_once():
+    class Block(nn.Module):
+        def __init__(self):
+            self.up, self.down, self.penalties, self.calls = nn.Linear(4, 64), nn.Linear(64, 4), [], 0
+
+        def forward(self, x):
+            self.calls += 1
+            hidden = self.up(x).tanh().sin() / self.calls
+            self.penalties.append(hidden.square().mean())
+            return self.down(hidden)
+
+    def losses(share):
+        sw.manual_seed(0)
+        model, x = nn.Sequential(*(Block() for _ in range(4))), sw.randn((512, 4))
+
+        def loss_fn(x):
+            loss = model(x).square().mean() + sum(penalty for block in model for penalty in block.penalties)
+            for block in model:
+                block.penalties.clear()
+            return loss
+
+        if share:
+            plan = functools.partial(sw.auto_shard, model, sw.ProcessMesh([0]), x, loss_fn=loss_fn)
+            assert plan(memory_limit=share * plan().peak_bytes).recomputed
+        for _ in range(2):
+            (loss := loss_fn(x)).backward()
+        return loss, model[0].up.weight.grad
+
+    for found, expected in zip(losses(0.8), losses(None), strict=True):
+        assert_close(found, expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("given", "nbytes"), [("12 GiB", 12 * 2**30), (" 1.5gb", 1.5e9), ("500MB", 5e8), ("7", 7), (2e9, 2e9)]
 )

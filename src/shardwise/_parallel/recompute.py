@@ -122,7 +122,7 @@ class _FirstRun:
             results = _fingerprints(self._function())
         if second.calls != self._calls or results != self._results:
             raise _diverged()
-        self._function = _diverged  # lets go of the arguments
+        self._function, self._changes = _diverged, []  # lets go of the arguments, and of the earlier state
         return second.saved
 
     @contextlib.contextmanager

@@ -14,12 +14,11 @@ from shardwise._debug.tables import placed, size, table
 from shardwise._estimate.estimate import SUMMARY, summary
 from shardwise._estimate.resources import device_memory, job_machine
 from shardwise._functions.placing import shard_tensor
-from shardwise._parallel.recompute import recompute
 from shardwise._parallel.shard_layer import shard_layer
 from shardwise._planner.dimensions import Dimension, pattern_of
 from shardwise._planner.job import Job, is_batch, with_batch
 from shardwise._planner.search import Search, Trial
-from shardwise._planner.strategy import Strategy
+from shardwise._planner.strategy import Strategy, recompute_block
 from shardwise.core.errors import describe, naming
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.core.tensor.parameter import Parameter
@@ -150,7 +149,7 @@ def auto_shard(
     for module in model.modules():
         vars(module).pop("_call_through", None)
     for name in plan.recomputed:
-        model.get_submodule(name)._call_through = recompute
+        model.get_submodule(name)._call_through = recompute_block
     return plan
 
 

@@ -13,11 +13,10 @@ import numpy as np
 
 from shardwise._debug.tables import size
 from shardwise._estimate.clock import DryRun
-from shardwise._parallel.recompute import recompute
 from shardwise._planner.dimensions import Dimension, profile_of
 from shardwise._planner.job import Job
 from shardwise._planner.screening import Rough, variants
-from shardwise._planner.strategy import Splits, Strategy, blocks_of
+from shardwise._planner.strategy import Splits, Strategy, blocks_of, recompute_block
 from shardwise.core.tensor._tensor import Tensor
 from shardwise.dist.layout.mesh import ProcessMesh
 
@@ -67,7 +66,7 @@ class Search:
                 job.loss(batch)
                 return
             for block in list(self.blocks.values())[: strategy.recomputed]:
-                block._call_through = recompute
+                block._call_through = recompute_block
             if not (trained := [p for p in job.parameters.values() if p.requires_grad]):
                 job.loss(batch).backward()  # to an input, or to a tensor beside the model
                 return

@@ -1,8 +1,11 @@
 """A candidate plan."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardwise._parallel.recompute import recompute
 from shardwise._planner.dimensions import Dimension
+from shardwise._planner.job import attribute_restorer
+from shardwise.core.autograd.undo_log import note_change
 from shardwise.dist.layout.mesh import ProcessMesh
 from shardwise.dist.layout.placements import Placement, Replicate, Shard
 from shardwise.nn import Module
@@ -32,6 +35,16 @@ class Strategy(NamedTuple):
     def shard_optimizer(self, optimizer: Optimizer, model: Module) -> None:
         if self.zero_stage:
             shard_optimizer(optimizer, _STAGES[self.zero_stage](self.mesh.dim_names[self.zero_axis]), model=model)
+
+
+def recompute_block(block: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """It was not written to run twice, so the second run sees its attributes as the first did, and changes none."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        note_change(lambda: attribute_restorer(block.modules()))
+        return block.forward(*args, **kwargs)
+
+    return recompute(forward, *args, **kwargs)
 
 
 def blocks_of(model: Module) -> dict[str, Module]:

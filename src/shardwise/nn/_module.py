@@ -33,11 +33,11 @@ class Module:
     _placed_on: ProcessMesh | None = None  # by `shard_layer`; a pipeline runs the module there
     _buffer_names: Mapping[str, bool] = {}  # whether each is persistent. Never changed in place, since copies share it
     _fixed_dtypes: tuple[str, ...] = ()  # the buffers that `to` does not convert
-    _call_through: Callable[..., Any] | None = None  # `recompute`, if a plan has chosen it for this module
+    _call_through: Callable[..., Any] | None = None  # what calls `forward`, if a plan recomputes this module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._call_through is not None:
-            return self._call_through(self.forward, *args, **kwargs)
+            return self._call_through(self, *args, **kwargs)
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
