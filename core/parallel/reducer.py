@@ -43,7 +43,7 @@ def scatter_at_once(leaf: Tensor, term: Tensor, backward: Any) -> None:
     """The `_grad_hook` of ZeRO stages 2 and 3, under which whole gradients must never pile up."""
     zero: Any = leaf._zero
     if _is_scattered(leaf, term):
-        _reducer_of(backward, backward.add).add(leaf, term, zero.prefetcher.bucket_bytes)
+        _reducer_of(backward, _Terms).add(leaf, term, zero.prefetcher.bucket_bytes)
     else:
         backward.add(leaf, term)
 
@@ -65,10 +65,13 @@ class _ReduceEarly:
         backward.add(leaf, term)
         self._count += 1
         if self._count == self._expected:
+            earlier = leaf.grad
             backward.settle(leaf)
-            layout, zero = leaf.grad._spec.layout, leaf._zero
-            if _is_scattered(leaf, leaf.grad) if zero and zero.divides else ways(layout, layout.partial) > 1:
-                _reducer_of(backward, _assign).add(leaf, leaf.grad, self._bucket_bytes)
+            total, leaf.grad = leaf.grad, earlier
+            reducer, layout, zero = _reducer_of(backward, _Totals), total._spec.layout, leaf._zero
+            reducer.totals[leaf] = total  # until its sum arrives
+            if _is_scattered(leaf, total) if zero and zero.divides else ways(layout, layout.partial) > 1:
+                reducer.add(leaf, total, self._bucket_bytes)
 
 
 def _expect(leaves: list[Tensor]) -> None:
@@ -134,10 +137,30 @@ class _Reducer:
                 self._deliver(leaf, from_piece(piece))
 
 
-def _reducer_of(backward: Any, deliver: Deliver) -> _Reducer:
-    if deliver not in backward.unfinished:
-        backward.unfinished[deliver] = _Reducer(deliver, current_transport.get().overlaps)
-    return backward.unfinished[deliver]
+class _Terms(_Reducer):
+    """Gives its results back to the pass, which adds them up."""
+
+    def __init__(self, backward: Any) -> None:
+        super().__init__(backward.add, current_transport.get().overlaps)
+
+
+class _Totals(_Reducer):
+    """Its results replace `.grad` as the pass ends, so that one that raises changes none, as on a single machine."""
+
+    def __init__(self, backward: Any) -> None:
+        self.totals: dict[Tensor, Tensor] = {}
+        super().__init__(self.totals.__setitem__, current_transport.get().overlaps)
+
+    def finish(self) -> None:
+        super().finish()
+        for leaf, total in self.totals.items():
+            leaf.grad = total
+
+
+def _reducer_of(backward: Any, kind: type[_Terms | _Totals]) -> Any:
+    if kind not in backward.unfinished:
+        backward.unfinished[kind] = kind(backward)
+    return backward.unfinished[kind]
 
 
 def _is_scattered(leaf: Tensor, grad: Tensor) -> bool:

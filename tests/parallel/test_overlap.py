@@ -89,6 +89,19 @@ def test_a_repeated_step_sends_each_gradient_once_in_buckets(stage):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_backward_pass_that_raises_changes_no_gradient(stage):
+    model, step = trainer(stage, line())
+    step(range(DEPTH))
+    x = sw.ones((5, WIDTH), dtype=np.float64, mesh=line(), placements=[Shard(0)])
+    loss = model(x)
+    x.assign(0)  # which only the first layer's gradient reads
+    with pytest.raises(RuntimeError, match="overwritten"):
+        loss.backward()
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.ranks
 def test_a_parameter_that_changes_after_it_was_prefetched_is_read_anew():
     model, step = trainer(sw.ShardingStage3, line())
     step(range(DEPTH))
