@@ -332,6 +332,15 @@ def test_a_block_that_the_plan_recomputes_changes_its_attributes_once():
         assert_close(found, expected, 1e-5)
 
 
+@pytest.mark.ranks
+def test_ranks_get_one_plan_though_the_loss_reads_uneven_shards():
+    model, x = Residual(6, 1), np.ones((31, 6), np.float32)
+    target = sw.shard_tensor(x, line(), [S0])
+    plan = sw.auto_shard(model, line(), x, loss_fn=lambda x: model(x * target))
+    figures = sw.dist.comm.collectives.all_gather_json([str(plan), plan.peak_bytes], "of plans")
+    assert figures == figures[:1] * WORLD
+
+
 @pytest.mark.parametrize(
     ("given", "nbytes"), [("12 GiB", 12 * 2**30), (" 1.5gb", 1.5e9), ("500MB", 5e8), ("7", 7), (2e9, 2e9)]
 )

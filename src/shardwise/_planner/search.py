@@ -18,6 +18,7 @@ from shardwise._planner.job import Job
 from shardwise._planner.screening import Rough, variants
 from shardwise._planner.strategy import Splits, Strategy, blocks_of, recompute_block
 from shardwise.core.tensor._tensor import Tensor
+from shardwise.dist.comm.collectives import all_gather_json
 from shardwise.dist.layout.mesh import ProcessMesh
 
 HEADROOM = 1.05  # for uneven loads of experts, and the kernels' scratch space
@@ -199,12 +200,14 @@ class Search:
         return best if is_hopeful else None
 
     def _try(self, rough: Rough) -> None:
-        if rough not in self._tried:
-            try:
-                step = self._tried[rough] = self.dry_run(rough.strategy)
-            except (TypeError, ValueError, RuntimeError) as error:  # the model may insist on some layout
-                self._tried[rough] = error
-                return
+        if rough in self._tried:
+            return
+        outcome: DryRun | Exception
+        try:
+            outcome = self.dry_run(rough.strategy)
+        except (TypeError, ValueError, RuntimeError) as error:  # the model may insist on some layout
+            outcome = error
+        if isinstance(step := self._tried.setdefault(rough, _agreed(outcome)), DryRun):
             surplus = max(step.peak_bytes - rough.static_bytes, 0)
             self._kept[rough.strategy.recomputed > 0] = surplus / max(rough.activation_bytes, 1)
 
@@ -237,6 +240,18 @@ class Search:
                 f"no plan fits in {size(self._limit)} a rank; the least that would do is "
                 f"{size(HEADROOM * min(peaks), round_up=True)}. Raise the limit, or use more ranks or a smaller batch"
             )
+
+
+def _agreed(outcome: DryRun | Exception) -> DryRun | Exception:
+    """The worst that any rank has found. Theirs differ if the loss reads a tensor whose shards are uneven."""
+    own = [outcome.seconds, outcome.peak_bytes] if isinstance(outcome, DryRun) else str(outcome)
+    found = all_gather_json(own, "of a plan's costs")
+    if isinstance(outcome, Exception):
+        return outcome
+    if failures := [each for each in found if isinstance(each, str)]:
+        return RuntimeError(failures[0])
+    outcome.seconds, outcome.peak_bytes = map(max, zip(*found, strict=True))
+    return outcome
 
 
 def _figures(rough: Rough) -> tuple[str, ...]:
