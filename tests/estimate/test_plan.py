@@ -267,3 +267,15 @@ def test_a_pretrained_model_is_planned_from_its_config_alone(tmp_path):
     assert "the least that would do" in run("--full", "--memory-limit", "1 GiB").stderr
     (best, *_) = json.loads(run("--full", "--memory-limit", "4 GiB", "--json").stdout)
     assert 16 * weights / 8 < best["peak_bytes"] < 4 * 2**30
+
+
+def test_a_config_may_name_no_real_dtype_but_must_exist(tmp_path):
+    config, sizes = tmp_path / "config.json", {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    result = run_python("-m", "shardwise", "plan", "-n", 1, config.name, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 2 and "there is no file 'config.json'" in result.stderr
+    settings = {"model_type": "llama", "vocab_size": 9, "num_hidden_layers": 1, **sizes}
+    plans = []
+    for dtype in ("auto", "float32"):
+        config.write_text(json.dumps(settings | {"torch_dtype": dtype}))
+        plans.append(plan(1, config))
+    assert plans[0] == plans[1]

@@ -66,9 +66,9 @@ def plan(arguments: Namespace, parser: ArgumentParser) -> int:
     is_script = target.endswith(".py") or (os.path.isfile(target) and not target.lower().endswith(".json"))
     if not is_script:  # which takes no options, so those after its name are this command's
         arguments = parser.parse_args([*arguments.options, "--", target], arguments)
-    elif not os.path.isfile(target):
+    if target.lower().endswith((".py", ".json")) and not os.path.exists(os.path.expanduser(target)):
         parser.error(f"there is no file {target!r}")
-    elif given := [name for name in _MODEL_FLAGS if getattr(arguments, name)]:
+    if is_script and (given := [name for name in _MODEL_FLAGS if getattr(arguments, name)]):
         parser.error(f"--{given[0].replace('_', '-')} is for a pretrained model; a script's options follow its name")
     if arguments.script != target:
         parser.error(f"there is no file {target!r}; if it names a model, leave out {arguments.script!r}")
@@ -151,7 +151,8 @@ def _plan_model(arguments: Namespace, machine: Machine) -> tuple[Any, str]:
     count = sum(parameter.size for parameter in model.parameters())
     if not arguments.full:
         settings = model._description.settings
-        models.add_lora(model.to(dtype=settings.get("dtype") or settings.get("torch_dtype") or "float32"))
+        stored = settings.get("dtype") or settings.get("torch_dtype")  # which may be any label, such as "auto"
+        models.add_lora(model.to(dtype=stored if stored in ("bfloat16", "float16", "float64") else "float32"))
     length = arguments.max_length or min(1024, model.config.max_position_embeddings)
     ids = np.broadcast_to(np.int64(0), (arguments.batch_size or arguments.ranks, length))
     limit = arguments.memory_limit or total_memory() / min(arguments.ranks, machine.ranks_per_machine)
