@@ -3,7 +3,8 @@
 import functools
 import json
 import random
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -339,6 +340,13 @@ def test_ranks_get_one_plan_though_the_loss_reads_uneven_shards():
     plan = sw.auto_shard(model, line(), x, loss_fn=lambda x: model(x * target))
     figures = sw.dist.comm.collectives.all_gather_json([str(plan), plan.peak_bytes], "of plans")
     assert figures == figures[:1] * WORLD
+
+
+@pytest.mark.parametrize("kind", [UserDict, make_dataclass("Batch", ["x"])])
+def test_a_batch_that_cannot_be_split_is_refused(kind):
+    model, x = Residual(2, 1), np.ones((3, 2), np.float32)
+    with pytest.raises(TypeError, match=f"auto_shard.*within a {kind.__name__}.*or dicts"):
+        sw.auto_shard(model, line(), kind(x=x), loss_fn=lambda batch: model(sw.tensor(x)))
 
 
 @pytest.mark.parametrize(

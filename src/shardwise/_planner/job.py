@@ -6,7 +6,7 @@ import gc
 import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -49,6 +49,11 @@ class Job:
     def __post_init__(self) -> None:
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.batch = [x for x in leaves(self.inputs) if is_batch(x)]
+        if not self.batch and (hiding := [x for x in leaves(self.inputs) if _hides_a_batch(x)]):
+            raise TypeError(
+                f"the batch within a {type(hiding[0]).__name__} could not be split; "
+                f"pass its tensors or arrays by themselves, or in lists, tuples or dicts"
+            )
         self._tensors = _live_tensors() | {*self.parameters.values()}
 
     def dry_run(
@@ -114,6 +119,12 @@ class Job:
 def is_batch(value: Any) -> bool:
     """Whether it is an input to be placed. Others, such as numbers, are passed on as they are."""
     return isinstance(value, Tensor | np.ndarray)
+
+
+def _hides_a_batch(value: Any) -> bool:
+    if isinstance(value, Mapping):  # as transformers' tokenizers return
+        return any(map(is_batch, value.values()))
+    return is_dataclass(value) and any(is_batch(getattr(value, each.name, None)) for each in fields(value))
 
 
 def with_batch(inputs: tuple[Any, ...], batch: Iterable[Tensor]) -> tuple[Any, ...]:
