@@ -9,6 +9,7 @@ from support.helpers import WORLD, assert_close, line
 import shardwise as sw
 from shardwise import Replicate, Shard, nn, optim
 from shardwise.core import piece_of
+from shardwise.dist.runtime.world import current_transport
 
 pytestmark = pytest.mark.ranks
 
@@ -39,6 +40,8 @@ def test_what_is_split(stage, expected):
     layer, optimizer = sharded(stage)
     step(layer, optimizer)
     loss_of(layer).backward()
+    if current_transport.get().overlaps:  # between machines, backward scatters the gradients under any stage
+        expected = expected[0], S0
     assert (*layer.weight.placements, *layer.weight.grad.placements) == expected
     assert optimizer.state_dict()["state"]["0"]["moment2"].placements == [S0]
 
