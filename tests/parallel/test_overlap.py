@@ -102,6 +102,18 @@ def test_a_backward_pass_that_raises_changes_no_gradient(stage):
 
 
 @pytest.mark.ranks
+def test_a_warm_up_by_another_optimizer_leaves_dgc_the_terms():
+    model = sw.shard_layer(Tower(), line())
+    warm_up, dgc = optim.SGD(model.parameters(), 0.1), optim.DGCMomentum(model.parameters(), 0.1)
+    x = sw.ones((5, WIDTH), dtype=np.float64, mesh=line(), placements=[Shard(0)])
+    for optimizer in (warm_up, dgc):
+        model(x).backward()
+        assert model.layers[1].weight.grad.placements == [sw.Partial()]
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.ranks
 def test_a_parameter_that_changes_after_it_was_prefetched_is_read_anew():
     model, step = trainer(sw.ShardingStage3, line())
     step(range(DEPTH))

@@ -196,7 +196,10 @@ class Optimizer(ABC):
     def _step(self, stepping: list[tuple[Tensor, Group]]) -> None:
         for prefetcher in {p._zero.prefetcher for p in self._parameters if p._zero is not None}:
             prefetcher.restart()
-        reduce_gradients([parameter for parameter, _ in stepping], early=not self._needs_terms)
+        leaves = [parameter for parameter, _ in stepping]
+        # Another optimizer of these parameters may take over, as after a warm-up.
+        owners = {self, *(optimizers.get(id(leaf), self) for leaf in leaves)}
+        reduce_gradients(leaves, early=not any(owner._needs_terms for owner in owners))
         shards = {}  # under ZeRO stages 1 and 2, the part of a parameter that this rank updates
         masters, updates = {}, []
         for parameter, group in stepping:
