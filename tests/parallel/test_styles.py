@@ -142,9 +142,9 @@ def test_collectives_of_expert_parallelism():
 @parallel
 def test_collectives_of_zero():
     assert phases("dp", 1) == [LOSS, {}, {"reduce_scatter": 1, "all_gather": 1}]
-    assert phases("dp", 2) == [LOSS, {"reduce_scatter": USES}, {"all_gather": 1}]
+    assert phases("dp", 2) == [LOSS, {"reduce_scatter": 1}, {"all_gather": 1}]  # they fit in one bucket
     read_again = 2 + 8 * LAYERS  # what backward multiplies by: no bias, and not the table in the lookup
-    assert phases("dp", 3) == [LOSS | {"all_gather": USES}, {"reduce_scatter": USES, "all_gather": read_again}, {}]
+    assert phases("dp", 3) == [LOSS | {"all_gather": USES}, {"reduce_scatter": 1, "all_gather": read_again}, {}]
 
 
 @parallel
