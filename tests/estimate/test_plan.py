@@ -240,6 +240,7 @@ def test_a_pipeline_has_a_bubble_and_each_stage_its_own_memory(tmp_path):
 def test_a_search_tries_the_axes_that_a_script_can_use():
     found = plan(4, "--search", "examples/train_moe.py", "--mesh", "sp=-1")
     times = [row["step_seconds"] for row in found]
+    assert all(row["fits"] for row in found)
     assert len(found) == 5 and times == sorted(times) and found[0]["mesh"] == {"dp": 1, "ep": 4, "sp": 1, "tp": 1}
 
 

@@ -24,6 +24,7 @@ from shardwise._estimate.resources import total_memory
 from shardwise._estimate.stages import dry_runs
 from shardwise._planner.job import Job
 from shardwise._planner.plan import Plan, intercept, plan_for
+from shardwise._planner.search import HEADROOM
 from shardwise._planner.shapes import best_shapes, shapes_report
 from shardwise.dist.runtime.context import setting
 from shardwise.dist.runtime.cores import usable_cores
@@ -138,7 +139,13 @@ def _search(arguments: Namespace, machine: Machine) -> tuple[Any, str]:
     except _Intercepted as call:
         return _shown(plan_for(call.args[0], None, arguments.memory_limit or call.args[1]))
     figures = [
-        {"mesh": dict(sizes), "step_seconds": step.seconds, "peak_bytes": step.peak_bytes, "sent_bytes": step.sent}
+        {
+            "mesh": dict(sizes),
+            "step_seconds": step.seconds,
+            "peak_bytes": step.peak_bytes,
+            "sent_bytes": step.sent,
+            "fits": HEADROOM * step.peak_bytes <= limit,
+        }
         for sizes, step in found
     ]
     heading = f"The best meshes of {arguments.ranks} ranks for the script's own placements, for each rank"
