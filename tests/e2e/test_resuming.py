@@ -226,7 +226,6 @@ def tiny(tmp_path):
         ("run", [], "add --resume"),
         ("run", ["--resume", "--seed", 5], "another --seed"),
         ("run", ["--resume", "--size", "small"], "another --size"),
-        ("absent", ["--resume"], "there is no checkpoint"),
     ],
 )
 def test_the_example_refuses_in_one_line_and_keeps_its_log(tiny, name, options, message):

@@ -37,6 +37,12 @@ def test_a_run_in_two_jobs_equals_one_without_checkpoints(shared_folder):
     assert train(shared_folder, 7, resume=True) == whole and whole[:2] == (7, [28] * 5)
 
 
+def test_resuming_before_the_first_save_starts_afresh(shared_folder, capsys):
+    assert train(shared_folder / "new", 2, resume=True)[:2] == (2, [3] * 5)
+    assert ("no checkpoint" in capsys.readouterr().err) == (RANK == 0)
+    assert saved_step(shared_folder / "new") == 2
+
+
 def test_a_step_that_raises_is_not_saved(shared_folder):
     with pytest.raises(ZeroDivisionError):
         train(shared_folder, 9, lambda step: 1 / (step - 6), every=2)
@@ -75,7 +81,6 @@ def test_refusals(shared_folder, fails):
     for words, (folder, options) in {
         "holds a checkpoint; add --resume": (shared_folder, {}),
         "another --peak-rate: 1 then, and 2 now": (shared_folder, {"resume": True, "settings": {"peak_rate": 2}}),
-        "there is no checkpoint": (shared_folder / "absent", {"resume": True}),
         "--resume needs --checkpoint": (None, {"resume": True}),
         "--save-every must be positive": (None, {"every": 0}),
         "another --data: its contents differ": (shared_folder, {"resume": True, "checksums": {"data": 8}}),

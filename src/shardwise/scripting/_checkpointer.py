@@ -30,7 +30,7 @@ class Checkpointer:
             values in it. One that the checkpoint lacks keeps its value. The step count, `default_generator` and the
             settings are saved beside it, under the keys "step", "random" and "settings".
         every: The number of steps between saves.
-        resume: Whether to load the checkpoint now. Without it, a folder that holds one is refused.
+        resume: Whether to load the checkpoint now, if there is one yet. Without it, a folder that holds one is refused.
         settings: JSON values or paths that must not change within a run, each under the name of its flag, such as
             `{"seed": 0}`. A checkpoint that has other values is refused.
         checksums: The same for the contents of files, such as `{"data": corpus.checksum}`.
@@ -61,10 +61,13 @@ class Checkpointer:
                 fail("--resume needs --checkpoint")
         elif not can_make_folder(folder):
             fail(f"--checkpoint: cannot write to {str(folder)!r}; name a folder that you may make or write to")
+        elif not os.path.lexists(os.path.join(folder, manifest.NAME)):
+            if resume and get_rank() == 0:  # no error, since a job that is restarted has one command for all its starts
+                print(f"there is no checkpoint in {str(folder)!r} yet, so the run starts afresh", file=sys.stderr)
         elif resume:
             with fail_on(OSError, KeyError, TypeError, ValueError, prefix="--resume: "):
                 self._resume(folder)
-        elif os.path.exists(os.path.join(folder, manifest.NAME)):
+        else:
             fail(f"{str(folder)!r} holds a checkpoint; add --resume, or choose another folder")
 
     def __enter__(self) -> Self:
