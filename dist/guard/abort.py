@@ -21,6 +21,7 @@ from shardwise.dist.guard.mailbox import Mailbox, Message
 from shardwise.dist.guard.report import Cause, Status, first_line, report
 from shardwise.dist.guard.sites import user_line
 from shardwise.dist.guard.thread_lock import ThreadLock, different_threads
+from shardwise.dist.runtime.keeper import note_ending
 
 _GRACE_SECONDS = 1.5  # for the other ranks to say what they are doing
 
@@ -130,6 +131,7 @@ class Aborter:
 
 def _abort(exit_code: int) -> NoReturn:
     """MPICH's abort returns once it has asked the launcher to end the job, and the program must not go on meanwhile."""
+    note_ending(exit_code)  # the launcher will kill the ranks, which must not look like a loss
     try:
         MPI.COMM_WORLD.Abort(exit_code)
     finally:

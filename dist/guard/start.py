@@ -13,7 +13,7 @@ from typing import NoReturn
 from shardwise.dist.guard.exits import flush_output
 from shardwise.dist.guard.report import format_ranks
 from shardwise.dist.guard.settings import NOTICE_SECONDS, START_TIMEOUT_SECONDS
-from shardwise.dist.runtime import launchers, node
+from shardwise.dist.runtime import keeper, launchers, node
 
 _POLL_SECONDS = 1
 _POLLS_UNTIL_GONE = 3  # a rank that is missing only for a moment has yet to be launched
@@ -67,6 +67,7 @@ def _say(message: str) -> None:
 def _end(message: str) -> NoReturn:
     flush_output()
     _say(message)
+    keeper.note_ending(1)
     if os.environ.get("MPI_LOCALNRANKS") not in (None, os.environ.get("PMI_SIZE")):
         os.kill(os.getpid(), signal.SIGKILL)  # Hydra ends the ranks of other machines only for a death by signal
     os._exit(1)

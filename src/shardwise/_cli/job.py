@@ -1,19 +1,27 @@
-"""A command that starts itself again on several ranks."""
+"""Starting a job that ends with this process, and a command that starts itself again on several ranks."""
 
-import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shardwise._debug.scripts import search_path
+from shardwise.dist.runtime.keeper import end_with_parent
 
 IS_LAUNCHED = "_SHARDWISE_LAUNCHED"  # in the environment of the ranks
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-_PR_SET_PDEATHSIG = 1
+
+def start(command: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """A launcher in a session of its own, so that Ctrl-C reaches it only by way of this process."""
+    return subprocess.Popen(
+        command,
+        env={**os.environ, "PATH": search_path(), **variables},
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=end_with_parent,
+    )
 
 
 def run_on_ranks(launcher: Sequence[str], ranks: int, argv: Sequence[str], can_save: Callable[[], bool]) -> int:
@@ -24,14 +32,7 @@ def run_on_ranks(launcher: Sequence[str], ranks: int, argv: Sequence[str], can_s
     """
     command = [*launcher, "-n", str(ranks), sys.executable, "-P", "-m", "shardwise", *argv]
     received: list[int] = []
-    # In a session of its own, so that Ctrl-C reaches it only by way of this process.
-    job = subprocess.Popen(
-        command,
-        env=os.environ | {"PATH": search_path(), IS_LAUNCHED: "1"},
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=_end_with_parent,
-    )
+    job = start(command, {IS_LAUNCHED: "1"})
 
     def stop(number: int, frame: object) -> None:
         if not can_save() or (number == signal.SIGINT and received):
@@ -40,12 +41,7 @@ def run_on_ranks(launcher: Sequence[str], ranks: int, argv: Sequence[str], can_s
             job.send_signal(signal.SIGUSR1)
         received.append(number)
 
-    for number in _STOPS:
+    for number in STOPS:
         signal.signal(number, stop)
     status = job.wait()
     return status if status >= 0 else 128 + (received[-1] if received else -status)
-
-
-def _end_with_parent() -> None:
-    with contextlib.suppress(AttributeError):  # only Linux has it
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

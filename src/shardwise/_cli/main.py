@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shardwise import scripting
-from shardwise._cli import catalogue, flags, planning, pretrained
+from shardwise._cli import catalogue, flags, planning, pretrained, restarting
 from shardwise._cli.doctor import doctor
 from shardwise._debug.compare import compare
 from shardwise._debug.scripts import launcher
@@ -51,7 +51,8 @@ def _discard_unread_output() -> bool:
 
 def _parser() -> ArgumentParser:
     parser = scripting.ArgumentParser(
-        prog="shardwise", description="Fine-tune and run pretrained models; inspect, check and plan Shardwise jobs."
+        prog="shardwise",
+        description="Fine-tune and run pretrained models; run, inspect, check and plan Shardwise jobs.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -62,6 +63,7 @@ def _parser() -> ArgumentParser:
 
     pretrained.add_finetune_flags(add("finetune", pretrained.finetune, "train a pretrained model on your own data"))
     pretrained.add_generate_flags(add("generate", pretrained.generate, "print a pretrained or tuned model's answer"))
+    restarting.add_flags(add("run", _run, "run a script on N ranks, and start it again after a rank is killed"))
     doctoring = add("doctor", _doctor, "show what is installed, and test that it works")
     comparing = add("compare", _compare, "name the first op of a script that differs between one rank and N")
     planning.add_flags(add("plan", _plan, "estimate a training step on N ranks, or search for its best layout"))
@@ -95,6 +97,11 @@ def _parser() -> ArgumentParser:
     exporting.add_argument("output", type=Path, help="such as model.safetensors")
     exporting.add_argument("--key", default="", help='only what is under this key, such as "model", and without it')
     return parser
+
+
+def _run(arguments: Namespace, parser: ArgumentParser) -> int:
+    _require_alone(parser)
+    return restarting.run(arguments, parser)
 
 
 def _doctor(arguments: Namespace, parser: ArgumentParser) -> int:
