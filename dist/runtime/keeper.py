@@ -18,7 +18,7 @@ from typing import NamedTuple, NoReturn
 STARTED = "started"  # exists once a rank has been started
 STOP = "stop"  # holds the signal that SIGUSR1 stands for, since that is the one that every launcher passes on
 
-_ENDING = "ending"
+_ENDING, _FINISHED = "ending", "finished"
 _KEEPER = "_SHARDWISE_KEEPER"  # its process id and its folder, in the environment of the rank
 _POLL_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
@@ -38,6 +38,11 @@ def first_ending(folder: Path) -> Ending | None:
         status, host = (folder / _ENDING).read_text().split(" ", 1)
         return Ending(int(status), host)
     return None
+
+
+def count_finished(folder: Path) -> int:
+    """The number of ranks that have exited with status 0."""
+    return len([*folder.glob(f"{_FINISHED}-*")])
 
 
 def note_ending(status: int) -> None:
@@ -66,7 +71,7 @@ def _keep(folder: Path, command: list[str]) -> NoReturn:
     except OSError as error:
         remedy = "start it in a folder that all machines share and may write to"
         sys.exit(f"shardwise run: {os.uname().nodename} cannot write to {str(folder)!r} ({error.strerror}); {remedy}")
-    if (folder / STOP).exists():  # a launcher drops a signal that comes before its ranks
+    if (folder / STOP).read_text():  # a launcher drops a signal that comes before its ranks
         sys.exit(1)
     os.environ[_KEEPER] = f"{os.getpid()} {folder}"
     rank = os.fork() or _become(command)
@@ -81,6 +86,9 @@ def _keep(folder: Path, command: list[str]) -> NoReturn:
     if status := os.waitstatus_to_exitcode(ended[1]):
         _note(folder, status)
         _signal_group(signal.SIGTERM)  # what the rank has started would outlive the job
+    else:
+        with contextlib.suppress(OSError):
+            (folder / f"{_FINISHED}-{os.urandom(8).hex()}").touch()
     _end_as(status)
 
 

@@ -124,6 +124,14 @@ def test_it_shrinks_until_the_launcher_has_room(mpi, tmp_path):
     assert (result.returncode, sizes) == (0, [3, 1]), result.stderr
 
 
+def test_a_launcher_that_reports_success_for_a_lost_rank_is_not_believed(mpi, tmp_path):
+    launcher = tmp_path / "launcher"
+    launcher.write_text(f'#!/bin/sh\n{mpi.mpiexec} "$@"\nexit 0\n')
+    launcher.chmod(0o755)
+    result, sizes = run(mpi._replace(mpiexec=str(launcher)), tmp_path, "-n 1", "os.killpg(0, signal.SIGKILL)", "pass")
+    assert (result.returncode, sizes) == (0, [1, 1]), result.stderr
+
+
 def test_a_minimum_above_the_ranks_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["run", "-n", "2", "--min-ranks", "3", __file__])

@@ -17,8 +17,9 @@ from shardwise.dist.runtime import keeper
 
 # Any other signal is somebody's request that the job should end.
 _KILLS = {signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
-# A launcher's statuses when it has been killed itself, has had a keeper killed, or has lost a machine.
-_LOSSES = {-signal.SIGKILL, signal.SIGKILL, 128 + signal.SIGKILL, 255}
+# A launcher's statuses when it or a keeper has been killed, or a machine lost. Open MPI ends with 14 when a rank finds
+# a peer gone, and may end with 0 when a daemon is.
+_LOSSES = {-signal.SIGKILL, signal.SIGKILL, 128 + signal.SIGKILL, 255, 14, 0}
 
 
 class _Outcome(NamedTuple):
@@ -65,29 +66,30 @@ class _Attempts:
 
     def run(self, ranks: int) -> _Outcome:
         self._folder = Path(tempfile.mkdtemp(dir=self._notes))
+        (self._folder / keeper.STOP).touch()  # NFS would remember that it was missing
         if self._received:
             return _Outcome(128 + self._received)
         rank = [sys.executable, "-I", "-S", keeper.__file__, str(self._folder), sys.executable, *self._script]
         # Without the variable, srun would leave the other ranks waiting for a killed one.
         self._job = job.start([*self._launcher, "-n", str(ranks), *rank], {"SLURM_KILL_BAD_EXIT": "1"})
-        return self._judge(self._job.wait())
+        return self._judge(self._job.wait(), ranks)
 
-    def _judge(self, status: int) -> _Outcome:
+    def _judge(self, status: int, ranks: int) -> _Outcome:
         ending = keeper.first_ending(self._folder)
-        if status == 0 and ending is None:
+        if status == 0 and keeper.count_finished(self._folder) >= ranks:
             return _Outcome(0)
         if self._received:
             return _Outcome(ending.status if ending and ending.status > 0 else 128 + self._received)
         # Open MPI answers the loss of a keeper, which leaves no note, by sending SIGTERM to the other ranks.
-        if ending is not None and (ending.status, status) != (-signal.SIGTERM, 128 + signal.SIGKILL):
+        if ending is not None and not (ending.status == -signal.SIGTERM and status in (0, 128 + signal.SIGKILL)):
             loss = None
             if -ending.status in _KILLS:
                 loss = f"a rank on {ending.host} was killed by {signal.Signals(-ending.status).name}"
             return _Outcome(_as_in_a_shell(ending.status), loss)
         if not (self._folder / keeper.STARTED).exists():
-            return _Outcome(_as_in_a_shell(status), has_started=False)
+            return _Outcome(_as_in_a_shell(status) or 1, has_started=False)
         loss = f"the launcher lost its ranks, and ended with status {status}" if status in _LOSSES else None
-        return _Outcome(_as_in_a_shell(status), loss)
+        return _Outcome(_as_in_a_shell(status) or 1, loss)
 
     def _pass_on(self, number: int, frame: object) -> None:
         is_impatient = number == signal.SIGINT and self._received is not None
