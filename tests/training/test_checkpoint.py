@@ -84,6 +84,24 @@ def test_replicas_are_stored_once_and_nothing_is_gathered(folder):
     assert sum(collective.nbytes for collective in trace.collectives) < 2000
 
 
+def test_a_tied_weight_is_stored_once_and_loads_under_any_key(folder):
+    tied, own = split(VALUES[:2]), sw.tensor([RANK, 7.0])
+    sw.save_state_dict({"a": tied, "b": {"c": tied}, "own": own, "own_too": own}, folder)
+    stored = sum(piece.nbytes for path in shards(folder) for piece in load_file(path).values())
+    assert stored == VALUES[:2].nbytes + WORLD * own.numpy().nbytes
+    state = {"b": {"c": sw.zeros((2, 5), mesh=line(), placements=[Shard(1)])}, "own_too": sw.zeros(2)}
+    with pytest.warns(UserWarning, match="2 saved key"):
+        sw.load_state_dict(state, folder)
+    assert state["b"]["c"].tolist() == VALUES[:2].tolist() and state["own_too"].tolist() == [RANK, 7]
+
+
+def test_keys_that_only_some_ranks_tie_keep_their_values(folder):
+    first = sw.tensor([1])
+    sw.save_state_dict({"a": first, "b": sw.tensor([2]) if RANK else first}, folder)
+    sw.load_state_dict(state := {"a": sw.tensor([0]), "b": sw.tensor([0])}, folder)
+    assert (state["a"].item(), state["b"].item()) == (1, 2 if RANK else 1)
+
+
 def test_each_rank_gets_its_own_values_back(folder):
     def state(scale):
         own = np.full(RANK + 1, scale * (RANK + 1.0))

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from support.helpers import line
 from support.launching import ROOT, succeeds
 
 import shardwise as sw
@@ -33,6 +34,30 @@ assert state["settings"] == {{"betas": [0.9, 0.999], "name": "naïve", "step": 2
 assert mesh.size != 2 or (state["own"].tolist(), state["own_name"]) == ([10 + rank], "ab"[rank])
 """
     succeeds("-c", program, ranks=ranks, warm=True, timeout=120)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("sample", ["version-1-tied", "version-2"])
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_tied_weight_of_either_version_loads(sample, is_tied):
+    """Both were written by 3 ranks. Version 1 has the weight twice."""
+    embedding, head = (sw.zeros((5, 3), mesh=line(), placements=[sw.Shard(dim)]) for dim in (0, 1))
+    state = {"embedding": embedding, "head": embedding if is_tied else head, "step": 0}
+    sw.load_state_dict(state, VERSION_1.with_name(sample))
+    assert state["embedding"].tolist() == state["head"].tolist() == WEIGHT.tolist() and state["step"] == 4
+
+
+def test_export_writes_a_tied_weight_under_each_key(tmp_path):
+    assert main(["export", str(VERSION_1.with_name("version-2")), str(tmp_path / "out.safetensors")]) == 0
+    found = {key: array.tolist() for key, array in load_file(tmp_path / "out.safetensors").items()}
+    assert found == {"embedding": WEIGHT.tolist(), "head": WEIGHT.tolist()}
+
+
+@pytest.mark.parametrize(("is_tied", "version"), [(False, 1), (True, 2)])
+def test_a_save_names_the_oldest_version_that_describes_it(tmp_path, is_tied, version):
+    x = sw.ones(2)
+    sw.save_state_dict({"a": x, "b": x if is_tied else sw.ones(2)}, tmp_path)
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
 
 
 def test_values_by_rank_do_not_go_to_another_number_of_ranks():
@@ -87,7 +112,10 @@ FORGERIES = {
     "objects": (lambda m, w: w.update(dtype="object"), "is damaged"),
     "a negative length": (lambda m, w: w.update(shape=[-5, -3]), "is damaged"),
     "a missing field": (lambda m, w: w.pop("pieces"), "is damaged"),
-    "a later version": (lambda m, w: m.update(version=2), "format version 2.*upgrade"),
+    "a later version": (lambda m, w: m.update(version=3), "format version 3.*upgrade"),
+    "a tie to nothing": (lambda m, w: m["entries"].update(x={"same_as": "y"}), "'x' is tied to no stored tensor"),
+    "a tie to itself": (lambda m, w: m["entries"].update(x={"same_as": "x"}), "'x' is tied to no stored tensor"),
+    "a tie to a text": (lambda m, w: m["entries"].update(x={"same_as": "own_name"}), "'x' is tied to no stored"),
 }
 
 

@@ -30,7 +30,7 @@ def _export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]
             raise ValueError(f"{str(checkpoint)!r} has no tensor{under and f' under {under!r}'}; its keys are {tops}")
         reader.verify(tensors)
         blocks = {
-            key.removeprefix(prefix): Block(x.shape, x.dtype, partial(reader.block, key, x, Box.whole(x.shape)))
+            key.removeprefix(prefix): Block(x.shape, x.dtype, partial(reader.block, x, Box.whole(x.shape)))
             for key, x in tensors.items()
         }
         replace_atomically(output, safetensors_bytes(blocks))

@@ -124,7 +124,7 @@ class _Load:
                 elif piece is not None and piece.tobytes() != earlier.tobytes():
                     raise ValueError(f"{other!r} and {key!r} are one tensor here, but were saved unlike; leave one out")
             else:
-                whole = self.reader.block(key, stored, Box.whole(stored.shape))
+                whole = self.reader.block(stored, Box.whole(stored.shape))
                 self._values.append((leaf, _converted(key, whole, target.dtype)))
 
     def apply(self, phases: Phases) -> None:
@@ -195,10 +195,10 @@ class _Load:
         if stored.shape != target.shape:  # the rows of another number of ranks
             row, array = (0,) * (target.ndim - 1), np.zeros(box.shape)
             for index in range(stored.shape[0] if array.size else 0):
-                array += self.reader.block(key, stored, Box((index, *row), box.shape, stored.shape)) / stored.shape[0]
+                array += self.reader.block(stored, Box((index, *row), box.shape, stored.shape)) / stored.shape[0]
         else:
             array = self.reader.block(
-                key, stored, box, tiling.term_of(get_rank()), ways(tiling.layout, tiling.layout.partial)
+                stored, box, tiling.term_of(get_rank()), ways(tiling.layout, tiling.layout.partial)
             )
         return _converted(key, array, target._spec.stored_dtype)
 

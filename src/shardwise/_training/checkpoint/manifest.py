@@ -14,7 +14,7 @@ from shardwise.core.tensor.dtypes import DType
 from shardwise.core.tensor.meta import checked_shape
 from shardwise.dist.layout.tiling import Box, Shape
 
-NAME, FORMAT, VERSION = "manifest.json", "shardwise-checkpoint", 1
+NAME, FORMAT, VERSIONS = "manifest.json", "shardwise-checkpoint", (1, 2)
 MAX_BYTES = 2**30
 SHARD_NAME = re.compile(r"save-(\d{1,18})-rank-\d{1,9}\.safetensors")
 
@@ -22,7 +22,7 @@ _DTYPES = {dtype.name: dtype for dtype in SAFETENSORS_NAMES}
 
 
 class StoredPiece(NamedTuple):
-    file: str  # in which it is the tensor named by the entry's key
+    file: str
     box: Box
     term: int
 
@@ -32,6 +32,7 @@ class StoredTensor(NamedTuple):
     shape: Shape
     terms: int  # of a partial sum; otherwise 1
     pieces: list[StoredPiece]
+    name: str  # in the files of its pieces: the entry's key, or for a tied weight the first of its keys
 
 
 class StoredValue(NamedTuple):
@@ -54,7 +55,8 @@ class ForeignManifest(ValueError):
 
 def encoded(files: dict[str, Any], entries: dict[str, Any]) -> list[bytes]:
     body = {"files": files, "entries": entries}
-    text = json.dumps({"format": FORMAT, "version": VERSION, "sha256": _checksum(body), **body}).encode()
+    version = 2 if any("same_as" in entry for entry in entries.values()) else 1  # the oldest that can describe it
+    text = json.dumps({"format": FORMAT, "version": version, "sha256": _checksum(body), **body}).encode()
     if len(text) > MAX_BYTES:
         raise ValueError("its manifest would be over 1 GiB; store large JSON values as tensors")
     return [text, b"\n"]
@@ -74,17 +76,16 @@ def read(folder: Path) -> Manifest:
         raise ValueError(f"{damaged}: it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ForeignManifest(f"{damaged}, or is not the manifest of a Shardwise checkpoint")
-    if document.get("version") != VERSION:
+    if document.get("version") not in VERSIONS:
         found = f"{str(path)!r} has format version {document.get('version')!r:.20}"
-        raise ForeignManifest(f"{found}, but this release reads only version {VERSION}; upgrade Shardwise")
+        raise ForeignManifest(f"{found}, but this release reads only up to version {VERSIONS[-1]}; upgrade Shardwise")
     try:
         body = {"files": document["files"], "entries": document["entries"]}
         _require(document["sha256"] == _checksum(body), "its checksum is wrong")
         files = {name: (about["bytes"], about["sha256"]) for name, about in body["files"].items()}
         for name in files:
             _require(bool(SHARD_NAME.fullmatch(name)), f"{name!r} is not the name of a shard in its own folder")
-        entries = {key: _entry(key, entry, files) for key, entry in body["entries"].items()}
-        return Manifest(files, entries, document["sha256"])
+        return Manifest(files, _entries(body["entries"], files), document["sha256"])
     except ValueError as error:
         raise ValueError(f"{damaged}: {error}") from None
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -98,6 +99,17 @@ def require_inside(path: Path) -> None:
 
 def _checksum(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _entries(entries: dict[str, Any], files: dict[str, Any]) -> dict[str, Stored | list[Stored]]:
+    """The keys of a tied weight all get the one entry that is stored."""
+    stored = {key: _entry(key, entry, files) for key, entry in entries.items() if "same_as" not in entry}
+    sources = {key: entry.get("same_as", key) for key, entry in entries.items()}
+    for key in entries.keys() - stored.keys():
+        source = stored.get(sources[key], [None])
+        are_tensors = all(isinstance(own, StoredTensor) for own in (source if isinstance(source, list) else [source]))
+        _require(are_tensors, f"{key!r} is tied to no stored tensor")
+    return {key: stored[source] for key, source in sources.items()}
 
 
 def _entry(key: str, entry: dict[str, Any], files: dict[str, Any]) -> Stored | list[Stored]:
@@ -119,14 +131,14 @@ def _stored(key: str, entry: dict[str, Any]) -> Stored:
         )
         for piece in entry["pieces"]
     ]
-    stored = StoredTensor(_DTYPES[entry["dtype"]], shape, entry["terms"], pieces)
+    stored = StoredTensor(_DTYPES[entry["dtype"]], shape, entry["terms"], pieces, key)
     _require(_is_covered(stored), f"the shards of {key!r} do not make up its shape, {list(shape)}")
     return stored
 
 
 def _is_covered(stored: StoredTensor) -> bool:
     """Whether, for each term, the pieces are the cells of a grid over the whole shape."""
-    _, shape, terms, pieces = stored
+    _, shape, terms, pieces, _ = stored
     if type(terms) is not int or terms < 1 or any(type(p.term) is not int or not 0 <= p.term < terms for p in pieces):
         return False
     if not math.prod(shape) or any(not len(p.box.start) == len(p.box.shape) == len(shape) for p in pieces):

@@ -69,12 +69,14 @@ class Reader(ExitStack):
         for key in keys:
             entry = self.entries[key]
             for stored in entry if isinstance(entry, list) else [entry]:
-                for piece in stored.pieces if isinstance(stored, StoredTensor) else ():
-                    contents.setdefault(piece.file, {})[key] = (SAFETENSORS_NAMES[stored[0]], list(piece.box.shape))
+                if isinstance(stored, StoredTensor):
+                    for piece in stored.pieces:
+                        form = SAFETENSORS_NAMES[stored.dtype], list(piece.box.shape)
+                        contents.setdefault(piece.file, {})[stored.name] = form
         for name in sorted(contents.keys() & self._sums.keys())[share]:
             self._verify(name, contents[name])
 
-    def block(self, key: str, stored: StoredTensor, box: Box, term: int = 0, terms: int = 1) -> Array:
+    def block(self, stored: StoredTensor, box: Box, term: int = 0, terms: int = 1) -> Array:
         """Of term `term` of `terms`, among which the stored terms are dealt out in turn."""
         adds = stored.terms > terms
         block = np.zeros(box.shape, arithmetic_dtype(stored.dtype) if adds else stored.dtype)
@@ -83,9 +85,9 @@ class Reader(ExitStack):
             if piece.term % terms == term and all(overlap.shape):
                 file = self._file(piece.file)
                 values = (
-                    file.get_tensor(key)
+                    file.get_tensor(stored.name)
                     if overlap == piece.box
-                    else file.get_slice(key)[overlap.within(piece.box)[:-1]]
+                    else file.get_slice(stored.name)[overlap.within(piece.box)[:-1]]
                 )
                 block[overlap.within(box)] = block[overlap.within(box)] + values if adds else values
         return block.astype(stored.dtype, copy=False)
@@ -111,7 +113,7 @@ class Reader(ExitStack):
             shape = tuple(lengths)
             if dtype in _DTYPES:
                 whole = StoredPiece(name, Box((0,) * len(shape), shape, shape), 0)
-                self.entries[key] = StoredTensor(_DTYPES[dtype], shape, 1, [whole])
+                self.entries[key] = StoredTensor(_DTYPES[dtype], shape, 1, [whole], key)
             else:
                 self.unreadable[key] = dtype
 
