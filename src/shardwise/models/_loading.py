@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from shardwise._functions.creation import filled
 from shardwise._functions.random import normal
+from shardwise._training.checkpoint.tensor_file import FileTensor
 from shardwise.core.errors import naming
 from shardwise.core.tensor._tensor import Tensor, from_piece
 from shardwise.core.tensor.dtypes import DType, as_dtype, is_float
@@ -21,7 +22,7 @@ from shardwise.dist.layout.placements import Placements
 from shardwise.dist.layout.tiling import Piece
 from shardwise.dist.runtime.world import current_transport, get_rank
 from shardwise.models._description import Description, describe_model
-from shardwise.models._files import FileTensor, model_tensors
+from shardwise.models._files import model_tensors
 from shardwise.models._hub import StrPath, fetch, is_local
 from shardwise.models._model import CausalLM
 from shardwise.models._names import EMBEDDING, HEAD, Stored, listed, naming_in

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise._training.checkpoint.files import Block
+from shardwise._training.checkpoint.tensor_file import File, FileTensor
 from shardwise.core.errors import naming
 from shardwise.dist.layout.tiling import Array
 from shardwise.models._config import Settings
-from shardwise.models._files import File, FileTensor
 from shardwise.models._hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, StrPath, fetch, read_json
 from shardwise.models._lora import Adapted, Target, adapter_of, attach, new_adapter, targets_of
 from shardwise.models._model import CausalLM

@@ -22,7 +22,8 @@ def export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
 
 def _export(checkpoint: Path, output: Path, under: str) -> tuple[int, list[str]]:
     prefix = under and f"{under}."
-    with Reader(checkpoint) as reader, reader.unless_replaced():
+    reader = Reader(checkpoint)
+    with reader.unless_replaced():
         chosen = {key: entry for key, entry in reader.entries.items() if key.startswith(prefix)}
         tensors = {key: entry for key, entry in chosen.items() if isinstance(entry, StoredTensor)}
         if not tensors:

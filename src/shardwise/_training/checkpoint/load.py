@@ -1,28 +1,30 @@
-"""Loading. Everything is checked and read on all ranks before anything is changed on any."""
+"""Loading. Everything is checked on all ranks before anything is changed on any.
+
+Only an object can tell if it accepts its state, so the old values are kept until all objects have. Meanwhile the
+tensors are lazy, and take no memory unless an object reads them. Then the old values go, and the new ones are read.
+"""
 
 import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from shardwise._training.checkpoint.filling import Source
 from shardwise._training.checkpoint.leaves import KeyPath, Leaf, key_of, leaves_of
 from shardwise._training.checkpoint.manifest import Stored, StoredTensor, StoredValue
 from shardwise._training.checkpoint.parts import Part, resolved, with_tuples
 from shardwise._training.checkpoint.phases import Phases
 from shardwise._training.checkpoint.reader import Reader, until_unreplaced
 from shardwise.core.parallel.rank_rows import RankRows
-from shardwise.core.tensor._tensor import Tensor, piece_on
-from shardwise.core.tensor.dtypes import DType, is_float
-from shardwise.core.tensor.parameter import restorer
+from shardwise.core.tensor._tensor import Tensor, piece_of
+from shardwise.core.tensor.dtypes import is_float
 from shardwise.core.tensor.state import ParameterNames, are_names
-from shardwise.dist.guard.lineage import next_leaf
-from shardwise.dist.layout.tiling import Array, Box, Piece, ways
+from shardwise.dist.layout.tiling import Array
 from shardwise.dist.runtime.world import current_transport, get_rank, get_world_size
 
 
@@ -33,48 +35,83 @@ def load_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
     are replaced in their dict. Tensors keep their mesh, placements, device and float dtype, whatever those were, and
     each rank reads only its own shards.
 
-    Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was.
+    Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was. Only if the disk
+    fails once the files have been verified is it left partly loaded, which a `RuntimeError` then says.
     """
     if not current_transport.get().is_real:
         return
-    phases = Phases("load_state_dict", path)
-    load, unused = until_unreplaced(partial(_read, state, path, phases))
-    if unused:
-        warnings.warn(
-            f"load_state_dict: {len(unused)} saved key(s) were not asked for, such as {unused[0]!r}", stacklevel=2
-        )
-    load.apply(phases)
+    phases, has_changed = Phases("load_state_dict", path), False
 
+    def attempt() -> None:
+        nonlocal has_changed
+        load = _Load(state, path, phases)
+        if unused := load.check():
+            message = f"load_state_dict: {len(unused)} saved key(s) were not asked for, such as {unused[0]!r}"
+            warnings.warn(message, stacklevel=4)
+        load.hand_over()
+        has_changed = True
+        load.fill()
 
-def _read(state: Any, path: Any, phases: Phases) -> tuple["_Load", list[str]]:
-    """A load that is ready to be applied, and the saved keys that it does not use."""
-    with ExitStack() as files:
-        load = _Load(state, path, files)
-        identities = phases.run(load.open)
-
-        def run(work: Callable[[], Any]) -> list[Any]:
-            return phases.run(load.reader.unless_replaced()(work))
-
-        keys = sorted({key for own in run(lambda: load.match(identities)) for key in own})
-        run(lambda: load.reader.verify(keys, slice(get_rank(), None, get_world_size())))
-        run(load.read)
-    return load, sorted(load.reader.entries.keys() - keys - load.passed_over)
+    try:
+        until_unreplaced(attempt)
+    except Exception as error:
+        if not has_changed:
+            raise
+        # Not an OSError, on which a program may well go on with what it takes for its fresh state.
+        raise RuntimeError(
+            f"{error}. The state is now partly loaded; load a checkpoint again before using it"
+        ) from error
 
 
 class _Load:
-    def __init__(self, state: Any, path: Any, files: ExitStack) -> None:
-        self._state, self._path, self._files = state, path, files
+    def __init__(self, state: Any, path: Any, phases: Phases) -> None:
+        self._state, self._path, self._phases = state, path, phases
         self._parts: dict[KeyPath, Part] = {}
         self._matches: list[tuple[str, Leaf, Stored]] = []
-        self._values: list[tuple[Leaf, Any]] = []
+        self._values: list[tuple[Leaf, Any]] = []  # JSON
+        self._tensors: dict[Tensor, Source] = {}
+        self._arrays: list[tuple[Array, Source]] = []  # those that no object needs to see
+        self._owned_arrays: list[tuple[Array, Source]] = []
         self._used: list[str] = []
-        self.passed_over: set[str] = set()  # on purpose, and so without a warning
+        self._passed_over: set[str] = set()  # on purpose, and so without a warning
 
-    def open(self) -> list[str]:
-        self.reader = self._files.enter_context(Reader(Path(self._path)))
+    def check(self) -> list[str]:
+        """Verify all that will be read, and change nothing. Returns the saved keys that are not used."""
+        identities = self._phases.run(self._open)
+        keys = sorted({key for own in self._run(lambda: self._match(identities)) for key in own})
+        self._run(lambda: self.reader.verify(keys, slice(get_rank(), None, get_world_size())))
+        self._run(self._check_values)
+        return sorted(self.reader.entries.keys() - keys - self._passed_over)
+
+    def hand_over(self) -> None:
+        """Give the objects their states. If one refuses on any rank, all is undone on every rank."""
+        with ExitStack() as undo_parts, ExitStack() as undo_values:
+            self._run(lambda: self._put(undo_values))
+            for part in sorted(self._parts.values(), key=lambda part: -len(part.path)):  # inner ones first
+                undo_parts.callback(part.restore)
+                self._run(part.load)
+            undo_parts.pop_all()
+            undo_values.pop_all()
+
+    def fill(self) -> None:
+        """Read the new values, into the memory that the old ones have left."""
+
+        def read() -> None:
+            for tensor in self._tensors:
+                piece_of(tensor, rounded=False)  # a lazy tensor takes its values when it is first read
+            for array, source in self._arrays:
+                source.fill(array)
+
+        self._run(read)
+
+    def _run(self, work: Callable[[], Any]) -> list[Any]:
+        return self._phases.run(self.reader.unless_replaced()(work))
+
+    def _open(self) -> list[str]:
+        self.reader = Reader(Path(self._path))
         return [self.reader.identity, os.fspath(self._path)]
 
-    def match(self, identities: list[list[str]]) -> list[str]:
+    def _match(self, identities: list[list[str]]) -> list[str]:
         """The saved keys that `state` asks for."""
         for rank, (identity, path) in enumerate(identities):
             if identity != identities[0][0]:
@@ -91,7 +128,7 @@ class _Load:
                     f"{key!r} is stored as {self.reader.unreadable[key]}, which Shardwise lacks; convert it"
                 )
             if leaf.value is ...:
-                self.passed_over.update(self._keys_under(leaf.path))
+                self._passed_over.update(self._keys_under(leaf.path))
             elif isinstance(leaf.value, ParameterNames):
                 if key in self.reader.entries:
                     saved = getattr(self._own(key), "value", None)
@@ -110,35 +147,30 @@ class _Load:
             )
         return self._used
 
-    def read(self) -> None:
-        first: dict[Tensor, tuple[str, Any]] = {}  # a tied weight has several keys
+    def _check_values(self) -> None:
         for key, leaf, stored in self._matches:
             target = leaf.value
             if isinstance(stored, StoredValue):
                 self._values.append((leaf, with_tuples(stored.value, target)))
-            elif isinstance(target, Tensor):
-                piece = self._piece(key, stored, target)
-                other, earlier = first.setdefault(target, (key, piece))
-                if other == key:
-                    self._values.append((leaf, piece))
-                elif piece is not None and piece.tobytes() != earlier.tobytes():
-                    raise ValueError(f"{other!r} and {key!r} are one tensor here, but were saved unlike; leave one out")
+                continue
+            source = Source(self.reader, key, stored, target)
+            source.check()
+            if isinstance(target, Tensor):
+                source.require_same(self._tensors.setdefault(target, source))
+            elif any(leaf.path[:depth] in self._parts for depth in range(len(leaf.path))):
+                self._owned_arrays.append((target, source))
             else:
-                whole = self.reader.block(stored, Box.whole(stored.shape))
-                self._values.append((leaf, _converted(key, whole, target.dtype)))
+                self._arrays.append((target, source))
 
-    def apply(self, phases: Phases) -> None:
-        """Only an object can tell if it accepts its state. If one refuses on any rank, all is undone on every rank."""
-        with ExitStack() as undo_parts, ExitStack() as undo_values:
-            for leaf, value in self._values:
-                undo = _put(leaf, value)
-                if self._parts:  # or nothing can fail, and the old value need not be kept
-                    undo_values.callback(undo)
-            for part in sorted(self._parts.values(), key=lambda part: -len(part.path)):  # inner ones first
-                undo_parts.callback(part.restore)
-                phases.run(part.load)
-            undo_parts.pop_all()
-            undo_values.pop_all()
+    def _put(self, undo: ExitStack) -> None:
+        for tensor, source in self._tensors.items():
+            undo.callback(source.attach(tensor))
+        for array, source in self._owned_arrays:  # which cannot be lazy
+            undo.callback(np.copyto, array, array.copy())
+            source.fill(array)
+        for leaf, value in self._values:
+            undo.callback(leaf.holder.__setitem__, leaf.index, leaf.value)
+            leaf.holder[leaf.index] = value
 
     def _leaves(self) -> dict[str, Leaf]:
         def unpack(value: Any, path: KeyPath) -> Any:
@@ -188,28 +220,6 @@ class _Load:
                 raise TypeError(f"{key!r} is a tensor, so the state must have one there to be filled")
         return StoredValue(branch, [*leaf.path]) if (branch := self._outline(leaf.path)) else None
 
-    def _piece(self, key: str, stored: StoredTensor, target: Tensor) -> Array | None:
-        tiling = target._tiling
-        if (box := tiling.box_of(get_rank())) is None:
-            return None
-        if stored.shape != target.shape:  # the rows of another number of ranks
-            row, array = (0,) * (target.ndim - 1), np.zeros(box.shape)
-            for index in range(stored.shape[0] if array.size else 0):
-                array += self.reader.block(stored, Box((index, *row), box.shape, stored.shape)) / stored.shape[0]
-        else:
-            array = self.reader.block(
-                stored, box, tiling.term_of(get_rank()), ways(tiling.layout, tiling.layout.partial)
-            )
-        return _converted(key, array, target._spec.stored_dtype)
-
-
-def _converted(key: str, array: Array, dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype, copy=False)
-        if result is not array and (np.isinf(result) & np.isfinite(array)).any():
-            raise ValueError(f"{key!r} has values too large for {dtype}; load it into a wider dtype")
-    return result
-
 
 def _is_optional(leaf: Leaf, leaves: Mapping[str, Leaf]) -> bool:
     """In a copy of an optimizer's state: the names, which a checkpoint may lack, or a frozen parameter's `{}`."""
@@ -249,20 +259,6 @@ def _require_fit(key: str, leaf: Leaf, stored: Stored, by_rank: bool) -> None:
         raise ValueError(f"{key!r} cannot be overwritten, being read-only or the result of an op; pass a copy")
     if by_rank and isinstance(target, Tensor) and target.is_dist():
         raise ValueError(f"{key!r} differed between ranks, so it is not one global value; pass a tensor with no mesh")
-
-
-def _put(leaf: Leaf, value: Any) -> Callable[[], object]:
-    """Give a leaf its new value. Returns how to undo that."""
-    if isinstance(target := leaf.value, Tensor):
-        undo, piece = restorer(target), Piece(value, target._tiling, target.dtype, next_leaf(target.process_mesh))
-        target._hold(piece_on(piece, target.device))
-        return undo
-    if isinstance(target, np.ndarray):
-        old = target.copy()
-        np.copyto(target, value)
-        return partial(np.copyto, target, old)
-    leaf.holder[leaf.index] = value
-    return partial(leaf.holder.__setitem__, leaf.index, target)
 
 
 def _some(keys: list[str]) -> str:

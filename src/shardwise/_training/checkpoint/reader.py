@@ -1,22 +1,24 @@
 """Reading any block of a stored tensor, from a checkpoint's folder or from a plain safetensors file."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from shardwise._training.checkpoint import manifest
 from shardwise._training.checkpoint.files import SAFETENSORS_NAMES
 from shardwise._training.checkpoint.manifest import Stored, StoredPiece, StoredTensor
+from shardwise._training.checkpoint.tensor_file import File, FileTensor
 from shardwise.core.tensor.dtypes import arithmetic_dtype
 from shardwise.dist.layout.tiling import Array, Box
 
-_DTYPES = {name: dtype for dtype, name in SAFETENSORS_NAMES.items()}
 _ATTEMPTS = 50
+_MOST_OPEN_FILES = 128
+_TILE_ELEMENTS = 2**17
 
 Result = TypeVar("Result")
 
@@ -33,13 +35,25 @@ def until_unreplaced(read: Callable[[], Result]) -> Result:
     return read()
 
 
-class Reader(ExitStack):
-    """A context manager, which closes the files."""
+def tiles(box: Box) -> Iterator[Box]:
+    """`box` in parts that are small enough to be held several times over."""
+    if math.prod(box.shape) <= _TILE_ELEMENTS:
+        yield box
+        return
+    dim = next(dim for dim, length in enumerate(box.shape) if length > 1)
+    half = box.shape[dim] // 2
+    for skipped, length in ((0, half), (half, box.shape[dim] - half)):
+        start, shape = [*box.start], [*box.shape]
+        start[dim], shape[dim] = start[dim] + skipped, length
+        yield from tiles(Box(tuple(start), tuple(shape), box.global_shape))
+
+
+class Reader:
+    """Its files stay open for as long as it lives, so that another job's save cannot take them away."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__()
         self._is_folder = not path.is_file()
-        self._open_files: dict[str, Any] = {}
+        self._files: dict[str, dict[str, FileTensor]] = {}
         self._sums: dict[str, tuple[int, str]] = {}
         self.entries: dict[str, Stored | list[Stored]]
         self.unreadable: dict[str, str] = {}  # the dtypes that Shardwise lacks, by key
@@ -76,21 +90,35 @@ class Reader(ExitStack):
         for name in sorted(contents.keys() & self._sums.keys())[share]:
             self._verify(name, contents[name])
 
-    def block(self, stored: StoredTensor, box: Box, term: int = 0, terms: int = 1) -> Array:
-        """Of term `term` of `terms`, among which the stored terms are dealt out in turn."""
-        adds = stored.terms > terms
-        block = np.zeros(box.shape, arithmetic_dtype(stored.dtype) if adds else stored.dtype)
+    def open_files(self, stored: StoredTensor, box: Box) -> None:
+        """Open the files that hold any of `box` now, rather than when it is read."""
         for piece in stored.pieces:
-            overlap = box.overlap(piece.box)
-            if piece.term % terms == term and all(overlap.shape):
-                file = self._file(piece.file)
-                values = (
-                    file.get_tensor(stored.name)
-                    if overlap == piece.box
-                    else file.get_slice(stored.name)[overlap.within(piece.box)[:-1]]
-                )
-                block[overlap.within(box)] = block[overlap.within(box)] + values if adds else values
-        return block.astype(stored.dtype, copy=False)
+            if all(box.overlap(piece.box).shape):
+                self._tensors_in(piece.file)
+
+    def block(self, stored: StoredTensor, box: Box) -> Array:
+        block = np.empty(box.shape, stored.dtype)
+        self.read_into(block, stored, box)
+        return block
+
+    def read_into(self, block: Array, stored: StoredTensor, box: Box, term: int = 0, terms: int = 1) -> None:
+        """Fill `block` with `box` of term `term` of `terms`, among which the stored terms are dealt out in turn."""
+        dealt = range(term, stored.terms, terms)
+        if len(dealt) == 1:
+            self._read_term(block, stored, box, term)
+            return
+        for tile in tiles(box):
+            total, values = np.zeros(tile.shape, arithmetic_dtype(stored.dtype)), np.empty(tile.shape, stored.dtype)
+            for index in dealt:
+                self._read_term(values, stored, tile, index)
+                total += values
+            block[tile.within(box)] = total.astype(stored.dtype, copy=False)
+
+    def _read_term(self, block: Array, stored: StoredTensor, box: Box, term: int) -> None:
+        for piece in stored.pieces:
+            if piece.term == term and all((overlap := box.overlap(piece.box)).shape):
+                start = tuple(own - base for own, base in zip(overlap.start, piece.box.start, strict=True))
+                self._tensors_in(piece.file)[stored.name].read_into(block[overlap.within(box)], start)
 
     def _verify(self, name: str, contents: Mapping[str, Any]) -> None:
         path, (size, checksum) = self._folder / name, self._sums[name]
@@ -109,27 +137,20 @@ class Reader(ExitStack):
                 raise ValueError(f"{str(path)!r} holds {forms.get(key)} for {key!r}, but the manifest says {form}")
 
     def _list(self, name: str) -> None:
-        for key, (dtype, lengths) in self._forms(name).items():
-            shape = tuple(lengths)
-            if dtype in _DTYPES:
-                whole = StoredPiece(name, Box((0,) * len(shape), shape, shape), 0)
-                self.entries[key] = StoredTensor(_DTYPES[dtype], shape, 1, [whole], key)
+        for key, tensor in self._tensors_in(name).items():
+            if tensor.is_readable:
+                whole = StoredPiece(name, Box.whole(tensor.shape), 0)
+                self.entries[key] = StoredTensor(tensor.dtype, tensor.shape, 1, [whole], key)
             else:
-                self.unreadable[key] = dtype
+                self.unreadable[key] = tensor.dtype_name
 
     def _forms(self, name: str) -> dict[str, tuple[str, list[int]]]:
-        file = self._file(name)
-        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  (it is no dict)
-        return {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
+        return {key: (tensor.dtype_name, [*tensor.shape]) for key, tensor in self._tensors_in(name).items()}
 
-    def _file(self, name: str) -> Any:
-        if name not in self._open_files:
-            path = self._folder / name
-            try:
-                self._open_files[name] = self.enter_context(safe_open(path, "numpy"))
-            except SafetensorError as error:
-                raise ValueError(f"{str(path)!r} is damaged, or is no safetensors file ({error})") from None
-        return self._open_files[name]
+    def _tensors_in(self, name: str) -> dict[str, FileTensor]:
+        if name not in self._files:
+            self._files[name] = File(self._folder / name, stays_open=len(self._files) < _MOST_OPEN_FILES).tensors()
+        return self._files[name]
 
 
 def _sampled_checksum(path: Path) -> str:
