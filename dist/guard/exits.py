@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwise.dist.guard.report import Status
 from shardwise.dist.guard.sites import user_line
+from shardwise.dist.runtime.process import this_process
 
 if TYPE_CHECKING:  # importing it starts MPI
     from shardwise.dist.guard.watchdog import Watchdog
@@ -30,6 +31,7 @@ def install_exit_hooks(watchdog: "Watchdog") -> None:
     def leave() -> None:
         if os.getpid() == process:  # a forked child is no rank
             watchdog.leave(exit_status)
+            this_process.finish_saving()  # only now can its collectives meet no others
 
     def note(call: str, status: Any) -> None:  # by the time of `atexit`, the caller is no longer known
         nonlocal exit_status, has_failed

@@ -15,6 +15,7 @@ class Process:
     rank: Callable[[], int] = lambda: 0  # of the calling thread, for `mesh["name"]`; set by `runtime.world`
     random_state: Callable[[], tuple[int, int]] = lambda: (0, 0)  # (seed, draws); set by `_functions.random`
     describe_plugins: Callable[[], str] = lambda: ""  # a line for each; set by `core.opdef.registry`
+    finish_saving: Callable[[], None] = lambda: None  # once all ranks have exited; set by `checkpoint.pending`
 
 
 this_process = Process()

@@ -141,6 +141,7 @@ from shardwise._parallel.recompute import recompute
 from shardwise._parallel.shard_layer import shard_layer
 from shardwise._planner.plan import Plan, auto_shard
 from shardwise._training.checkpoint.load import load_state_dict
+from shardwise._training.checkpoint.pending import SaveHandle
 from shardwise._training.checkpoint.save import save_state_dict
 from shardwise._training.data import shard_dataloader
 from shardwise._training.signals import StopSignal
@@ -173,6 +174,7 @@ __all__ = [
     "PluginWarning",
     "ProcessMesh",
     "Replicate",
+    "SaveHandle",
     "SelectedRows",
     "Shard",
     "ShardingStage1",

@@ -107,9 +107,10 @@ show(*state["x"].tolist())
 
 
 @pytest.mark.slow
-def test_kills_at_random_moments():
-    outcomes = kill_repeatedly(8)
-    assert outcomes["the old one loaded"] + outcomes["the new one loaded"] == 8
+@pytest.mark.parametrize(("wait", "kills"), [(True, 8), (False, 4)])
+def test_kills_at_random_moments(wait, kills):
+    outcomes = kill_repeatedly(kills, wait)
+    assert outcomes["the old one loaded"] + outcomes["the new one loaded"] == kills
 
 
 FULL_DISK = """

@@ -114,6 +114,8 @@ def test_a_checkpoint_is_left_alone(tmp_path):
     (script := tmp_path / "save.py").write_text(
         "import shardwise as sw\n"
         "x = sw.ones((8, 8), mesh=sw.init_mesh(dp=-1), placements=[sw.Shard(0)])\n"
+        "sw.save_state_dict({'x': x}, 'saved', wait=False).wait()\n"
+        "sw.save_state_dict({'x': x}, 'saved', wait=False)\n"
         "sw.save_state_dict({'x': x @ x.T}, 'saved'); print('done')"
     )
     result = succeeds("-m", "shardwise", "plan", "-n", 4, script, warm=True, cwd=tmp_path)

@@ -1,8 +1,7 @@
 """Kill a job at random moments of saving, and require that the old or the new checkpoint loads whole each time.
 
-    python tests/training/kill_while_saving.py 200
-
 Each job checks what the one before it left, on another number of ranks, and then does nothing but save.
+`benchmarks/checkpoints.py kills` runs it at length.
 """
 
 import contextlib
@@ -37,7 +36,7 @@ def state_of(number):
     return {"number": number, "tensors": tensors}
 
 
-def job(folder, is_first):
+def job(folder, is_first, wait):
     state = state_of(0)
     if is_first:
         sw.save_state_dict(state, folder)
@@ -48,21 +47,22 @@ def job(folder, is_first):
     if sw.get_rank() == 0:
         print(state["number"], *processes, flush=True)
     for number in itertools.count(state["number"] + 1):
-        sw.save_state_dict(state_of(number), folder)
+        sw.save_state_dict(state_of(number), folder, wait=wait)
         if sw.get_rank() == 0:
-            print(number, flush=True)
+            print(number if wait else number - 1, flush=True)  # the last that is known to be whole
 
 
-def kill_repeatedly(kills, seed=0):
+def kill_repeatedly(kills, wait=True, seed=0):
     """Returns how often each outcome was seen."""
     rng, outcomes, finished = random.Random(seed), Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
         for turn in range(kills + 1):
-            with started(__file__, folder, turn, ranks=2 + turn % 2, warm=True, timeout=120) as process:
+            with started(__file__, folder, turn, wait, ranks=2 + turn % 2, warm=True, timeout=120) as process:
                 opening = process.stdout.readline()
                 assert opening, process.stderr.read()
                 loaded, *processes = map(int, opening.split())
-                assert loaded in (finished, finished + 1), f"save {finished} had returned, but {loaded} was loaded"
+                ahead = 1 if wait else 2  # a save behind may take effect before the one before it is reported
+                assert finished <= loaded <= finished + ahead, f"save {finished} was whole, but {loaded} was loaded"
                 outcomes["the new one loaded" if loaded > finished else "the old one loaded"] += turn > 0
                 time.sleep(rng.uniform(0, 0.15))
                 for victim in rng.sample(processes, rng.randint(1, len(processes))):
@@ -77,7 +77,4 @@ def kill_repeatedly(kills, seed=0):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        job(sys.argv[1], is_first=sys.argv[2] == "0")
-    else:
-        print(dict(kill_repeatedly(int(sys.argv[1]) if sys.argv[1:] else 200)))
+    job(sys.argv[1], is_first=sys.argv[2] == "0", wait=sys.argv[3] == "True")

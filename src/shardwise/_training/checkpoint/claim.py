@@ -85,16 +85,15 @@ class Claim:
             return False
 
     def _numbered(self) -> dict[str, int]:
-        matches = (
-            manifest.SHARD_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name) for name in os.listdir(self._folder)
-        )
+        kinds = manifest.SHARD_NAME, manifest.RECEIPT_NAME, _DRAFT_NAME
+        matches = (kind.fullmatch(name) for name in os.listdir(self._folder) for kind in kinds)
         return {match[0]: int(match[1]) for match in matches if match}
 
     def _remove_unlisted(self, names: list[str]) -> None:
         """The drafts go before the manifest is read, so that none of the files can come to be listed afterwards."""
         self._remove(name for name in names if _DRAFT_NAME.fullmatch(name) and name != self._draft.name)
         listed = manifest.read(self._folder).files if os.path.lexists(self._folder / manifest.NAME) else {}
-        self._remove(name for name in names if manifest.SHARD_NAME.fullmatch(name) and name not in listed)
+        self._remove(name for name in names if not _DRAFT_NAME.fullmatch(name) and name not in listed)
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:

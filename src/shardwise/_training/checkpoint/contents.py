@@ -21,8 +21,8 @@ from shardwise.dist.runtime.world import get_rank, get_world_size
 class Contents:
     """The values of a state. Making it communicates, and raises on all ranks if their states do not fit together."""
 
-    def __init__(self, state: Any, path: Any, phases: Phases) -> None:
-        self._state, self._path = state, path
+    def __init__(self, state: Any, path: Any, wait: bool, phases: Phases) -> None:
+        self._state, self._path, self._wait = state, path, wait
         self._leaves: dict[str, Leaf] = {}
         self._contents: dict[str, Any] = {}  # a Piece, or a JSON value
         surveys = phases.run(self._survey)
@@ -70,7 +70,7 @@ class Contents:
 
     def _forms(self) -> dict[str, str]:
         forms = {repr(key): _form(content) for key, content in self._contents.items()}
-        return {"the path": str(Path(self._path).absolute())} | forms
+        return {"the path": str(Path(self._path).absolute()), "the argument wait": str(self._wait)} | forms
 
     def _compare_replicas(self) -> None:
         """Only one replica is written, so the others would be lost."""

@@ -18,6 +18,7 @@ from shardwise._training.checkpoint.filling import Source
 from shardwise._training.checkpoint.leaves import KeyPath, Leaf, key_of, leaves_of
 from shardwise._training.checkpoint.manifest import Stored, StoredTensor, StoredValue
 from shardwise._training.checkpoint.parts import Part, resolved, with_tuples
+from shardwise._training.checkpoint.pending import finish_pending
 from shardwise._training.checkpoint.phases import Phases
 from shardwise._training.checkpoint.reader import Reader, until_unreplaced
 from shardwise.core.parallel.rank_rows import RankRows
@@ -33,13 +34,14 @@ def load_state_dict(state: Any, path: str | os.PathLike[str]) -> None:
 
     `state` is as for `save_state_dict`. Objects get their state through their own `load_state_dict`, and JSON values
     are replaced in their dict. Tensors keep their mesh, placements, device and float dtype, whatever those were, and
-    each rank reads only its own shards.
+    each rank reads only its own shards. It first waits for any save that was begun with `wait=False`.
 
     Every rank of the job calls it. An error is raised on all of them, and leaves `state` as it was. Only if the disk
     fails once the files have been verified is it left partly loaded, which a `RuntimeError` then says.
     """
     if not current_transport.get().is_real:
         return
+    finish_pending()
     phases, has_changed = Phases("load_state_dict", path), False
 
     def attempt() -> None:

@@ -17,6 +17,9 @@ from shardwise.dist.layout.tiling import Box, Shape
 NAME, FORMAT, VERSIONS = "manifest.json", "shardwise-checkpoint", (1, 2)
 MAX_BYTES = 2**30
 SHARD_NAME = re.compile(r"save-(\d{1,18})-rank-\d{1,9}\.safetensors")
+RECEIPT_NAME = re.compile(
+    r"save-(\d{1,18})-rank-(?P<rank>\d{1,9})-(?P<token>[0-9a-f]{16})-(?P<bytes>\d+)-(?P<sha256>[0-9a-f]+)\.written"
+)
 
 _DTYPES = {dtype.name: dtype for dtype in SAFETENSORS_NAMES}
 
@@ -51,6 +54,10 @@ class Manifest(NamedTuple):
 
 class ForeignManifest(ValueError):
     """A manifest that this release did not write, and so must not replace."""
+
+
+def shard_name(number: int, rank: int) -> str:
+    return f"save-{number:06d}-rank-{rank:05d}.safetensors"
 
 
 def encoded(files: dict[str, Any], entries: dict[str, Any]) -> list[bytes]:

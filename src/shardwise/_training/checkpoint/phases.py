@@ -12,8 +12,9 @@ _KINDS = (Replaced, FileNotFoundError, OSError, KeyError, TypeError, ValueError,
 
 
 class Phases:
-    def __init__(self, call: str, path: Any) -> None:
-        self._call, self._shown = call, f"{call}({os.fspath(path) if isinstance(path, os.PathLike) else path!r})"
+    def __init__(self, call: str, path: Any, options: str = "") -> None:
+        self._call = call
+        self._shown = f"{call}({os.fspath(path) if isinstance(path, os.PathLike) else path!r}{options})"
 
     def run(self, work: Callable[[], Any]) -> list[Any]:
         """What `work` returns on each rank, which must be JSON. Communicates."""
