@@ -20,6 +20,10 @@ Initializer = Callable[[Tensor], Tensor]  # from a placeholder to values of its 
 live_modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
+class Fleeting(partial[Tensor]):
+    """An initializer whose source will not last. Whoever gives it to a tensor reads that one soon, but no copy."""
+
+
 class Parameter(Tensor):
     """A leaf tensor that `nn.Module` counts among its parameters. It starts with the value and layout of `data`."""
 
@@ -47,7 +51,7 @@ def hold_copy(tensor: Tensor, source: Tensor, tiling: Tiling, device: str | None
         zero = ZeroSpec.of(tiling, zero.stage, zero.axis_name, zero.prefetcher)
         zero.attach(tensor)
         tiling = zero.stored
-    if source._initializer is None:
+    if source._initializer is None or (isinstance(source._initializer, Fleeting) and tensor is not source):
         lineage = 0 if tiling.layout.mesh is None else source._identity()
         tensor._hold(placed_copy(piece_of(source, rounded=False)._replace(lineage=lineage), tiling, device))
     else:

@@ -153,3 +153,18 @@ def test_nothing_depends_on_the_files_after_a_load(shared_folder):
     sw.load_state_dict(loaded := objects(Shard(1), "float32"), shared_folder)
     on_rank_0(lambda: [path.write_bytes(b"") for path in shared_folder.iterdir()])
     np.testing.assert_array_equal(loaded["model"].weight.numpy(), saved["model"].weight.numpy())
+
+
+@pytest.mark.parametrize("copy", [nn.Parameter, lambda x: sw.shard_tensor(x, line(), [Shard(1)])])
+def test_a_copy_that_an_object_makes_of_its_state_outlives_the_files(shared_folder, copy):
+    class Copier:
+        def state_dict(self):
+            return {"x": sw.zeros(VALUES.shape, dtype="float64", mesh=line(), placements=[Shard(0)])}
+
+        def load_state_dict(self, state):
+            self.x = copy(state["x"])
+
+    sw.save_state_dict({"x": place(VALUES, line(), [Shard(0)])}, shared_folder)
+    sw.load_state_dict(copier := Copier(), shared_folder)
+    on_rank_0(lambda: [path.write_bytes(b"") for path in shared_folder.iterdir()])
+    assert copier.x.tolist() == VALUES.tolist()

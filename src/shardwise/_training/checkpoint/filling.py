@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import numpy as np
 from numpy._core.multiarray import get_handler_name
@@ -12,7 +11,7 @@ from shardwise._training.checkpoint.reader import Reader, tiles
 from shardwise.core.tensor._pool import pooled
 from shardwise.core.tensor._tensor import Tensor, from_piece, piece_of, piece_on
 from shardwise.core.tensor.dtypes import DType
-from shardwise.core.tensor.parameter import hold_lazily, restorer
+from shardwise.core.tensor.parameter import Fleeting, hold_lazily, restorer
 from shardwise.dist.guard.lineage import next_leaf
 from shardwise.dist.layout.tiling import Array, Box, Piece, Tiling, ways
 from shardwise.dist.runtime.world import get_rank
@@ -63,7 +62,7 @@ class Source:
             old = piece_of(target, rounded=False).array if target._initializer is None else None
             was_pooled = isinstance(old, np.ndarray) and get_handler_name(old) == "shardwise_pool"
             target._lineage = lineage
-            hold_lazily(target, self._tiling, target.dtype, target.device, partial(self._values, was_pooled))
+            hold_lazily(target, self._tiling, target.dtype, target.device, Fleeting(self._values, was_pooled))
         return undo
 
     def fill(self, target: Array) -> None:
