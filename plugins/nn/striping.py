@@ -48,12 +48,13 @@ class Call:
         dropout_key: Tensor | None,
     ) -> None:
         check(q, k, v, ids, key_ids)
-        mesh = common_mesh([tiling_of(x).layout for x in (q, k, v, ids, key_ids) if x is not None])
+        layouts = [tiling_of(x).layout for x in (q, k, v, ids, key_ids) if x is not None]
+        mesh, per_rank = common_mesh(layouts), any(layout.per_rank for layout in layouts)
         given, keys = tiling_of(q), tiling_of(k)
         batch, heads, sequence, _ = given.layout.splits
         rows = _offsets(given, 0)
-        like_q = Tiling.of(mesh, q.shape, (batch, heads, sequence, ()), (), given.offsets, given.layout.per_rank)
-        like_k = Tiling.of(mesh, k.shape, (batch, (), (), ()), (), (rows, None, None, None), given.layout.per_rank)
+        like_q = Tiling.of(mesh, q.shape, (batch, heads, sequence, ()), (), given.offsets, per_rank)
+        like_k = Tiling.of(mesh, k.shape, (batch, (), (), ()), (), (rows, None, None, None), per_rank)
         for dim, axes in enumerate((heads if k.shape[1] > 1 else (), sequence), 1):
             like_k = like_k.with_dim(dim, axes, _offsets(keys, dim) if keys.layout.splits[dim] == axes else None)
         if k.shape[1] > 1 and (

@@ -10,6 +10,7 @@ import shardwise as sw
 from shardwise import Shard
 from shardwise._estimate.dry_run import dry_run
 from shardwise._estimate.machine import Machine
+from shardwise.core import tiling_of
 from shardwise.dist import Tiling
 from shardwise.nn import functional as F
 from shardwise.plugins.nn import attention as plugin
@@ -113,3 +114,23 @@ def test_the_ranks_share_the_memory_and_the_work(heads, options):
     assert first.peak_bytes < 0.35 * alone.peak_bytes
     assert first.work.flops == pytest.approx(last.work.flops, rel=0.01)
     assert first.work.flops == pytest.approx(alone.work.flops / 4, rel=0.01)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("local", ["q", "k", "v", "segment_ids"])
+def test_any_per_rank_operand_makes_the_result_per_rank(local, by_blocks):
+    rng = np.random.default_rng(0)
+    given = {name: rng.standard_normal((WORLD, 2, 6, 3)) for name in "qkv"}
+    given["segment_ids"] = rng.integers(0, 2, (WORLD, 6))
+
+    def attended(**options):
+        operands = {name: sw.tensor(x[:1]) for name, x in given.items()}
+        operands[local] = sw.shard_tensor(given[local], line(), [Shard(0)]).to_local().detach()
+        inputs = [operands[name].requires_grad_() for name in "qkv"]
+        out = F.scaled_dot_product_attention(**operands, **options)
+        out.square().sum().backward()
+        return out, *(x.grad for x in inputs)
+
+    for found, expected in zip(attended(), attended(attn_mask=np.ones(1, bool)), strict=True):
+        assert tiling_of(found) == tiling_of(expected)
+        assert_close(found, expected)
