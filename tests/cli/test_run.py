@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.launching import run_python, started
 
+from shardwise._cli import job, restarting
 from shardwise._cli.main import main
 
 pytestmark = pytest.mark.slow
@@ -130,6 +131,19 @@ def test_a_launcher_that_reports_success_for_a_lost_rank_is_not_believed(mpi, tm
     launcher.chmod(0o755)
     result, sizes = run(mpi._replace(mpiexec=str(launcher)), tmp_path, "-n 1", "os.killpg(0, signal.SIGKILL)", "pass")
     assert (result.returncode, sizes) == (0, [1, 1]), result.stderr
+
+
+def test_a_signal_while_the_launcher_starts_is_not_lost(tmp_path, monkeypatch):
+    handlers, start = {}, job.start
+
+    def signalled(*arguments):
+        handlers[signal.SIGTERM](signal.SIGTERM, None)
+        return start(*arguments)
+
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    monkeypatch.setattr(job, "start", signalled)
+    attempts = restarting._Attempts(["sh", "-c", 'shift 2; "$@"', "launcher"], ["-c", "pass"], tmp_path)
+    assert attempts.run(1).status == 128 + signal.SIGTERM
 
 
 def test_a_minimum_above_the_ranks_is_refused(capsys):

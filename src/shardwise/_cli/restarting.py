@@ -94,12 +94,13 @@ class _Attempts:
     def _pass_on(self, number: int, frame: object) -> None:
         is_impatient = number == signal.SIGINT and self._received is not None
         self._received = number
+        if not is_impatient:  # also with no job yet, since its launcher may be starting
+            (self._folder / keeper.STOP).write_text("0" if number == signal.SIGUSR1 else str(number))
         if self._job is None:
             return
         if is_impatient:
             self._job.kill()  # the keepers then end their ranks
         else:
-            (self._folder / keeper.STOP).write_text("0" if number == signal.SIGUSR1 else str(number))
             self._job.send_signal(signal.SIGUSR1)
 
 
