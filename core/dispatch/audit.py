@@ -57,7 +57,9 @@ class _AuditedPlan:
                 tensors, names = plan.as_tensors(operands), [name for name, _ in op.schema.operands(values)]
                 # Operands with no mesh are left out of the call's name, since they are what may differ.
                 call = stable_hash(repr([plan.lineage, [x._lineage for x in tensors]]))
-                _log_checksums(op.name, call, zip(names, tensors, strict=True))
+                # A parameter's initializer starts from no lineage, and each rank runs it when it first reads the value.
+                if any(x._lineage for x in tensors):
+                    _log_checksums(op.name, call, zip(names, tensors, strict=True))
             return plan.run(op, values, operands)
         result = _as_one_op(op.name, partial(plan.run, op, values, operands))
         if self.kind == "collective":

@@ -308,6 +308,12 @@ def test_the_full_check(job, body, pattern):
     assert re.search(pattern, report, re.DOTALL), report
 
 
+def test_ranks_may_first_read_parameters_in_any_order_under_the_full_check(job):
+    layers = "layers = [sw.shard_layer(nn.Linear(2, 2), mesh) for _ in range(2)]\n"
+    script = job(layers + "for layer in layers[:: 1 if rank else -1]: layer.weight.to_local()")
+    assert "finished" in succeeds(script, ranks=2, warm=True, timeout=120, env={"SHARDWISE_CHECK": "full"}).stdout
+
+
 def test_numbers_may_differ_between_meshes_under_the_full_check(job):
     script = job("sw.zeros(2, mesh=sw.init_mesh(stage=-1, x=1)['x']) + rank")
     assert "finished" in succeeds(script, ranks=3, warm=True, timeout=120, env={"SHARDWISE_CHECK": "full"}).stdout
