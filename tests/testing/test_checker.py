@@ -34,7 +34,7 @@ NO_GRADIENT = {
     ),
     *("_swiglu_gate_grad", "_weighted_swiglu_grad"),
     *("_sqrt_grad", "_rsqrt_grad", "_tanh_grad", "_sigmoid_grad", "_power_grad", "_logaddexp_grad"),
-    *("_silu_grad", "_leaky_relu_grad", "_elu_grad", "_log_softmax_grad", "_scaling_grad"),
+    *("_silu_grad", "_leaky_relu_grad", "_elu_grad", "_log_softmax_grad", "_scaling_grad", "_divisor_grad"),
 }
 # The fused loss never holds the logits, which a second derivative would need. Its manual says so.
 FUSED_LOSS = {"linear_cross_entropy": 1, "_summarize_logits": 1, "_summarize_logits_grad": 0}
