@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.helpers import on_rank_0
+from support.helpers import WORLD, on_rank_0
 from support.launching import ROOT, mpi  # noqa: F401  (a fixture)
 
 import shardwise as sw
@@ -20,6 +20,15 @@ os.environ["SHARDWISE_MACHINE"] = str(ROOT / "tests" / "data" / "machine.json")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # `python -m pytest` puts the root on the path, where transformers would take `kernels/` for its package of that name.
 sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != ROOT.resolve()]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Ranks end at the same moment, and would race to tidy up the temporary folder that all runs of pytest share."""
+    if WORLD > 1 and not config.option.basetemp:
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.option.basetemp = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 def pytest_collection_modifyitems(items):
